@@ -1,0 +1,16 @@
+"""Train Swin Transformers on one device or many, with the same run on every layout."""
+
+from typing import TYPE_CHECKING
+
+from swinmesh.errors import UserError
+from swinmesh.lazy import exports
+
+if TYPE_CHECKING:
+    from swinmesh.swin.factory import create_model
+    from swinmesh.swin.weights import load_weights
+
+__version__ = "0.1.0"
+__all__ = ["UserError", "create_model", "load_weights"]
+__getattr__ = exports(
+    __name__, create_model="swin.factory", load_weights="swin.weights", engine="", parallel=""
+)

@@ -1,0 +1,1 @@
+"""From files to batches: source, order, augmentation plan, loader, mixup."""

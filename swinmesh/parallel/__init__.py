@@ -1,0 +1,1 @@
+"""Process groups, the mesh and sharding."""

@@ -1,0 +1,3 @@
+# Crop and flip.
+rand_ops: 0
+erase: 0.0

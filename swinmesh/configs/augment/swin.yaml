@@ -1,0 +1,2 @@
+# The published recipe, which is what the defaults of AugmentSettings spell out.
+{}

@@ -1,0 +1,2 @@
+kind: folder
+exif: true

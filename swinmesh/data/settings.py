@@ -1,0 +1,122 @@
+"""The `data`, `augment` and `mixup` keys."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from swinmesh.settings import Fraction, Settings
+
+Portion = Annotated[float, Field(gt=0, le=1)]
+
+
+class DataSettings(Settings):
+    """Where the images are, and how they are read."""
+
+    LAYOUT_KEYS: ClassVar[frozenset[str]] = frozenset(
+        {"root", "workers", "loader", "bad_files", "max_bad_share"}
+    )
+    """The keys that may change on a resume, because they are no part of the recipe."""
+
+    kind: Literal["imagenet", "cifar10", "cifar100", "folder", "digits", "synthetic"] = "synthetic"
+    """Which dataset this is; `data=NAME` sets it."""
+    root: str | None = None
+    """The dataset's folder, archive or list file; its layout is detected. Without one, CIFAR is
+    downloaded to the cache."""
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    """The model's input: a number or [height, width]. By default, the model's own."""
+    crop_pct: Portion = 0.875
+    """Evaluation resizes to image_size / crop_pct, and keeps the centre."""
+    crop_mode: Literal["center", "squash"] = "center"
+    """Whether that resize keeps the aspect ratio (center) or not (squash)."""
+    mean: tuple[Fraction, Fraction, Fraction] = (0.485, 0.456, 0.406)
+    """Subtracted from each channel, on a scale of 0 to 1."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    """Divides each channel after that."""
+    exif: bool = False
+    """Turn each photo upright by its EXIF orientation. The published recipe does not."""
+    holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share of each class that is held out, by the seed, if there is no validation split."""
+    loader: Literal["auto", "dali", "torch"] = "auto"
+    """What decodes and augments. auto takes DALI on CUDA when it is installed."""
+    workers: NonNegativeInt | None = None
+    """Loader processes per rank; 0 loads in the main process. By default, 0 on a CPU, and on a GPU
+    the rank's share of the cores, up to 16."""
+    bad_files: Literal["skip", "error"] = "skip"
+    """A damaged file is replaced in training and left out of evaluation (skip), or is an error."""
+    max_bad_share: Fraction = 0.05
+    """Training stops once more than this share of the images is damaged."""
+    max_pixels: PositiveInt = 100_000_000
+    """An image with more pixels counts as damaged, and is never decoded."""
+    synthetic_train: PositiveInt = 2048
+    """The number of training images of data=synthetic."""
+    synthetic_val: PositiveInt = 128
+    """The number of validation images of data=synthetic."""
+    synthetic_classes: PositiveInt = 10
+    """The number of classes of data=synthetic."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width) of the model's input."""
+        if self.image_size is None:
+            raise ValueError("Set image_size to the model's input size before loading images.")
+        if isinstance(self.image_size, int):
+            return self.image_size, self.image_size
+        return self.image_size
+
+
+class AugmentSettings(Settings):
+    """What happens to each training image by itself, in this order."""
+
+    crop: bool = True
+    """Take a random resized crop. Without one, the image is framed as in evaluation."""
+    crop_scale: tuple[Portion, Portion] = (0.08, 1.0)
+    """The least and the most of the image's area that the crop covers."""
+    crop_ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
+    """The least and the most width / height of the crop."""
+    padding: NonNegativeInt = 0
+    """Above 0, replaces the resized crop: frame the image as in evaluation, pad it with this many
+    black pixels on each side, and crop at random."""
+    flip: Fraction = 0.5
+    """The probability of a horizontal flip."""
+    rand_ops: Annotated[int, Field(ge=0, le=8)] = 2
+    """The number of RandAugment operations drawn for an image; 0 is off."""
+    rand_prob: Fraction = 0.5
+    """The probability that a drawn operation is applied."""
+    rand_magnitude: Annotated[float, Field(ge=0, le=10)] = 9.0
+    """The mean strength of an operation, from 0 to 10."""
+    rand_magnitude_std: NonNegativeFloat = 0.5
+    """The standard deviation of that strength."""
+    erase: Fraction = 0.25
+    """The probability that a random box is filled with noise."""
+
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        for key, (low, high) in {
+            "crop_scale": self.crop_scale,
+            "crop_ratio": self.crop_ratio,
+        }.items():
+            if low > high:
+                raise ValueError(f"augment.{key} is [least, most]: write [{high},{low}]")
+        return self
+
+
+class MixupSettings(Settings):
+    """Mixup and cutmix, between neighbours in the global batch."""
+
+    enabled: bool = True
+    """Mix every pair of training images, by mixup or by cutmix."""
+    alpha: PositiveFloat = 0.8
+    """Mixup draws its weight from Beta(alpha, alpha)."""
+    cutmix_alpha: PositiveFloat = 1.0
+    """The same for the area that cutmix keeps."""
+    cutmix_prob: Fraction = 0.5
+    """The probability of cutmix rather than mixup; 0 and 1 leave only one of them."""
+    group_size: Annotated[int, Field(gt=0, multiple_of=2)] = 128
+    """This many images of the global batch share one weight and box."""

@@ -1,0 +1,5 @@
+name: base
+width: 128
+depths: [2, 2, 18, 2]
+heads: [4, 8, 16, 32]
+drop_path: 0.5

@@ -1,0 +1,5 @@
+name: large
+width: 192
+depths: [2, 2, 18, 2]
+heads: [6, 12, 24, 48]
+drop_path: 0.2

@@ -1,0 +1,5 @@
+name: small
+width: 96
+depths: [2, 2, 18, 2]
+heads: [3, 6, 12, 24]
+drop_path: 0.3

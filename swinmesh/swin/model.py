@@ -1,0 +1,220 @@
+"""The Swin Transformer (Liu et al., 2021), on tokens that stay in window order."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from swinmesh.errors import UserError
+from swinmesh.swin import drop_path, geometry
+from swinmesh.swin.attention import window_attention
+from swinmesh.swin.drop_path import Kept
+from swinmesh.swin.gather import fork, join, reorder, select
+from swinmesh.swin.geometry import Gather, Geometry, Size, StageGeometry, Windows
+from swinmesh.swin.settings import ModelSettings, Recompute
+
+MLP_RATIO = 4
+
+# Nothing in the network draws random numbers, so there is no generator state to replay.
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+def _project(linear: nn.Linear, cheap: Callable[[Tensor], Tensor], x: Tensor, redo: bool) -> Tensor:
+    """`linear(cheap(x))`. With `redo`, backward recomputes `cheap(x)` instead of storing it."""
+    if not redo:
+        return linear(cheap(x))
+    if torch.compiler.is_compiling():
+        return linear(_recomputed(cheap, x))
+    # The replay stops once it has the linear's inputs, before the matrix product.
+    return _recomputed(lambda x: linear(cheap(x)), x)
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, patch: int, width: int) -> None:
+        super().__init__()
+        self.proj = nn.Conv2d(3, width, patch, patch)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, images: Tensor, order: Tensor) -> Tensor:
+        """[B, 3, H, W] -> [B, tokens, C]"""
+        patch = self.proj.kernel_size[0]
+        rows, columns = images.shape[2] // patch, images.shape[3] // patch
+        pixels = images[:, :, : rows * patch, : columns * patch]
+        pixels = pixels.reshape(-1, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
+        # Ordering the pixels, which need no gradient, is cheaper than ordering the tokens.
+        patches = select(pixels.reshape(-1, rows * columns, 3 * patch * patch), None, order)
+        return self.norm(F.linear(patches, self.proj.weight.flatten(1), self.proj.bias))
+
+
+class Attention(nn.Module):
+    """The attention branch, with its norm.
+
+    The rows of `qkv` run head by head, as (head, q|k|v, channel), so that any run of whole heads is
+    a smaller branch of the same form. That is what tensor parallel hands to a rank.
+    """
+
+    def __init__(self, width: int, heads: int, window: Size, backend: str) -> None:
+        super().__init__()
+        self.backend = backend
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.table = nn.Parameter(torch.empty((2 * window[0] - 1) * (2 * window[1] - 1), heads))
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, windows: Windows, redo: bool) -> Tensor:
+        qkv = _project(self.qkv, self.norm, x, redo)  # [B, tokens, heads * 3 * d]
+        if windows.padding is not None:
+            # Padding is zero after the norm, so its q, k and v are the bias.
+            qkv = reorder(qkv, windows.padding, self.qkv.bias)
+        x = window_attention(qkv, self.table, windows, self.backend)  # [B, slots, heads * d]
+        if windows.padding is not None:
+            x = select(x, None, windows.padding.inverse)
+        return self.proj(x)
+
+
+class Mlp(nn.Module):
+    """The MLP branch, with its norm."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.fc1 = nn.Linear(width, MLP_RATIO * width)
+        self.act = nn.GELU()
+        self.fc2 = nn.Linear(MLP_RATIO * width, width)
+
+    def forward(self, x: Tensor, redo: bool) -> Tensor:
+        return _project(self.fc2, self.act, _project(self.fc1, self.norm, x, redo), redo)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, window: Size, backend: str) -> None:
+        super().__init__()
+        self.attn = Attention(width, heads, window, backend)
+        self.mlp = Mlp(width)
+
+    def forward(self, x: Tensor, windows: Windows, kept: Sequence[Kept], recompute: str) -> Tensor:
+        if recompute == "full":
+            return _recomputed(self.branches, x, windows, kept, False)
+        return self.branches(x, windows, kept, recompute == "cheap")
+
+    def branches(self, x: Tensor, windows: Windows, kept: Sequence[Kept], redo: bool) -> Tensor:
+        x, inner = fork(x, kept[0], windows.shift)
+        x = join(x, self.attn(inner, windows, redo), kept[0], windows.shift)
+        x, inner = fork(x, kept[1], None)
+        return join(x, self.mlp(inner, redo), kept[1], None)
+
+
+class PatchMerging(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(4 * width)
+        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
+
+    def forward(self, x: Tensor, neighbours: Gather, redo: bool) -> Tensor:
+        """[B, tokens, C] -> [B, tokens / 4, 2C]"""
+        x = reorder(x, neighbours).view(x.shape[0], -1, 4 * x.shape[2])
+        return _project(self.reduction, self.norm, x, redo)
+
+
+class Stage(nn.Module):
+    def __init__(self, blocks: list[Block], merge: PatchMerging | None) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self.merge = merge
+
+    def forward(self, x: Tensor, where: StageGeometry, kept: list[Kept], recompute: str) -> Tensor:
+        for index, block in enumerate(self.blocks):
+            windows = where.shifted if index % 2 else where.plain
+            x = block(x, windows, kept[2 * index : 2 * index + 2], recompute)
+        return x if self.merge is None else self.merge(x, where.merge, recompute != "none")
+
+
+class Swin(nn.Module):
+    """Build one with `create_model`, which also initialises it."""
+
+    def __init__(
+        self, settings: ModelSettings, image_size: Size, num_classes: int, recompute: Recompute
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        self.image_size = image_size
+        self.num_classes = num_classes
+        self.recompute = recompute
+        self.drop_rates = drop_path.branch_rates(settings.drop_path, sum(settings.depths))
+        # A stage that is smaller than the window shrinks the window, and its bias table with it.
+        self.windows = tuple(
+            (min(height, settings.window), min(width, settings.window))
+            for height, width in settings.grids(image_size)
+        )
+
+        self.embed = PatchEmbedding(settings.patch, settings.width)
+        self.stages = nn.ModuleList()
+        for index, (depth, heads) in enumerate(zip(settings.depths, settings.heads, strict=True)):
+            width, window = settings.width << index, self.windows[index]
+            blocks = [Block(width, heads, window, settings.attention) for _ in range(depth)]
+            last = index == len(settings.depths) - 1
+            self.stages.append(Stage(blocks, None if last else PatchMerging(width)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, num_classes)
+
+    def forward(self, images: Tensor, keep: Sequence[ArrayLike] | None = None) -> Tensor:
+        """[B, 3, H, W] -> [B, classes]
+
+        `keep` holds, on the host, one boolean mask over the batch for each of `drop_rates`.
+        Without it, a model in training mode draws them from torch's global generator.
+        """
+        where, kept = self._prepare(images, keep)
+        recompute = self.recompute if self.training and torch.is_grad_enabled() else "none"
+        x = self.embed(images, where.patches)
+        for stage, place, masks in zip(self.stages, where.stages, kept, strict=True):
+            x = stage(x, place, masks, recompute)
+        return self.head(self.norm(x).mean(1))
+
+    def blocks(self) -> list[Block]:
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    def no_weight_decay(self) -> set[str]:
+        """The parameters that the recipe does not decay: 1-D ones and the bias tables."""
+        named = self.named_parameters()
+        return {name for name, weight in named if weight.ndim == 1 or name.endswith(".table")}
+
+    def compile_blocks(self) -> None:
+        """Compile block by block. Blocks of one shape share a graph, whatever drop path keeps."""
+        config: Any = torch._dynamo.config
+        # All blocks run one function, whose graphs count against one limit.
+        config.recompile_limit = max(config.recompile_limit, 64)
+        for block in self.blocks():
+            block.compile(dynamic=False, fullgraph=True)
+
+    @torch.compiler.disable
+    def _prepare(
+        self, images: Tensor, keep: Sequence[ArrayLike] | None
+    ) -> tuple[Geometry, list[list[Kept]]]:
+        """All the host's work for one pass: the geometry, and each stage's kept samples."""
+        if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+            raise UserError(
+                "The model takes normalised float images shaped [batch, 3, height, width], "
+                f"not {images.dtype} of shape {list(images.shape)}."
+            )
+        grids = tuple(self.settings.grids((images.shape[2], images.shape[3])))
+        # A tracer's stand-in tensors must not get into the cache.
+        locate = geometry.cached if type(images) is Tensor else geometry.build
+        rates = self.drop_rates
+        if keep is None and self.training and rates.any():
+            draws = torch.rand(len(rates), len(images), dtype=torch.float64, device="cpu")
+            keep = list(np.greater_equal(draws.numpy(), rates[:, None]))
+        if keep is None:
+            kept = iter([Kept()] * len(rates))
+        else:
+            skip = self.settings.drop_mode == "skip"
+            compiled = self.get_submodule("stages.0.blocks.0")._compiled_call_impl is not None
+            kept = iter(drop_path.plan(keep, rates, images, skip=skip, compiled=compiled))
+        by_stage = [list(islice(kept, 2 * depth)) for depth in self.settings.depths]
+        return locate(grids, self.windows, images.device), by_stage

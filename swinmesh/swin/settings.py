@@ -1,0 +1,79 @@
+"""The keys of `model`. Each size is a YAML file in `configs/model`."""
+
+from importlib.resources import files
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import Field, PositiveInt, model_validator
+
+from swinmesh.errors import UserError, suggest
+from swinmesh.settings import Settings
+
+Recompute = Literal["none", "cheap", "full"]
+
+
+class ModelSettings(Settings):
+    name: str
+    """The size's name, for logs and reports."""
+    width: PositiveInt
+    """Channels of the first stage; each later stage doubles them."""
+    depths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+    """Blocks in each stage."""
+    heads: tuple[PositiveInt, ...]
+    """Attention heads in each stage."""
+    patch: PositiveInt = 4
+    """Side of a patch, in pixels."""
+    window: PositiveInt = 7
+    """Side of an attention window, in tokens."""
+    native_size: PositiveInt = 224
+    """The image size that `data.image_size` defaults to."""
+    drop_path: Annotated[float, Field(ge=0, lt=1)]
+    """Drop-path rate of the last block; it rises linearly from 0 at the first."""
+    drop_mode: Literal["skip", "multiply"] = "skip"
+    """Leave dropped samples out of a branch, or multiply them by zero, which keeps shapes fixed."""
+    attention: Literal["auto", "sdpa", "matmul"] = "auto"
+    """The attention back end. `auto` is `sdpa` on CUDA and `matmul` elsewhere."""
+    weights: str | None = None
+    """Weights to start from: a file, a run directory, a checkpoint or a hub name."""
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if len(self.heads) != len(self.depths):
+            raise ValueError(
+                f"model.heads has {len(self.heads)} entries and model.depths {len(self.depths)}; "
+                "give both one entry for each stage"
+            )
+        for stage, heads in enumerate(self.heads):
+            if (self.width << stage) % heads:
+                raise ValueError(
+                    f"model.heads={list(self.heads)}: {heads} heads do not divide the "
+                    f"{self.width << stage} channels of stage {stage + 1}"
+                )
+        return self
+
+    def grids(self, image_size: tuple[int, int]) -> list[tuple[int, int]]:
+        """Height and width of each stage, in tokens."""
+        height, width = (side // self.patch for side in image_size)
+        if min(height, width) < 1:
+            raise UserError(
+                f"An image size of {image_size[0]} x {image_size[1]} is smaller than one patch; "
+                f"use at least {self.patch} pixels a side."
+            )
+        return [(-(-height >> s), -(-width >> s)) for s in range(len(self.depths))]
+
+
+def sizes() -> dict[str, dict[str, Any]]:
+    """The shipped sizes by name."""
+    folder = files("swinmesh") / "configs" / "model"
+    found = [yaml.safe_load(file.read_text()) for file in folder.iterdir()]
+    return {size["name"]: size for size in sorted(found, key=lambda size: size["name"])}
+
+
+def named(name: str, **changes: Any) -> ModelSettings:
+    """The settings of a shipped size, with `changes` applied."""
+    known = sizes()
+    if name not in known:
+        raise UserError(
+            f"There is no model {name!r}.{suggest(name, known)} The sizes are {', '.join(known)}."
+        )
+    return ModelSettings(**known[name] | changes)

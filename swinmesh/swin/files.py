@@ -1,0 +1,144 @@
+"""Reading a weights file without running code from it, and finding the model's tensors inside."""
+
+import argparse
+import logging
+import pickle
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from swinmesh.errors import UserError, some
+
+log = logging.getLogger(__name__)
+
+DESCRIPTION = "swinmesh"
+"""The key under which an export describes its model, classes and preprocessing, as JSON."""
+
+_PLAIN_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
+_EMA_KEYS = ("state_dict_ema", "model_ema", "ema", "ema_state_dict", "ema_model")
+_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+class _Inert:
+    """Stands in for what training scripts save beside the weights and we never read."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+_INERT = [
+    *(
+        f"numpy.{core}.multiarray.{name}"
+        for core in ("core", "_core")
+        for name in ("scalar", "_reconstruct")
+    ),
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(
+        f"{home}.{system}Path"
+        for home in ("pathlib", "pathlib._local")
+        for system in ("Posix", "Windows")
+    ),
+]
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    # The official config is a dict with attributes, so yacs need not be installed.
+    (OrderedDict, "yacs.config.CfgNode"),
+    *((_Inert, name) for name in _INERT),
+]
+
+
+def read(path: Path) -> Any:
+    """What a `.safetensors` or `torch.save` file holds. Its bytes, not its suffix, say which."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`.")
+    try:
+        return _read_safetensors(path) if start[8:9] == b"{" else _read_pickle(path)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
+        raise UserError(
+            f"{path} ({path.stat().st_size:,} bytes) is truncated or damaged, or is not a .pth or "
+            ".safetensors file. Download or copy it again."
+        ) from error
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safe_open(path, "pt") as file:
+        content: dict[str, Any] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if description := (file.metadata() or {}).get(DESCRIPTION):
+            return {"model": content, DESCRIPTION: description}
+    return content
+
+
+def _read_pickle(path: Path) -> Any:
+    try:
+        with (
+            path.open("rb") as file,
+            torch.serialization.safe_globals(_HARMLESS),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if called := re.search(r"GLOBAL (\S+)", str(error)):
+            cause = f"unpickling it would run code ({called[1]})"
+        elif "Unsupported operand 149" in str(error):  # FRAME, which opens a protocol 4 pickle.
+            cause = "it uses a pickle protocol that cannot be read without the risk of running code"
+        else:
+            raise
+        raise UserError(
+            f"{path} was not loaded, because {cause}. If you trust the file, load it yourself and "
+            "save its state dict alone, with torch.save or as .safetensors."
+        ) from None
+
+
+def model_tensors(content: Any, source: str, ema: bool) -> dict[str, Tensor]:
+    """The state dict inside a checkpoint, without the prefixes that wrappers give its keys."""
+    if not isinstance(content, Mapping):
+        raise UserError(f"{source} holds a {type(content).__name__}, not a state dict.")
+    plain, averaged = (
+        next((key for key in keys if isinstance(content.get(key), Mapping)), None)
+        for keys in (_PLAIN_KEYS, _EMA_KEYS)
+    )
+    if ema and averaged is None:
+        raise UserError(f"{source} holds no EMA weights; ask for its plain weights instead.")
+    if key := averaged if ema else plain or averaged:
+        if averaged:
+            log.info(
+                "%s holds EMA weights, under %r; taking those under %r.", source, averaged, key
+            )
+        return model_tensors(content[key], source, ema=False)
+
+    tensors: dict[str, Tensor] = {}
+    for name, value in content.items():
+        if isinstance(value, Tensor):
+            parts = [part for part in str(name).split(".") if part not in _WRAPPERS]
+            bare = ".".join(parts).removeprefix("model.")
+            # transformers saves a model without a classifier with no prefix.
+            bare = re.sub(r"^(?=embeddings\.|encoder\.layers\.|layernorm\.)", "swin.", bare)
+            if bare in tensors:
+                raise UserError(
+                    f"{source} holds {bare} twice, once as {name}; keep one model in it."
+                )
+            tensors[bare] = value.detach()
+    if not tensors:
+        raise UserError(
+            f"{source} holds no weights: its keys are {some(content) or 'none'}. Save the state "
+            "dict by itself, or under 'model' or 'state_dict'."
+        )
+    return tensors

@@ -1,0 +1,60 @@
+"""Model repositories, on the Hugging Face Hub or in a local folder of the same form."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from swinmesh.errors import UserError
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar", ".onnx")
+_NAME = re.compile(r"(?P<scheme>hf-hub:|hf://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?")
+
+Find = Callable[[str], Path | None]
+"""Gives a repository's file of that name, or None if it has none."""
+
+
+def in_folder(folder: Path) -> Find:
+    return lambda name: folder / name if (folder / name).is_file() else None
+
+
+def on_hub(name: str) -> Find | None:
+    """None if `name` is more likely a mistyped path, which is then never sent to the hub."""
+    match = _NAME.fullmatch(name)
+    if match is None:
+        return None
+    if not match["scheme"] and (name.endswith(_SUFFIXES) or Path(name).parent.is_dir()):
+        return None
+    return partial(_download, match["repo"], match["revision"])
+
+
+def _download(repo: str, revision: str | None, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, name, revision=revision))
+    except errors.EntryNotFoundError:  # Also when the hub is out of reach and it is not cached.
+        return None
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{repo} is no file or folder here, and the Hugging Face Hub did not give it "
+            f"({type(error).__name__}: {str(error).splitlines()[0]}). Check the name; for a "
+            "private model, run `hf auth login`."
+        ) from error
+
+
+def read_json(find: Find, name: str) -> dict[str, Any]:
+    """A repository's config file; empty if it has none."""
+    path = find(name)
+    if path is None:
+        return {}
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as JSON ({error}); mend or remove it.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds no JSON object; mend or remove it.")
+    return content

@@ -50,7 +50,7 @@ class DataSettings(Settings):
     the rank's share of the cores, up to 16."""
     bad_files: Literal["skip", "error"] = "skip"
     """A damaged file is replaced in training and left out of evaluation (skip), or is an error."""
-    max_bad_share: Fraction = 0.05
+    max_bad_share: Fraction = 0.1
     """Training stops once more than this share of the images is damaged."""
     max_pixels: PositiveInt = 100_000_000
     """An image with more pixels counts as damaged, and is never decoded."""

@@ -1,0 +1,167 @@
+"""Open a dataset: find its splits, and give both the same classes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from swinmesh import randomness
+from swinmesh.data import builtin, cifar
+from swinmesh.data.files import Entry, Scan, is_image, read_entry
+from swinmesh.data.index import indexed
+from swinmesh.data.layouts.detect import find_splits, starting_point
+from swinmesh.data.settings import DataSettings
+from swinmesh.data.source import Source, Split, Splits, View, digest_of
+from swinmesh.errors import UserError, some, suggest
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Source | None
+    val: Source
+    classes: tuple[str, ...]
+    layout: str
+    """What was found, in words."""
+    fingerprint: str
+    """Of the names, labels and sizes. Moving or copying the dataset leaves it as it is."""
+
+
+def open_dataset(
+    data: DataSettings, *, seed: int, train: bool = True, classes: Sequence[str] | None = None
+) -> Dataset:
+    """The dataset that `data` describes. Every rank may call this at once.
+
+    Labels are positions in `classes`, which by default are those of the training split.
+    """
+    layout, training, validation = _find(data, train or classes is None)
+    if validation is None:
+        assert training is not None
+        training, validation = _hold_out(training, data.holdout, seed)
+        layout += f"; {100 * data.holdout:g} % of each class held out for validation"
+    if train and training is None:
+        raise UserError(
+            f"data.root={data.root} has a validation split but no training split. "
+            "Add train/ with one folder per class, or point data.root at the folder that has it."
+        )
+    owner = "the model" if classes is not None else "the training split"
+    names = tuple(classes) if classes is not None else (training or validation).classes
+    train_source = _relabel(training, names, "training", owner) if train and training else None
+    val_source = _relabel(validation, names, "validation", owner)
+    digests = [source.digest() for source in (train_source, val_source) if source is not None]
+    return Dataset(train_source, val_source, names, layout, digest_of(*names, *digests))
+
+
+def _find(data: DataSettings, train: bool) -> Splits:
+    if data.kind in ("synthetic", "digits"):
+        if data.root is not None:
+            raise UserError(
+                f"data.root is set, but data={data.kind} reads no files. Add data=folder "
+                "(or imagenet, cifar10, cifar100) to read it, or leave data.root out."
+            )
+        return builtin.digits() if data.kind == "digits" else builtin.synthetic(data)
+    if data.root:
+        root = Path(data.root).expanduser()
+    elif data.kind in cifar.RELEASES:
+        root = cifar.downloaded(data.kind)
+    else:
+        raise UserError(f"data={data.kind} needs data.root: its folder, archive or list file.")
+    try:
+        if not root.exists():
+            near = suggest(root.name, os.listdir(root.parent)) if root.parent.is_dir() else ""
+            raise UserError(
+                f"data.root={data.root} does not exist.{near} Set it to the dataset's folder, "
+                "archive or list file"
+                + (", or leave it out to download CIFAR." if data.kind in cifar.RELEASES else ".")
+            )
+        folder, file = starting_point(Path(os.path.abspath(root)))
+        if file is None and (found := cifar.find_cifar(folder, data.kind, train)):
+            return found
+        imagenet = data.kind == "imagenet"
+        find = partial(find_splits, file=file, train=train, imagenet=imagenet)
+        return indexed(folder, f"{file} {train} {imagenet}", find)
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {error.filename or root}: {error.strerror or error}. "
+            "Check data.root, and that you may read all that is under it."
+        ) from error
+
+
+def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
+    """Every class with two images or more gives at least one to each side."""
+    labels = np.asarray(split.source.labels)
+    counts = np.bincount(labels)
+    quota = np.minimum(np.maximum(np.rint(counts * share), 1), counts - 1)
+    luck = randomness.bits(seed, "holdout", np.arange(len(labels))) >> np.uint64(24)
+    order = np.argsort(labels.astype(np.uint64) << np.uint64(40) | luck, kind="stable")
+    held = np.empty(len(labels), dtype=bool)
+    held[order] = np.arange(len(labels)) < np.repeat(np.cumsum(counts) - counts + quota, counts)
+    if not held.any():
+        raise UserError(
+            "data.root has no validation split, and no class has a second image to hold out. "
+            "Add val/ with one folder per class, or more images."
+        )
+    train, val = (np.flatnonzero(side).astype(np.int32) for side in (~held, held))
+    return (
+        split._replace(source=View(split.source, labels[train], train)),
+        split._replace(source=View(split.source, labels[val], val)),
+    )
+
+
+def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> Source:
+    if split.classes == classes:
+        return split.source
+    position = {name: label for label, name in enumerate(classes)}
+    table = np.array([position.get(name, -1) for name in split.classes], dtype=np.int32)
+    if split.numbered and (table < 0).all():
+        table = np.where(np.arange(len(table)) < len(classes), np.arange(len(table)), -1)
+    labels = table[split.source.labels].astype(np.int32)
+    if (labels < 0).any():
+        strays = np.flatnonzero(labels < 0)
+        unknown = [split.classes[label] for label in np.unique(split.source.labels[strays])]
+        raise UserError(
+            f"The {title} split has classes that {owner} does not: {some(unknown)} (see "
+            f"{split.source.name(int(strays[0]))}).{suggest(unknown[0], classes)} Rename or remove "
+            f"them; the {len(classes)} known classes are {some(classes)}."
+        )
+    return View(split.source, labels)
+
+
+class _Unlabelled(Source):
+    encoded = True
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self._entries = entries
+        self._workdir = os.getcwd()
+        self.labels = np.full(len(entries), -1, dtype=np.int32)
+
+    def name(self, index: int) -> str:
+        return os.path.join(self._entries[index].container, self._entries[index].name)
+
+    def read(self, index: int) -> bytes:
+        return read_entry(self._workdir, self._entries[index])
+
+    def digest(self) -> str:
+        return digest_of(*(f"{entry.name} {entry.length}" for entry in self._entries))
+
+
+def image_files(path: Path) -> Source:
+    """One file, or the images under a folder. Their names start with `path` as it is given."""
+    path = path.expanduser()
+    try:
+        if not path.is_dir():
+            return _Unlabelled([Entry("", str(path), path.stat().st_size)])
+        found = [
+            e._replace(container=str(path)) for e in Scan(path).entries(path) if is_image(e.name)
+        ]
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {error.filename}: {error.strerror}. Give an image file or a folder."
+        ) from error
+    if not found:
+        raise UserError(
+            f"There are no images under {path}. Give an image file or a folder of them."
+        )
+    return _Unlabelled(found)

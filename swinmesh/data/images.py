@@ -1,0 +1,109 @@
+"""From a file's bytes to 8-bit RGB, whatever the file turns out to hold."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from swinmesh.data.settings import DataSettings
+
+SUFFIXES = frozenset(
+    [
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".png",
+        ".gif",
+        ".webp",
+        ".bmp",
+        ".tif",
+        ".tiff",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".avif",
+    ]
+)
+# Pillow also reads formats such as EPS, for which it starts other programs.
+_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF")
+_TURNED = range(2, 9)
+
+# Real datasets are full of broken metadata, and these warnings do not name the file.
+warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
+
+
+class BadImage(Exception):
+    """A file that gives no picture. The message is the reason, without the file's name."""
+
+
+@contextmanager
+def _as_bad_image() -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise BadImage("it is not an image") from None
+    except Image.DecompressionBombError:
+        raise BadImage("it has more pixels than data.max_pixels") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's parsers raise many types for damaged input.
+        raise BadImage(str(error) or type(error).__name__) from error
+
+
+def read_header(content: bytes, data: DataSettings) -> Image.Image:
+    """An image that knows its format, mode and size, and is not yet decoded."""
+    if not content:
+        raise BadImage("it is empty")
+    if Image.MAX_IMAGE_PIXELS and data.max_pixels > Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = data.max_pixels
+    with _as_bad_image():
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    if image.width * image.height > data.max_pixels:
+        raise BadImage(f"its {image.width} x {image.height} pixels are more than data.max_pixels")
+    return image
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation, where 1 is upright. Broken metadata does not spoil the picture."""
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:
+        return 1
+    return int(value) if value is not None and value in _TURNED else 1
+
+
+def decode(image: Image.Image, data: DataSettings) -> Image.Image:
+    """The picture in RGB: deep grey scaled to 8 bits, and anything transparent laid over white."""
+    with _as_bad_image():
+        image.load()
+        if data.exif and (turn := orientation(image)) != 1:
+            # Pillow rewrites the metadata as it turns an image, which fails if any of it is broken.
+            image = image.copy()
+            image.info = {k: v for k, v in image.info.items() if k == "transparency"}
+            image.getexif()[ExifTags.Base.Orientation] = turn
+            image = ImageOps.exif_transpose(image)
+        if image.mode.startswith(("I", "F")):
+            values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+            scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
+            image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def oddity(image: Image.Image, content: bytes, data: DataSettings) -> str | None:
+    """Why a file is not a plain, whole JPEG, judged by its header and its last bytes alone."""
+    if image.format != "JPEG":
+        return f"{image.format}, mode {image.mode}"
+    if image.mode not in ("RGB", "L"):
+        return f"{image.mode} JPEG"
+    if not content.endswith(b"\xff\xd9"):
+        return "JPEG that does not end with its end marker"
+    if data.exif and orientation(image) != 1:
+        return "turned by its EXIF orientation"
+    return None

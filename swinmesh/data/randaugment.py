@@ -1,0 +1,92 @@
+"""RandAugment as the published recipe has it: 15 operations that grow with the magnitude."""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swinmesh import randomness
+from swinmesh.data.settings import AugmentSettings
+
+
+class Op(IntEnum):
+    AUTO_CONTRAST = 0
+    EQUALIZE = 1
+    INVERT = 2
+    POSTERIZE = 3
+    SOLARIZE = 4
+    SOLARIZE_ADD = 5
+    COLOR = 6
+    CONTRAST = 7
+    BRIGHTNESS = 8
+    SHARPNESS = 9
+    ROTATE = 10
+    SHEAR_X = 11
+    SHEAR_Y = 12
+    TRANSLATE_X = 13
+    TRANSLATE_Y = 14
+
+
+WARPS = frozenset({Op.ROTATE, Op.SHEAR_X, Op.SHEAR_Y, Op.TRANSLATE_X, Op.TRANSLATE_Y})
+SKIP = -1
+
+
+def draw_ops(
+    augment: AugmentSettings, seed: int, epoch: int, samples: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Each sample's operations (SKIP where one is not applied) and their arguments: [n, ops]."""
+    layers = np.arange(augment.rand_ops)
+    choice, applied, sign, radius, angle = randomness.uniform(
+        seed, "randaugment", epoch, samples[:, None], layers, np.arange(5)[:, None, None]
+    )
+    ops = (choice * len(Op)).astype(np.int64)
+    normal = np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)  # Box and Muller
+    magnitude = np.clip(augment.rand_magnitude + augment.rand_magnitude_std * normal, 0, 10)
+    values = arguments(ops, magnitude, np.where(sign < 0.5, -1.0, 1.0))
+    return np.where(applied < augment.rand_prob, ops, SKIP), values
+
+
+def arguments(
+    ops: NDArray[np.int64], magnitude: NDArray[np.float64], sign: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """What a magnitude from 0 to 10 means to each operation."""
+    level = magnitude / 10
+    signed = sign * level
+    factor = np.maximum(0.1, 1 + 0.9 * signed)
+    by_op = {
+        Op.POSTERIZE: 4 - np.floor(4 * level),  # bits kept
+        Op.SOLARIZE: 256 - np.floor(256 * level),  # the least value that is inverted
+        Op.SOLARIZE_ADD: np.floor(110 * level),  # added to values under 128
+        Op.COLOR: factor,
+        Op.CONTRAST: factor,
+        Op.BRIGHTNESS: factor,
+        Op.SHARPNESS: factor,
+        Op.ROTATE: 30 * signed,  # degrees
+        Op.SHEAR_X: 0.3 * signed,
+        Op.SHEAR_Y: 0.3 * signed,
+        Op.TRANSLATE_X: 0.45 * signed,  # of the side
+        Op.TRANSLATE_Y: 0.45 * signed,
+    }
+    return np.choose(ops, [by_op.get(op, 0.0) for op in Op])
+
+
+def affine(op: int, value: float, height: int, width: int) -> tuple[float, ...]:
+    """The 2 x 3 matrix of a warp, row by row, from an output (x, y) to its place in the input."""
+    if op == Op.ROTATE:
+        cos, sin = math.cos(math.radians(value)), math.sin(math.radians(value))
+        x, y = width / 2, height / 2
+        return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
+    return (
+        1.0,
+        value if op == Op.SHEAR_X else 0.0,
+        value * width if op == Op.TRANSLATE_X else 0.0,
+        value if op == Op.SHEAR_Y else 0.0,
+        1.0,
+        value * height if op == Op.TRANSLATE_Y else 0.0,
+    )
+
+
+def fill_colour(mean: tuple[float, float, float]) -> tuple[int, ...]:
+    """What a warp puts where it has no pixels: the colour that normalises to zero."""
+    return tuple(round(255 * channel) for channel in mean)

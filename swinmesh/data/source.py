@@ -1,0 +1,109 @@
+"""A source is one split: numbered samples, each with a name, a label and its content."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[np.uint8]
+Integers = NDArray[np.integer]
+
+
+class Source(ABC):
+    """Sources are sent to the loader's workers, so they pickle, and hold samples in flat arrays."""
+
+    labels: Integers
+    """Each sample's position in the list of classes; -1 in a source without labels."""
+    encoded: bool
+    """Whether `read` gives a file's bytes, rather than [height, width, 3] pixels."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """What messages call a sample: for a file, its path from the dataset's root."""
+
+    @abstractmethod
+    def read(self, index: int) -> bytes | Pixels:
+        """A sample's content. Raises OSError if it cannot be read."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the samples and labels that does not depend on where they are kept."""
+
+
+class ArraySource(Source):
+    """Small images that fit in memory as one [count, height, width, 3] array."""
+
+    encoded = False
+
+    def __init__(self, title: str, pixels: Pixels, labels: Integers) -> None:
+        self.title = title
+        self.pixels = np.ascontiguousarray(pixels)
+        self.labels = labels
+
+    def name(self, index: int) -> str:
+        return f"{self.title}/{index}"
+
+    def read(self, index: int) -> Pixels:
+        return self.pixels[index]
+
+    def digest(self) -> str:
+        return digest_of(self.pixels, self.labels.astype(np.int32))
+
+
+class View(Source):
+    """Another source with new labels, and only the samples in `rows` if that is given."""
+
+    def __init__(self, base: Source, labels: Integers, rows: Integers | None = None) -> None:
+        self.base = base
+        self.labels = labels
+        self.rows = rows
+        self.encoded = base.encoded
+
+    def name(self, index: int) -> str:
+        return self.base.name(self._row(index))
+
+    def read(self, index: int) -> bytes | Pixels:
+        return self.base.read(self._row(index))
+
+    def digest(self) -> str:
+        rows = "all" if self.rows is None else self.rows
+        return digest_of(self.base.digest(), self.labels.astype(np.int32), rows)
+
+    def _row(self, index: int) -> int:
+        return index if self.rows is None else int(self.rows[index])
+
+
+class Split(NamedTuple):
+    """A source as it was found, with the names that its own labels stand for."""
+
+    source: Source
+    classes: tuple[str, ...]
+    numbered: bool = False
+    """The format gives each label as a position, so it also fits a list of named classes."""
+
+
+class Splits(NamedTuple):
+    layout: str
+    train: Split | None
+    val: Split | None
+
+
+def digest_of(*parts: str | np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, str):
+            digest.update(part.encode(errors="surrogateescape") + b"\0")
+        else:
+            digest.update(np.ascontiguousarray(part).data)
+    return digest.hexdigest()[:32]
+
+
+def class_order(names: set[str]) -> tuple[str, ...]:
+    """Classes in the order of their labels: by value if all are numbers, or else by code point."""
+    numbers = all(name.isdecimal() for name in names)
+    return tuple(sorted(sorted(names), key=int) if numbers else sorted(names))

@@ -1,15 +1,19 @@
 """The torch loader's pixels: plans executed with Pillow, as the published recipe does."""
 
+import math
+
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from swinmesh.data.images import decode, read_header
-from swinmesh.data.plan import Plan
+from swinmesh.data.plan import Plan, centre_crop
 from swinmesh.data.randaugment import WARPS, Op, affine, fill_colour
 from swinmesh.data.reader import Reader
+from swinmesh.data.settings import DataSettings
 from swinmesh.data.source import Pixels
 
 _BICUBIC = Image.Resampling.BICUBIC
+_MOST_WASTE = 32
 _LEVELS = np.arange(256)
 _ENHANCERS = {
     Op.COLOR: ImageEnhance.Color,
@@ -26,10 +30,7 @@ class PilReader(Reader):
         else:
             image = Image.fromarray(content)
         height, width = self.data.size
-        frame = plan.frame(image.height, image.width, self.data)
-        if frame.box != (0, 0, *image.size):
-            image = image.crop(frame.box)
-        image = image.resize((width, height), _BICUBIC, frame.region)
+        image = framed(image, plan, self.data)
         if plan.flip:
             image = ImageOps.mirror(image)
         if any(plan.shift):
@@ -42,6 +43,19 @@ class PilReader(Reader):
     def collate(self, prepared: list[bytes]) -> Pixels:
         pixels = np.frombuffer(bytearray().join(prepared), dtype=np.uint8)
         return pixels.reshape(len(prepared), *self.data.size, 3)
+
+
+def framed(image: Image.Image, plan: Plan, data: DataSettings) -> Image.Image:
+    """The image cropped and resized to the model's size."""
+    if plan.crop is None:
+        size, box = centre_crop(image.height, image.width, data)
+        # These two steps give timm's very bits. For a very long image the first would be huge.
+        if math.prod(size) <= _MOST_WASTE * math.prod(data.size):
+            return image.resize(size, _BICUBIC).crop(box)
+    frame = plan.frame(image.height, image.width, data)
+    if frame.box != (0, 0, *image.size):
+        image = image.crop(frame.box)
+    return image.resize(data.size[::-1], _BICUBIC, frame.region)
 
 
 def apply_op(image: Image.Image, op: Op, value: float, fill: tuple[int, ...]) -> Image.Image:

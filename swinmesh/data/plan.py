@@ -61,16 +61,17 @@ class Plan(NamedTuple):
 
     def frame(self, height: int, width: int, data: DataSettings) -> Frame:
         if self.crop is None:
-            return Frame((0, 0, width, height), centre_region(height, width, data))
+            (w, h), (left, top, right, bottom) = centre_crop(height, width, data)
+            region = left * width / w, top * height / h, right * width / w, bottom * height / h
+            return Frame((0, 0, width, height), region)
         left, top, right, bottom = box = self.crop.box(height, width)
         return Frame(box, (0, 0, right - left, bottom - top))
 
 
-def centre_region(height: int, width: int, data: DataSettings) -> tuple[float, float, float, float]:
-    """The part of an image that evaluation's resize and centre crop keep.
+def centre_crop(height: int, width: int, data: DataSettings) -> tuple[tuple[int, int], Box]:
+    """The (width, height) that evaluation resizes an image to, and the box that it then keeps.
 
-    The sizes round as in timm, since half a pixel shows in the score. Resampling only this part
-    gives the same picture, and never builds the huge resized form of a very long image.
+    Everything rounds as in timm, since half a pixel shows in the score.
     """
     out_h, out_w = data.size
     h, w = math.floor(out_h / data.crop_pct), math.floor(out_w / data.crop_pct)
@@ -80,12 +81,7 @@ def centre_region(height: int, width: int, data: DataSettings) -> tuple[float, f
         shrink = min(height / h, width / w)
         h, w = round(height / shrink), round(width / shrink)
     top, left = round((h - out_h) / 2), round((w - out_w) / 2)
-    return (
-        left * width / w,
-        top * height / h,
-        (left + out_w) * width / w,
-        (top + out_h) * height / h,
-    )
+    return (w, h), (left, top, left + out_w, top + out_h)
 
 
 def draw_plans(

@@ -1,0 +1,1 @@
+"""The DALI loader: workers read files and lay out the plans, and a pipeline does the pixels."""

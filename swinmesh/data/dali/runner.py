@@ -1,0 +1,80 @@
+"""Run the pipeline on a reader's batches, and get past a file that it fails on."""
+
+import threading
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from nvidia.dali import Pipeline
+from torch import Tensor
+
+from swinmesh.data.dali.graph import define, input_names
+from swinmesh.data.dali.reader import DaliReader
+from swinmesh.data.reader import Batch
+
+Inputs = dict[str, NDArray[Any]]
+
+
+class Runner:
+    """Each run takes one batch and gives that batch, so a failure is never another batch's.
+
+    The loader's threads call it ahead of the training step, which is where prefetching comes from.
+    """
+
+    def __init__(
+        self, reader: DaliReader, batch_size: int, device: torch.device, threads: int
+    ) -> None:
+        self._reader, self._batch_size, self._threads = reader, batch_size, threads
+        self._gpu = device.index if device.type == "cuda" else None
+        self._pipeline: Pipeline | None = None
+        self._turn = threading.Lock()
+
+    def __call__(self, batch: Batch, refused: frozenset[int] = frozenset()) -> Batch:
+        if not len(batch.samples):
+            size = self._reader.data.size
+            return batch._replace(images=torch.empty((0, *size, 3), dtype=torch.uint8))
+        with self._turn:
+            try:
+                return batch._replace(images=self._run(batch.images, slice(None)))
+            except RuntimeError:
+                # DALI seldom names the file, so each goes through alone.
+                rows = enumerate(batch.samples.tolist())
+                failing = {sample for row, sample in rows if self._fails(batch.images, row)}
+                if failing <= refused:
+                    raise
+        # Pillow has the last word on those files: it decodes them, or says what is wrong.
+        refused = refused | failing
+        return self(replace(self._reader, refused=refused)(batch.task), refused)
+
+    def _fails(self, inputs: Inputs, row: int) -> bool:
+        try:
+            self._run(inputs, slice(row, row + 1))
+        except RuntimeError:
+            return True
+        return False
+
+    def _run(self, inputs: Inputs, rows: slice) -> Tensor:
+        # A pipeline that has raised is of no more use, so it is kept only after a good run.
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is None:
+            pipeline = define(
+                self._reader,
+                self._gpu is not None,
+                batch_size=self._batch_size,
+                num_threads=self._threads,
+                device_id=self._gpu,
+            )
+        shapes = inputs["content_shape"]
+        pieces = np.split(inputs["content"], np.cumsum(shapes.prod(axis=1))[:-1])
+        content = [
+            piece.reshape(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)
+        ]
+        given = inputs | {"content": content}
+        (images,) = pipeline.run(**{name: given[name][rows] for name in input_names(self._reader)})
+        self._pipeline = pipeline
+        if self._gpu is None:
+            return torch.from_dlpack(images.as_tensor())
+        with torch.cuda.device(self._gpu):
+            return torch.from_dlpack(images.as_tensor())

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from swinmesh.errors import UserError
 from swinmesh.randomness import uniform
 
 
@@ -22,8 +23,6 @@ class Kept(NamedTuple):
     """[B, 1, 1] 1 for a kept sample, 0 for a dropped one."""
     scale: Tensor | None = None
     """[B, 1, 1] The factor on the branch's output: 1 / (1 - rate), or 0 for a dropped sample."""
-    weight: Tensor | None = None
-    """[K, 1, 1] The same factor for the computed samples; 0 for a filler."""
 
 
 def branch_rates(last: float, blocks: int) -> NDArray[np.float64]:
@@ -34,7 +33,7 @@ def branch_rates(last: float, blocks: int) -> NDArray[np.float64]:
 def draw(
     rates: NDArray[np.float64], seed: int, step: int, positions: ArrayLike
 ) -> NDArray[np.bool]:
-    """[branches, samples] Whether each branch keeps the sample at each place of the global batch."""
+    """[branches, samples] Whether a branch keeps the sample at each place of the global batch."""
     branches = np.arange(len(rates))[:, None]
     return uniform(seed, "drop path", step, branches, positions) >= rates[:, None]
 
@@ -48,42 +47,54 @@ def plan(
     compiled: bool,
 ) -> list[Kept]:
     """Turn each branch's mask into indices on the device of `like`, all in one copy."""
-    # Filler keeps a branch from being empty, so that its parameters always get a gradient, and
-    # keeps a compiled one off size 1, for which Dynamo would build another graph.
-    fewest = 2 if compiled else 1
-    indices: list[NDArray[np.int64]] = []
-    factors: list[NDArray[np.float64]] = []
-    gathered = []
-    for row, rate in zip(keep, rates, strict=True):
-        mask = np.asarray(row, dtype=bool)
-        samples = np.flatnonzero(mask)
-        filler = np.zeros(max(0, fewest - len(samples)), np.int64)
-        scale = mask / (1 - rate)
-        indices += [np.concatenate([samples, filler]), (mask.cumsum() - 1).clip(0)]
-        factors += [mask.astype(np.float64), scale, np.concatenate([scale[samples], filler])]
-        gathered.append(skip and (len(samples) < len(mask) or (compiled and rate > 0)))
-
-    packed = torch.from_numpy(np.concatenate(indices + [f.view(np.int64) for f in factors]))
+    masks = [np.asarray(row, dtype=bool) for row in keep]
+    if len(masks) != len(rates) or any(mask.ndim != 1 for mask in masks):
+        raise UserError(
+            f"keep needs one mask over the batch for each of the {len(rates)} branches, "
+            f"not {len(masks)} of shapes {sorted({mask.shape for mask in masks})}."
+        )
+    sizes = [len(mask) for mask in masks]
+    # Rows start on multiples of 16 bytes, or compiled CUDA code would copy each to align it.
+    kept = np.zeros((len(masks), -(-max(sizes) // 8) * 8), bool)
+    for row, mask in zip(kept, masks, strict=True):
+        row[: len(mask)] = mask
+    counts = kept.sum(1).tolist()
+    order = np.argsort(~kept, axis=1, kind="stable")  # kept samples first
+    places = (kept.cumsum(1) - 1).clip(0)
+    factors = np.stack([kept, kept / (1 - rates[:, None])])
+    packed = torch.from_numpy(np.concatenate([[order, places], factors.view(np.int64)]))
     if like.is_cuda:
         packed = packed.pin_memory()
     packed = packed.to(like.device, non_blocking=True)
-    border = sum(map(len, indices))
-    whole = packed[:border].split([len(part) for part in indices])
-    real = packed[border:].view(torch.float64).to(like.dtype).view(-1, 1, 1)
-    fractional = real.split([len(part) for part in factors])
+    samples, slots = packed[:2]
+    present, scale = packed[2:].view(torch.float64).to(like.dtype)[..., None, None]
 
+    # Dropped samples fill up a branch that would be empty, so that its parameters always get a
+    # gradient, and keep a compiled one off size 1, for which Dynamo would build another graph.
+    fewest = 2 if compiled else 1
+    # Compiled branches all take one form, whatever they keep, so that they share a graph.
+    alike = compiled and (rates.any() or counts != sizes)
     branches = []
-    for branch, rate in enumerate(rates):
-        present, scale_, weight = fractional[3 * branch : 3 * branch + 3]
-        if gathered[branch]:
-            kept = Kept(*whole[2 * branch : 2 * branch + 2], present, scale_, weight)  # type: ignore[call-arg]
+    for index, (size, count) in enumerate(zip(sizes, counts, strict=True)):
+        if not alike and count == size and rates[index] == 0:
+            branches.append(Kept())
+        elif skip and size > fewest and (alike or count < size):
+            chosen = samples[index, : max(count, fewest)]
+            parts = chosen, slots[index, :size], present[index, :size], scale[index, :size]
             if compiled:
-                kept = Kept(*(part.detach() for part in kept if part is not None))
-                torch._dynamo.mark_dynamic(kept.samples, 0)
-                torch._dynamo.mark_dynamic(kept.weight, 0)
-        elif rate == 0 and factors[3 * branch].all():
-            kept = Kept()
+                # Dynamo would otherwise guard on the tensor that these are views of.
+                parts = tuple(part.detach() for part in parts)
+                _let_length_vary(parts[0], size)
+            branches.append(Kept(*parts))
         else:
-            kept = Kept(scale=scale_, weight=scale_)
-        branches.append(kept)
+            branches.append(Kept(scale=scale[index, :size]))
     return branches
+
+
+def _let_length_vary(samples: Tensor, most: int) -> None:
+    if samples.is_cuda:
+        torch._dynamo.mark_dynamic(samples, 0)
+    else:
+        # Inductor's C++ picks its way of summing by a size that it knows, and compiles again when
+        # the size crosses over. It cannot do that with an unbacked one.
+        torch._dynamo.decorators.mark_unbacked(samples, 0, hint_override=most)

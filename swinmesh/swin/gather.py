@@ -20,7 +20,7 @@ def select(x: Tensor, samples: Tensor | None, tokens: Tensor | None) -> Tensor:
     if samples is None:
         samples = torch.arange(x.shape[0], device=x.device)
     rows = torch.add(tokens, samples[:, None], alpha=x.shape[1])
-    return x.flatten(0, 1).index_select(0, rows.flatten()).view(-1, tokens.shape[0], x.shape[2])
+    return x.flatten(0, 1).index_select(0, rows.flatten()).view(*rows.shape, x.shape[2])
 
 
 def _add(x: Tensor, y: Tensor, scale: Tensor | None) -> Tensor:
@@ -56,17 +56,18 @@ class _Fork(torch.autograd.Function):
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, *indices: Tensor | None) -> Tensor:
-        samples, index, weight, slots, inverse, scale = indices
-        ctx.save_for_backward(samples, index, weight)
+        samples, index, slots, inverse, scale = indices
+        ctx.save_for_backward(samples, index, scale)
         return _add(x, select(y, slots, inverse), scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        samples, index, weight = ctx.saved_tensors
+        samples, index, scale = ctx.saved_tensors
         branch = select(grad, samples, index)
-        if weight is not None:
-            branch = branch * weight.to(grad.dtype)
-        return grad, branch, None, None, None, None, None, None
+        if scale is not None:
+            # `branch` is a copy, because a join that gathers nothing does not come here.
+            branch.mul_(select(scale, samples, None).to(grad.dtype))
+        return grad, branch, None, None, None, None, None
 
 
 def reorder(x: Tensor, gather: Gather, filler: Tensor | None = None) -> Tensor:
@@ -81,6 +82,9 @@ def fork(x: Tensor, kept: Kept, shift: Gather | None) -> tuple[Tensor, Tensor]:
     """The stream, and a branch's input: the kept samples, with their tokens in shifted order."""
     if kept.samples is None and shift is None:
         return x, x
+    if kept.samples is not None and torch.compiler.is_compiling():
+        torch._check(kept.samples.shape[0] >= 2)
+        torch._check(kept.samples.shape[0] <= x.shape[0])
     index, inverse = shift or (None, None)
     return _Fork.apply(x, kept.samples, index, kept.slots, inverse, kept.present)
 
@@ -90,4 +94,4 @@ def join(x: Tensor, y: Tensor, kept: Kept, shift: Gather | None) -> Tensor:
     if kept.samples is None and shift is None:
         return _add(x, y, kept.scale)
     index, inverse = shift or (None, None)
-    return _Join.apply(x, y, kept.samples, index, kept.weight, kept.slots, inverse, kept.scale)
+    return _Join.apply(x, y, kept.samples, index, kept.slots, inverse, kept.scale)

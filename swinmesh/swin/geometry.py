@@ -6,7 +6,7 @@ size. Padding never enters the row; it exists only inside attention and merging.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,18 +28,17 @@ class Gather(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """One partition of a stage into `number` windows of `area` slots."""
+    """One partition of a stage into windows of `area` slots."""
 
-    number: int
     area: int
     offsets: Tensor
     """[area * area] The bias table's row for each pair of slots."""
     shift: Gather | None
     """From the stage's order to this partition's; None if they are the same."""
     regions: Tensor | None
-    """[number, area] Slots of different regions are masked from each other; None if unshifted."""
+    """[windows, area] Slots of different regions are masked from each other; None if unshifted."""
     mask: Tensor | None
-    """[number, area, area] 0 or MASKED, as `regions` says."""
+    """[windows, area, area] 0 or MASKED, as `regions` says."""
     padding: Gather | None
     """From tokens to slots, where an empty slot reads one past the last token; None if all full."""
 
@@ -90,14 +89,23 @@ def _offsets(window: Size, table: Size) -> Index:
     return (down * (2 * table[1] - 1) + across).ravel()
 
 
-def _windows(cells: Index, window: Size, table: Size, shift: Size, device: torch.device) -> Windows:
+def _windows(
+    cells: Index,
+    window: Size,
+    table: Size,
+    shift: Size | None,
+    interleave: bool,
+    device: torch.device,
+) -> Windows:
     """Pad, roll and partition `cells`, the [H, W] map of each token's place in the row."""
     cells = _padded(cells, window)
-    slots = _partition(np.roll(cells, (-shift[0], -shift[1]), (0, 1)), window)
-    filled = slots.ravel() >= 0
+    rolled = cells if shift is None else np.roll(cells, (-shift[0], -shift[1]), (0, 1))
+    slots = _partition(rolled, window)
+    row = (slots.T if interleave and shift is not None else slots).ravel()
+    filled = row >= 0
     reorder = regions = mask = padding = None
-    if any(shift):
-        reorder = _gather(slots.ravel()[filled], device)
+    if shift is not None:
+        reorder = _gather(row[filled], device)
         y, x = np.indices(cells.shape)
         wrapped = 2 * (y >= cells.shape[0] - shift[0]) + (x >= cells.shape[1] - shift[1])
         labels = _partition(wrapped, window)
@@ -107,11 +115,21 @@ def _windows(cells: Index, window: Size, table: Size, shift: Size, device: torch
     if not filled.all():
         padding = _gather(np.where(filled, filled.cumsum() - 1, -1), device)
     offsets = torch.from_numpy(_offsets(window, table)).to(device)
-    return Windows(len(slots), slots.shape[1], offsets, reorder, regions, mask, padding)
+    return Windows(slots.shape[1], offsets, reorder, regions, mask, padding)
 
 
-def build(grids: tuple[Size, ...], tables: tuple[Size, ...], device: torch.device) -> Geometry:
-    """The geometry of stages of `grids` tokens whose bias tables cover windows of `tables`."""
+def build(
+    grids: tuple[Size, ...],
+    tables: tuple[Size, ...],
+    device: torch.device,
+    alike: bool = False,
+    interleave: bool = False,
+) -> Geometry:
+    """The geometry of stages of `grids` tokens whose bias tables cover windows of `tables`.
+
+    With `alike`, plain windows are written as shifted by zero, so that one compiled graph serves
+    both. With `interleave`, shifted windows run slot by slot: every window's first, then second.
+    """
     windows = [(min(g[0], t[0]), min(g[1], t[1])) for g, t in zip(grids, tables, strict=True)]
     positions = [_raster_positions(g, w) for g, w in zip(grids, windows, strict=True)]
     stages = []
@@ -119,8 +137,10 @@ def build(grids: tuple[Size, ...], tables: tuple[Size, ...], device: torch.devic
         cells = np.argsort(positions[stage]).reshape(grid)
         # An axis that one window covers is not shifted.
         down, across = (w // 2 if g > w else 0 for g, w in zip(grid, window, strict=True))
-        plain = _windows(cells, window, table, (0, 0), device)
-        shifted = _windows(cells, window, table, (down, across), device)
+        shift = (down, across) if down or across else None
+        still = (0, 0) if alike and shift else None
+        plain = _windows(cells, window, table, still, interleave, device)
+        shifted = _windows(cells, window, table, shift, interleave, device)
         merge = None
         if stage + 1 < len(grids):
             # Published weights take the four neighbours column by column.
@@ -131,7 +151,8 @@ def build(grids: tuple[Size, ...], tables: tuple[Size, ...], device: torch.devic
 
 
 @lru_cache(maxsize=16)
-def cached(grids: tuple[Size, ...], tables: tuple[Size, ...], device: torch.device) -> Geometry:
+def cached(*arguments: Any) -> Geometry:
+    """`build`, remembered."""
     # Tensors made in inference mode could not be used by a later training step.
     with torch.inference_mode(False):
-        return build(grids, tables, device)
+        return build(*arguments)

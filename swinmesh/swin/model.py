@@ -1,7 +1,6 @@
 """The Swin Transformer (Liu et al., 2021), on tokens that stay in window order."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,30 +9,29 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from swinmesh.errors import UserError
 from swinmesh.swin import drop_path, geometry
-from swinmesh.swin.attention import window_attention
+from swinmesh.swin.attention import resolve, window_attention
 from swinmesh.swin.drop_path import Kept
 from swinmesh.swin.gather import fork, join, reorder, select
 from swinmesh.swin.geometry import Gather, Geometry, Size, StageGeometry, Windows
+from swinmesh.swin.recompute import chain, recomputed
 from swinmesh.swin.settings import ModelSettings, Recompute
 
 MLP_RATIO = 4
 
-# Nothing in the network draws random numbers, so there is no generator state to replay.
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+def _compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
-def _project(linear: nn.Linear, cheap: Callable[[Tensor], Tensor], x: Tensor, redo: bool) -> Tensor:
-    """`linear(cheap(x))`. With `redo`, backward recomputes `cheap(x)` instead of storing it."""
-    if not redo:
-        return linear(cheap(x))
-    if torch.compiler.is_compiling():
-        return linear(_recomputed(cheap, x))
-    # The replay stops once it has the linear's inputs, before the matrix product.
-    return _recomputed(lambda x: linear(cheap(x)), x)
+def _run(module: nn.Module, x: Tensor, *arguments: Any) -> Tensor:
+    """Call `module`. If it is compiled, one inference graph serves every batch size from 2 up."""
+    if _compiled(module) and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        x = x.detach()
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    return module(x, *arguments)
 
 
 class PatchEmbedding(nn.Module):
@@ -69,11 +67,11 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, windows: Windows, redo: bool) -> Tensor:
-        qkv = _project(self.qkv, self.norm, x, redo)  # [B, tokens, heads * 3 * d]
+        qkv = chain(self.qkv, self.norm, x, redo=redo)  # [B, tokens, heads * 3 * d]
         if windows.padding is not None:
             # Padding is zero after the norm, so its q, k and v are the bias.
             qkv = reorder(qkv, windows.padding, self.qkv.bias)
-        x = window_attention(qkv, self.table, windows, self.backend)  # [B, slots, heads * d]
+        x = window_attention(qkv, self.table, windows, self.backend, redo)  # [B, slots, heads * d]
         if windows.padding is not None:
             x = select(x, None, windows.padding.inverse)
         return self.proj(x)
@@ -90,7 +88,8 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(MLP_RATIO * width, width)
 
     def forward(self, x: Tensor, redo: bool) -> Tensor:
-        return _project(self.fc2, self.act, _project(self.fc1, self.norm, x, redo), redo)
+        x = chain(self.fc1, self.norm, x, redo=redo)
+        return chain(self.fc2, self.act, x, redo=redo)
 
 
 class Block(nn.Module):
@@ -101,7 +100,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, windows: Windows, kept: Sequence[Kept], recompute: str) -> Tensor:
         if recompute == "full":
-            return _recomputed(self.branches, x, windows, kept, False)
+            return recomputed(self.branches, x, windows, kept, False)
         return self.branches(x, windows, kept, recompute == "cheap")
 
     def branches(self, x: Tensor, windows: Windows, kept: Sequence[Kept], redo: bool) -> Tensor:
@@ -119,8 +118,9 @@ class PatchMerging(nn.Module):
 
     def forward(self, x: Tensor, neighbours: Gather, redo: bool) -> Tensor:
         """[B, tokens, C] -> [B, tokens / 4, 2C]"""
-        x = reorder(x, neighbours).view(x.shape[0], -1, 4 * x.shape[2])
-        return _project(self.reduction, self.norm, x, redo)
+        x = reorder(x, neighbours)
+        x = x.view(x.shape[0], x.shape[1] // 4, 4 * x.shape[2])
+        return chain(self.reduction, self.norm, x, redo=redo)
 
 
 class Stage(nn.Module):
@@ -132,8 +132,8 @@ class Stage(nn.Module):
     def forward(self, x: Tensor, where: StageGeometry, kept: list[Kept], recompute: str) -> Tensor:
         for index, block in enumerate(self.blocks):
             windows = where.shifted if index % 2 else where.plain
-            x = block(x, windows, kept[2 * index : 2 * index + 2], recompute)
-        return x if self.merge is None else self.merge(x, where.merge, recompute != "none")
+            x = _run(block, x, windows, kept[2 * index : 2 * index + 2], recompute)
+        return x if self.merge is None else _run(self.merge, x, where.merge, recompute != "none")
 
 
 class Swin(nn.Module):
@@ -172,7 +172,7 @@ class Swin(nn.Module):
         """
         where, kept = self._prepare(images, keep)
         recompute = self.recompute if self.training and torch.is_grad_enabled() else "none"
-        x = self.embed(images, where.patches)
+        x = _run(self.embed, images, where.patches)
         for stage, place, masks in zip(self.stages, where.stages, kept, strict=True):
             x = stage(x, place, masks, recompute)
         return self.head(self.norm(x).mean(1))
@@ -186,12 +186,14 @@ class Swin(nn.Module):
         return {name for name, weight in named if weight.ndim == 1 or name.endswith(".table")}
 
     def compile_blocks(self) -> None:
-        """Compile block by block. Blocks of one shape share a graph, whatever drop path keeps."""
+        """Compile piece by piece. A stage's blocks share one graph, whatever drop path keeps."""
         config: Any = torch._dynamo.config
         # All blocks run one function, whose graphs count against one limit.
         config.recompile_limit = max(config.recompile_limit, 64)
-        for block in self.blocks():
-            block.compile(dynamic=False, fullgraph=True)
+        for module in self.modules():
+            if isinstance(module, PatchEmbedding | Block | PatchMerging):
+                # Every index is our own, so the kernels need not check its range.
+                module.compile(dynamic=False, options={"assert_indirect_indexing": False})
 
     @torch.compiler.disable
     def _prepare(
@@ -210,11 +212,12 @@ class Swin(nn.Module):
         if keep is None and self.training and rates.any():
             draws = torch.rand(len(rates), len(images), dtype=torch.float64, device="cpu")
             keep = list(np.greater_equal(draws.numpy(), rates[:, None]))
+        compiled = _compiled(self.embed)
         if keep is None:
             kept = iter([Kept()] * len(rates))
         else:
             skip = self.settings.drop_mode == "skip"
-            compiled = self.get_submodule("stages.0.blocks.0")._compiled_call_impl is not None
             kept = iter(drop_path.plan(keep, rates, images, skip=skip, compiled=compiled))
         by_stage = [list(islice(kept, 2 * depth)) for depth in self.settings.depths]
-        return locate(grids, self.windows, images.device), by_stage
+        interleave = resolve(self.settings.attention, images.device) == "sdpa"
+        return locate(grids, self.windows, images.device, compiled, interleave), by_stage

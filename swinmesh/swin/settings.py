@@ -31,8 +31,8 @@ class ModelSettings(Settings):
     """Drop-path rate of the last block; it rises linearly from 0 at the first."""
     drop_mode: Literal["skip", "multiply"] = "skip"
     """Leave dropped samples out of a branch, or multiply them by zero, which keeps shapes fixed."""
-    attention: Literal["auto", "sdpa", "matmul"] = "auto"
-    """The attention back end. `auto` is `sdpa` on CUDA and `matmul` elsewhere."""
+    attention: Literal["auto", "sdpa", "matmul", "triton"] = "auto"
+    """The attention back end. `auto` is `sdpa` on CUDA, else `matmul`; `triton` is fused."""
     weights: str | None = None
     """Weights to start from: a file, a run directory, a checkpoint or a hub name."""
 

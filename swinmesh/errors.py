@@ -1,9 +1,19 @@
 """Errors that a user can mend, and the wording that they share."""
 
 import difflib
+import errno
+import re
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
+
+_DISK_ADVICE = dict.fromkeys(
+    (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+    "The disk is full. Earlier checkpoints are intact: make room, and run the same command again.",
+) | dict.fromkeys(
+    (errno.EACCES, errno.EPERM, errno.EROFS),
+    "Mend the permissions, or choose another place (run.dir, for a run's files).",
+)
 
 
 class UserError(ValueError):
@@ -35,3 +45,22 @@ def require(module: str, extra: str, needed_by: str) -> ModuleType:
             f"{needed_by} needs {module}, which could not be imported ({error}). "
             f"In your clone of swinmesh, run: pip install '.[{extra}]'"
         ) from error
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for an error that is no fault of the code; None if it needs its traceback."""
+    text = str(error)
+    if isinstance(error, UserError):
+        return text
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
+        return (
+            "Out of memory. Lower train.micro_batch_size, which leaves the run the same, or set "
+            "train.recompute=full or parallel.dp_mode=fsdp. `swinmesh plan` with the same keys "
+            f"shows what a rank needs. ({text.splitlines()[0] if text else 'MemoryError'})"
+        )
+    if isinstance(error, OSError) and error.errno in _DISK_ADVICE:
+        where = f": {error.filename}" if error.filename else ""
+        return f"{error.strerror}{where}. {_DISK_ADVICE[error.errno]}"
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", text):
+        return "Another rank has died. Run the same command again to resume."
+    return None

@@ -1,1 +1,12 @@
 """The training loop and its parts."""
+
+from typing import TYPE_CHECKING
+
+from swinmesh.lazy import exports
+
+if TYPE_CHECKING:
+    from swinmesh.engine.hook import Hook
+    from swinmesh.engine.lamb import Lamb
+
+__all__ = ["Hook", "Lamb"]
+__getattr__ = exports(__name__, Hook="hook", Lamb="lamb")

@@ -1,0 +1,7 @@
+"""The keys of `bench`."""
+
+from swinmesh.settings import Settings
+
+
+class BenchSettings(Settings):
+    pass

@@ -1,0 +1,10 @@
+# Later entries win. `schema` is the defaults of the settings classes.
+defaults:
+  - schema
+  - model: tiny
+  - data: synthetic
+  - augment: swin
+  - optim: adamw
+  - schedule: cosine
+  - experiment: null
+  - _self_

@@ -1,0 +1,4 @@
+_target_: torch.optim.RAdam
+betas: [0.9, 0.999]
+eps: 1e-8
+decoupled_weight_decay: true

@@ -1,0 +1,81 @@
+"""Command-line overrides: Hydra's grammar, with no `+` needed and no quotes around paths."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from swinmesh.configs.schema import fields, sections
+from swinmesh.engine.settings import Plugin
+from swinmesh.errors import UserError, suggest
+
+
+class Override(NamedTuple):
+    prefix: str
+    key: str
+    value: str | None
+
+    def __str__(self) -> str:
+        return self.prefix + self.key + ("" if self.value is None else f"={self.value}")
+
+
+def split(text: str) -> Override:
+    found = re.fullmatch(r"(\+{0,2}|~)([\w./@-]+)(?:=(.*))?", text, re.DOTALL)
+    if not found or (found[3] is None and found[1] != "~"):
+        raise UserError(f"{text!r} is not an override. Write key=value, with no space around =.")
+    return Override(*found.groups())
+
+
+def is_text(key: str) -> bool:
+    """Whether the key holds free text, such as a path, which is taken as typed."""
+    field = fields().get(key)
+    return field is not None and field.annotation in (str, str | None)
+
+
+def quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def unknown_key(key: str, also: Collection[str] = ()) -> str:
+    known = [*fields(), *also]
+    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean {same_name[0]}?" if same_name else suggest(key, known)
+    return f"There is no key {key}.{hint} `--help` lists the keys."
+
+
+def for_hydra(override: Override, groups: Collection[str]) -> str:
+    """Check one override's key, and spell it as Hydra wants it."""
+    prefix, key, value = override
+    if key not in groups and prefix != "~":
+        plugins = [
+            "hooks",
+            *(name for name, kind in sections().items() if issubclass(kind, Plugin)),
+        ]
+        if key not in fields() and key.partition(".")[0] not in [*plugins, "hydra"]:
+            if key in sections():
+                first = next(name for name in fields() if name.startswith(f"{key}."))
+                raise UserError(f"{key} is a section. Set one of its keys, such as {first}.")
+            raise UserError(unknown_key(key, groups))
+        if not value:
+            raise UserError(f"{key}= has no value. Give one, or null to unset the key.")
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        if is_text(key) and value != "null" and not quoted:
+            value = quote(value)
+        prefix = "++"
+    spelled = str(Override(prefix, key, value))
+    try:
+        parsed = OverridesParser.create().parse_overrides([spelled])[0]
+    except HydraException:
+        raise UserError(
+            f"The value in {override} cannot be read. Write a list as [a,b], and put text with "
+            "special characters in quotes."
+        ) from None
+    if parsed.is_sweep_override():
+        raise UserError(
+            f"{override} has several values. Write a list as {key}=[{value}], "
+            "or use `swinmesh sweep` for one run per value."
+        )
+    return spelled

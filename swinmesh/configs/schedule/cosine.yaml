@@ -1,0 +1,2 @@
+_target_: swinmesh.engine.schedules.Cosine
+end_factor: 0.01

@@ -1,0 +1,2 @@
+_target_: swinmesh.engine.schedules.Exponential
+gamma: 0.98

@@ -1,0 +1,3 @@
+_target_: swinmesh.engine.schedules.MultiStep
+milestones: [150, 225]
+gamma: 0.1

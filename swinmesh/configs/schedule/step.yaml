@@ -1,0 +1,3 @@
+_target_: swinmesh.engine.schedules.Step
+step_size: 30
+gamma: 0.1

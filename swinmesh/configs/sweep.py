@@ -1,0 +1,7 @@
+"""The keys of `sweep`."""
+
+from swinmesh.settings import Settings
+
+
+class SweepSettings(Settings):
+    pass

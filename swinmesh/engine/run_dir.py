@@ -1,0 +1,138 @@
+"""The run directory: claiming it, writing to it safely, and finding where to resume."""
+
+import errno
+import fcntl
+import json
+import logging
+import math
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from swinmesh.checkpoint_format import Damaged, saved, verify
+from swinmesh.errors import UserError, some
+from swinmesh.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+# Long enough for a killed run's processes to go, and for a network disk to show a new file.
+_PATIENCE_SECONDS = 3.0
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's entries, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_file(path: Path, text: str) -> None:
+    """Replace `path` with `text`, wholly or not at all."""
+    draft = path.with_name(f"{path.name}.draft")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        sync(draft)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    draft.replace(path)
+    sync(path.parent)
+
+
+def to_json(values: dict[str, Any], indent: int | None = None) -> str:
+    """One line or block of JSON, which has no NaN: a number that is not finite becomes null."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in values.items()
+    }
+    return json.dumps(finite, indent=indent) + "\n"
+
+
+@contextmanager
+def claim(folder: Path, world: World) -> Iterator[None]:
+    """Hold `folder` for this job alone, once it has proved writable and shared by all ranks."""
+    with ExitStack() as held:
+        probe = world.on_main(lambda: _lock(folder, held))
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        shared = probe.exists() and os.access(folder, os.W_OK)
+        ranks = world.gather((shared, f"rank {world.rank} on {socket.gethostname()}"))
+        if world.is_main:
+            probe.unlink()
+        if outside := [name for sees, name in ranks if not sees]:
+            raise UserError(
+                f"run.dir={folder} is not shared: {some(outside)} cannot see or write the folder "
+                "that rank 0 does. Every rank writes its part of a checkpoint there, so choose a "
+                "folder on a file system that all hosts share."
+            )
+        yield
+
+
+def _lock(folder: Path, held: ExitStack) -> Path:
+    """Lock `folder`, and leave a file in it for the other ranks to look for."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The system drops a POSIX lock when its process dies, and loader workers never inherit it.
+        lock = held.enter_context((folder / ".lock").open("a"))
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not _try_lock(lock.fileno(), folder):
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"run.dir={folder} is in use by another launch that is still running. "
+                    "Wait for it or stop it, or choose another run.dir."
+                )
+            time.sleep(0.1)
+        probe = folder / f".probe-{uuid.uuid4().hex}"
+        probe.write_text("Every rank must see this file.")
+    except OSError as error:
+        raise UserError(
+            f"run.dir={folder} cannot be written to: {error.strerror}. "
+            "Mend that, or choose another run.dir."
+        ) from None
+    return probe
+
+
+def _try_lock(descriptor: int, folder: Path) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        log.warning(f"{folder} cannot be locked ({error.strerror}): start only one run in it.")
+    return True
+
+
+def newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
+    """The checkpoint to resume from, if the run has saved any, and the damaged ones after it."""
+    damaged = {}
+    for checkpoint in reversed(saved(folder)):
+        try:
+            verify(checkpoint)
+        except Damaged as error:
+            damaged[checkpoint] = str(error)
+        else:
+            return checkpoint, damaged
+    had_one = any((folder / "checkpoints").glob("[!.]*")) or (folder / "result.json").exists()
+    if had_one:
+        raise UserError(
+            f"{' '.join(damaged.values())} run.dir={folder} holds earlier work, but no whole "
+            "checkpoint to resume from. Restore one, or choose another run.dir to start over.".lstrip()
+        )
+    return None, {}
+
+
+def set_aside(damaged: dict[Path, str]) -> None:
+    for checkpoint, why in damaged.items():
+        aside = checkpoint.rename(
+            checkpoint.with_name(f"{checkpoint.name}.damaged-{time.time_ns()}")
+        )
+        log.warning(f"{why} It is kept as {aside.name}, and the run resumes from an earlier one.")

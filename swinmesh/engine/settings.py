@@ -1,0 +1,102 @@
+"""The keys of `train`, `optim`, `schedule`, `ema` and `hooks`."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from swinmesh.settings import Fraction, Settings
+from swinmesh.swin.settings import Recompute
+
+
+class TrainSettings(Settings):
+    RECIPE_KEYS: ClassVar[frozenset[str]] = frozenset(
+        {"batch_size", "epochs", "max_steps", "clip_grad", "label_smoothing"}
+    )
+    """The keys that decide the run. The others may change on a resume."""
+
+    batch_size: PositiveInt = 128
+    """The global batch: images per optimizer step, over all ranks."""
+    micro_batch_size: PositiveInt | None = None
+    """The most images that one data rank takes through one forward pass. By default, its share."""
+    epochs: PositiveInt = 300
+    """The run's length."""
+    max_steps: PositiveInt | None = None
+    """The run's length in steps. It wins over `train.epochs`, and the schedule spans it."""
+    stop_at: PositiveInt | None = None
+    """Save and exit 0 after this step, leaving the schedule as it is."""
+    clip_grad: NonNegativeFloat = 5.0
+    """The largest global gradient norm; 0 is off."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """The share of each target that is spread over all classes."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
+    """`auto` is fp32 on a CPU, and on CUDA bf16, or fp16 before Ampere. fp64 is for proofs."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile the blocks. `auto` does so on CUDA."""
+    recompute: Recompute = "cheap"
+    """What backward recomputes instead of storing: norm and GELU outputs, or whole blocks."""
+    log_every: PositiveInt = 10
+    """Steps between lines of metrics. The last step is always logged."""
+    eval_every: NonNegativeInt = 1
+    """Epochs between evaluations; 0 leaves only the one at the end."""
+    eval_batches: PositiveInt | None = None
+    """Limit evaluations during training to this many global batches, spread evenly over the
+    split. The one at the end takes every image."""
+    checkpoint_every: PositiveInt | None = None
+    """Steps between checkpoints. By default, one epoch."""
+    checkpoint_minutes: PositiveFloat | None = 30.0
+    """Also save once this much time has passed since the last checkpoint."""
+    keep_checkpoints: NonNegativeInt = 2
+    """How many of the newest checkpoints to keep, beside the best; 0 keeps all."""
+    max_bad_steps: PositiveInt = 10
+    """Stop after this many steps in a row with a non-finite loss or gradient."""
+    profile: bool = False
+    """Trace five steps into `profile/` in the run directory."""
+
+
+class Plugin(Settings):
+    """A class by name. Keys that are not declared go to its constructor."""
+
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    target: str = Field(alias="_target_")
+    """The import path of the class."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class OptimSettings(Plugin):
+    lr: NonNegativeFloat = 5e-4
+    """The peak learning rate, as used."""
+    weight_decay: NonNegativeFloat = 0.05
+    """Applies to all but 1-D parameters and bias tables."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each block learns at this fraction of the rate of the next; the head has the full rate."""
+    freeze_stages: NonNegativeInt = 0
+    """Freeze the patch embedding and this many stages. With all frozen, the last norm and the
+    head still train."""
+
+
+class ScheduleSettings(Plugin):
+    warmup_steps: NonNegativeInt | None = None
+    """The warm-up's length in steps. It wins over the two keys below."""
+    warmup_epochs: NonNegativeFloat | None = None
+    """The warm-up's length in epochs. It wins over the key below."""
+    warmup_fraction: Fraction = 20 / 300
+    """The warm-up's length as a share of the run."""
+    warmup_factor: Fraction = 1e-3
+    """The warm-up starts from this fraction of `optim.lr`."""
+    warmup_method: Literal["linear", "constant"] = "linear"
+    """Rise from there, or stay there."""
+    warmup_mode: Literal["prefix", "overlay"] = "prefix"
+    """`prefix` starts the decay after the warm-up; `overlay` lays the warm-up over its start."""
+    unit: Literal["epochs", "steps"] = "epochs"
+    """The unit of the decay's own keys: `step_size`, `milestones`, `period`, exponential `gamma`."""
+
+
+class EmaSettings(Settings):
+    enabled: bool = False
+    """Keep a moving average of the weights, scored and saved beside them."""
+    decay: Annotated[float, Field(gt=0, lt=1)] = 0.9999
+    """The share of the average that each step keeps."""

@@ -1,0 +1,34 @@
+"""Turning a signal into a request, which the loop honours between steps."""
+
+import signal
+import threading
+import time
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+# Ctrl-C can arrive twice at once, from the terminal and from a launcher.
+_INSISTENT_AFTER = 5.0
+
+
+class StopRequest:
+    """While entered, SIGTERM, SIGUSR1 and Ctrl-C only set `requested`. A later Ctrl-C aborts."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._since = 0.0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if not self.requested:
+            self.requested, self._since = True, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._since > _INSISTENT_AFTER:
+            raise KeyboardInterrupt

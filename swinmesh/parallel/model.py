@@ -1,0 +1,140 @@
+"""A model laid out on the mesh, with one interface for every layout."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from swinmesh.parallel import rules, sbp
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.tensor_parallel import split_model
+from swinmesh.swin.model import Swin
+
+
+class ParallelModel:
+    """Shards `module`, which every rank holds whole and equal, in place, and moves it to `device`.
+
+    The module computes on plain local shards, so that DDP, FSDP and compile see an ordinary model.
+    `parameters` is what optimizers and checkpoints see: on a sharded layout, DTensors over the same
+    memory that know the whole shape and the signature.
+    """
+
+    def __init__(
+        self, module: Swin, layout: Layout, device: torch.device, *, compile: bool = False
+    ) -> None:
+        self.module, self.layout, self.device = module, layout, device
+        self._forward: nn.Module = module
+        self._compiled = compile
+        self.tp_rank = 0
+        shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+
+        module.to(device)
+        if layout.dp * layout.tp > 1:
+            self.mesh = init_device_mesh(
+                device.type, (layout.dp, layout.tp), mesh_dim_names=("dp", "tp")
+            )
+            self.tp_rank = self.mesh.get_local_rank("tp")
+        if layout.tp > 1:
+            split_model(module, self.mesh["tp"], layout)
+        if compile:
+            # A block's graph is already the grain at which DDP overlaps its traffic.
+            config: Any = torch._dynamo.config
+            config.optimize_ddp = False
+            module.compile_blocks()
+        if layout.fsdp:
+            for unit in [*module.blocks(), module]:
+                fully_shard(unit, mesh=self.mesh["dp"], reshard_after_forward=True)
+        elif layout.dp > 1:
+            self._forward = DistributedDataParallel(
+                module,
+                process_group=self.mesh.get_group("dp"),
+                init_sync=False,
+                gradient_as_bucket_view=True,
+            )
+
+        self._own = dict(module.named_parameters())
+        self.parameters: dict[str, Tensor] = dict(self._own)
+        if layout.sharded:
+            # FSDP cuts what tensor parallel has already cut, so for weights tp is the outer axis.
+            self._weight_mesh = DeviceMesh.from_group(
+                [self.mesh.get_group("tp"), self.mesh.get_group("dp")],
+                device.type,
+                np.arange(layout.dp * layout.tp).reshape(layout.dp, layout.tp).T.tolist(),
+                mesh_dim_names=("tp", "dp"),
+            )
+            self._signatures = {name: rules.weight_signature(name, layout) for name in shapes}
+            for name, own in self._own.items():
+                view = self._view(name, own, shapes[name])
+                self.parameters[name] = nn.Parameter(view, own.requires_grad)
+
+    @torch.no_grad()
+    def _view(self, name: str, part: Tensor, shape: torch.Size) -> Tensor:
+        part = sbp.local(part).detach()
+        return sbp.assemble(part, self._weight_mesh, self._signatures[name], shape)
+
+    def __call__(self, images: Tensor, keep: NDArray[np.bool]) -> Tensor:
+        """The logits of this rank's images. `keep` is [branches, ranks of the tp group, images]."""
+        modes = np.repeat(self.layout.stages, 2 * np.array(self.module.settings.depths))
+        masks = [
+            mask.ravel() if mode == "heads" else mask[self.tp_rank]
+            for mask, mode in zip(keep, modes, strict=True)
+        ]
+        return self._forward(images, masks)
+
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
+        """Hold back DDP's reduction. FSDP reduces each pass, to keep only shards of gradients."""
+        if more_to_come and isinstance(self._forward, DistributedDataParallel):
+            return self._forward.no_sync()
+        return nullcontext()
+
+    @torch.no_grad()
+    def finish_gradients(self) -> None:
+        """After a step's last backward, complete the gradients and hand them to `parameters`.
+
+        They are the mean over the dp axis and the sum over the tp axis.
+        """
+        if not self.layout.sharded:
+            return
+        grads = {name: own.grad for name, own in self._own.items() if own.grad is not None}
+        partial = [
+            sbp.local(grad)
+            for name, grad in grads.items()
+            if rules.mode_of(name, self.layout) == "batch"
+        ]
+        if self.layout.tp > 1 and partial:
+            # A B weight that saw an S(0) batch has a P gradient.
+            flat = torch.cat([grad.flatten() for grad in partial])
+            dist.all_reduce(flat, group=self.mesh.get_group("tp"))
+            sums = flat.split([grad.numel() for grad in partial])
+            torch._foreach_copy_(
+                partial, [s.view_as(g) for s, g in zip(sums, partial, strict=True)]
+            )
+        for name, grad in grads.items():
+            self.parameters[name].grad = self._view(name, grad, self.parameters[name].shape)
+
+    def zero_grad(self) -> None:
+        for parameters in (self._own, self.parameters):
+            for parameter in parameters.values():
+                parameter.grad = None
+
+    def eager(self) -> AbstractContextManager[Any]:
+        """Run compiled blocks as plain Python."""
+        return torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Swin]:
+        """The module in eval mode. It runs eagerly: ragged batches would each cost a compile."""
+        training = self.module.training
+        try:
+            with torch.no_grad(), self.eager():
+                yield self.module.eval()
+        finally:
+            self.module.train(training)

@@ -1,0 +1,38 @@
+"""The sharding rules: each parameter's and activation's signature on the (dp, tp) mesh."""
+
+from fnmatch import fnmatchcase
+
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.sbp import B, S, Signature
+from swinmesh.parallel.settings import Mode
+
+# On the tp axis; the first match wins. A linear weight is [out, in].
+WEIGHTS = {
+    "batch": {"*": B},
+    "heads": {
+        "*.attn.qkv.*": S(0),  # its rows run head by head
+        "*.attn.table": S(1),
+        "*.attn.proj.weight": S(1),  # the output is P, and is reduced before the bias
+        "*.mlp.fc1.*": S(0),
+        "*.mlp.fc2.weight": S(1),  # likewise
+        "*": B,
+    },
+}
+
+ACTIVATIONS = {"batch": Signature([S(0), S(0)]), "heads": Signature([S(0), B])}
+
+
+def mode_of(name: str, layout: Layout) -> Mode:
+    """The mode that a parameter works in. Images arrive split; the head follows the last stage."""
+    match name.split("."):
+        case ["embed", *_]:
+            return "batch"
+        case ["stages", stage, *_]:
+            return layout.stages[int(stage)]
+    return layout.stages[-1]
+
+
+def weight_signature(name: str, layout: Layout) -> Signature:
+    rules = WEIGHTS[mode_of(name, layout)]
+    on_tp = next(sbp for pattern, sbp in rules.items() if fnmatchcase(name, pattern))
+    return Signature([S(0) if layout.fsdp else B, on_tp])

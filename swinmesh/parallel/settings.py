@@ -1,0 +1,18 @@
+"""The keys of `parallel`."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from swinmesh.settings import Settings
+
+Mode = Literal["batch", "heads"]
+
+
+class ParallelSettings(Settings):
+    tp: PositiveInt = 1
+    """Size of the tensor-parallel axis. The data axis has the rest of the ranks."""
+    dp_mode: Literal["ddp", "fsdp"] = "ddp"
+    """On the data axis, replicate the weights (ddp) or split them (fsdp)."""
+    stages: Literal["auto"] | tuple[Mode, ...] = "auto"
+    """How each stage uses the tp axis: it splits its `batch`, or its `heads` and MLP."""

@@ -1,0 +1,54 @@
+"""`nproc=N`: the same command again, on N ranks under torchrun."""
+
+import logging
+import os
+
+from swinmesh.configs.schema import Config
+from swinmesh.errors import UserError
+
+UNFINISHED = os.EX_TEMPFAIL
+"""The exit status, 75, of a run that saved and stopped for a signal."""
+
+
+def is_needed(config: Config) -> bool:
+    if "LOCAL_RANK" not in os.environ:
+        return config.nproc > 1
+    started = int(os.environ.get("LOCAL_WORLD_SIZE", config.nproc))
+    if "nproc" in config.given and config.nproc != started:
+        raise UserError(
+            f"nproc={config.nproc}, but torchrun started {started} ranks. Leave it out."
+        )
+    return False
+
+
+def torchrun(nproc: int, argv: list[str]) -> int:
+    """Run `swinmesh *argv` on `nproc` ranks, whose own message stays the last word."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // nproc)))
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    flags = [
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={nproc}",
+        "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
+    ]
+    try:
+        run.run(run.parse_args([*flags, "-m", "--", "swinmesh", *argv]))
+    except SignalException:
+        return UNFINISHED
+    except ChildFailedError as error:
+        if (status := max(failure.exitcode for failure in error.failures.values())) > 0:
+            return status
+        rank, failure = error.get_first_failure()
+        raise UserError(
+            f"Rank {rank} was killed by {failure.signal_name()}. Run the same command again to "
+            "resume. If the system ran out of memory, lower train.micro_batch_size."
+        ) from None
+    return 0
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,98 @@
+"""Deciding whether a run directory holds this run, and from where it goes on."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from swinmesh.checkpoint_format import Checkpoint
+from swinmesh.configs import compose
+from swinmesh.configs.schema import Config, flatten, in_recipe
+from swinmesh.data.dataset import Dataset
+from swinmesh.engine.run_dir import newest_whole, set_aside
+from swinmesh.errors import UserError, some
+
+log = logging.getLogger(__name__)
+
+# The saved tensors depend on these, so not even run.accept can change them.
+FIXED = {"classes", "data.image_size", "optim._target_", "optim.freeze_stages"} | {
+    f"model.{key}" for key in ("name", "width", "depths", "heads", "patch", "window")
+}
+
+
+def describe(config: Config, dataset: Dataset) -> dict[str, Any]:
+    """What a checkpoint records about its run."""
+    return {
+        "config": config.plain(),
+        "classes": list(dataset.classes),
+        "dataset": dataset.fingerprint,
+    }
+
+
+def _recipe(config: Config) -> dict[str, Any]:
+    keys = {key: value for key, value in flatten(config.plain()) if in_recipe(key)}
+    return keys | {"data.image_size": list(config.data.size)}
+
+
+def _stored_config(folder: Path) -> Config | None:
+    file = folder / "config.yaml"
+    if not file.exists():
+        return None
+    try:
+        return compose.check(yaml.safe_load(file.read_text(encoding="utf-8")))
+    except (ValueError, TypeError, yaml.YAMLError):
+        raise UserError(
+            f"{file} is not the config of a run, and would be overwritten. Choose another run.dir."
+        ) from None
+
+
+def find_start(config: Config, dataset: Dataset) -> Path | None:
+    """The checkpoint to resume from, or None for a new run. A refusal changes nothing."""
+    folder = Path(config.run.dir)
+    start, damaged = newest_whole(folder)
+    checkpoint = Checkpoint(start) if start else None
+    before = compose.check(checkpoint.info["config"]) if checkpoint else _stored_config(folder)
+    if before is None:
+        if (folder / "metrics.jsonl").exists():
+            raise UserError(f"{folder} holds metrics of an unknown run. Choose another run.dir.")
+        return None
+
+    old, new = _recipe(before), _recipe(config)
+    changes = {
+        key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
+        for key in sorted(old | new)
+        if old.get(key) != new.get(key)
+    }
+    if checkpoint and checkpoint.info["classes"] != list(dataset.classes):
+        odd = sorted(set(checkpoint.info["classes"]) ^ set(dataset.classes))
+        changes["classes"] = f"the dataset's classes differ ({some(odd) or 'in their order'})"
+    elif checkpoint and checkpoint.info["dataset"] != dataset.fingerprint:
+        changes["dataset"] = "the dataset's files or labels differ"
+    if changes.keys() - (set(config.run.accept) - FIXED):
+        raise UserError(_refusal(folder, changes, resumable=checkpoint is not None))
+
+    set_aside(damaged)
+    for change in changes.values():
+        log.warning(f"Going on with a change: {change}.")
+    if checkpoint is None:
+        log.warning(f"The run in {folder} ended before its first checkpoint, and starts again.")
+    elif (before.train.precision, before.data.loader) != (
+        config.train.precision,
+        config.data.loader,
+    ):
+        log.warning("With another train.precision or data.loader, the run differs in its rounding.")
+    return start
+
+
+def _refusal(folder: Path, changes: dict[str, str], *, resumable: bool) -> str:
+    ways = ["For a new run, choose another run.dir"]
+    if resumable:
+        ways[0] += f", with model.weights={folder} to start from these weights"
+    if not changes.keys() & FIXED:
+        ways.append(
+            "To go on with this run under the change, such as for more epochs, add "
+            f"'run.accept=[{','.join(changes)}]'"
+        )
+    return f"run.dir={folder} holds another run: {'; '.join(changes.values())}. {'. '.join(ways)}."

@@ -1,0 +1,146 @@
+"""`swinmesh train`"""
+
+import logging
+import shlex
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import yaml
+
+from swinmesh.checkpoint_format import Checkpoint, saved
+from swinmesh.configs.schema import Config
+from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.data.feed import choose_loader
+from swinmesh.engine import run_dir
+from swinmesh.engine.checkpoints import Checkpoints
+from swinmesh.engine.ema import Ema
+from swinmesh.engine.evaluation import Score
+from swinmesh.engine.history import History
+from swinmesh.engine.hook import Hook
+from swinmesh.engine.profiling import Profile
+from swinmesh.engine.progress import Console, StepRecords
+from swinmesh.engine.trainer import Trainer
+from swinmesh.engine.validation import Validation
+from swinmesh.errors import UserError
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.world import join
+from swinmesh.tools import logs, parts, resume
+from swinmesh.tools.launch import UNFINISHED
+
+log = logging.getLogger(__name__)
+
+
+def preflight(config: Config, ranks: int) -> Layout:
+    """The checks that can be made before any rank starts."""
+    if config.checkpoint is not None:
+        raise UserError(
+            "train does not read checkpoint=. To resume, give the same run.dir; "
+            f"to start from these weights, use model.weights={config.checkpoint}."
+        )
+    return parts.check(config, ranks)
+
+
+def run(config: Config) -> int:
+    folder = Path(config.run.dir)
+    with join() as world, ExitStack() as stack:
+        layout = preflight(config, world.size)
+        own_hooks = parts.user_hooks(config)
+        dataset = open_dataset(config.data, seed=config.seed)
+        feed = stack.enter_context(closing(parts.train_feed(config, dataset, layout, world)))
+        whole = sample = stack.enter_context(
+            closing(parts.eval_feed(config, dataset, layout, world))
+        )
+        limit = (config.train.eval_batches or len(dataset.val)) * config.train.batch_size
+        if limit < len(dataset.val):
+            sample = parts.eval_feed(config, dataset, layout, world, limit)
+            stack.callback(sample.close)
+
+        stack.enter_context(run_dir.claim(folder, world))
+        start = world.on_main(lambda: resume.find_start(config, dataset))
+        module = parts.initial_model(config, dataset.classes, with_weights=start is None)
+        step = parts.train_step(config, module, layout, world)
+
+        ema = Ema(config.ema.decay) if config.ema.enabled else None
+        validation = Validation(whole, sample, ema)
+        info = resume.describe(config, dataset)
+        hooks: dict[str, Hook | None] = {
+            "history": History(folder, config.data.mean, config.data.std),
+            "console": Console(),
+            "ema": ema,
+            "profile": Profile(folder / "profile") if config.train.profile else None,
+            **own_hooks,
+            "steps": StepRecords(),
+            "validation": validation,
+            "checkpoints": Checkpoints(folder, info, lambda: validation.best_step),
+        }
+        schedule = parts.schedule(config, feed.steps_per_epoch)
+        active = {name: hook for name, hook in hooks.items() if hook is not None}
+        trainer = Trainer(step, schedule, feed.steps_per_epoch, world, active)
+        if start is not None:
+            trainer.restore(Checkpoint(start))
+        if trainer.step > trainer.length:
+            raise UserError(
+                f"The run in {folder} has done {trainer.step} steps, more than the "
+                f"{trainer.length} now asked for. Raise train.epochs or train.max_steps."
+            )
+
+        if world.is_main:
+            run_dir.write_file(
+                folder / "config.yaml", yaml.safe_dump(info["config"], sort_keys=False)
+            )
+            if not trainer.finished:
+                (folder / "result.json").unlink(missing_ok=True)
+            stack.enter_context(logs.to_file(folder / "train.log"))
+            _introduce(config, dataset, trainer)
+        trainer.run(feed.batches)
+
+        complete = trainer.finished and validation.result.get("step") == trainer.step
+        if complete:
+            world.on_main(lambda: _conclude(folder, validation))
+        else:
+            log.info(
+                f"Stopped after step {trainer.step} of {trainer.length}, saved in {folder}. Run the "
+                f"command again{'' if trainer.interrupted else ' without train.stop_at'} to go on."
+            )
+        return UNFINISHED if trainer.interrupted and not complete else 0
+
+
+def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
+    device, (height, width) = trainer.world.device, config.data.size
+    count = sum(parameter.numel() for parameter in trainer.model.parameters.values())
+    assert dataset.train is not None
+    log.info(f"Run: {config.run.dir}")
+    log.info(f"Model: {config.model.name}, {count / 1e6:.2f} M parameters, {height} x {width} px")
+    log.info(
+        f"Data: {dataset.layout}; {len(dataset.train):,} training and {len(dataset.val):,} "
+        f"validation images in {len(dataset.classes):,} classes"
+    )
+    log.info("Loader: {} ({})".format(*choose_loader(config.data.loader, device)))
+    log.info(
+        f"Layout: {trainer.model.layout} on {device.type}, {trainer.train_step.precision.name}, "
+        f"{'compiled' if parts.compiles(config, device) else 'eager'}"
+    )
+    log.info(
+        f"Length: {trainer.length:,} steps of {config.train.batch_size} images, "
+        f"{trainer.epoch_steps:,} to an epoch, {trainer.schedule.warmup:,} of warm-up"
+    )
+    if trainer.step:
+        again = "The run has already finished, at" if trainer.finished else "Resuming after"
+        log.info(f"{again} step {trainer.step}.")
+
+
+def _conclude(folder: Path, validation: Validation) -> None:
+    score = Score(*(validation.result[field] for field in Score._fields))
+    if not validation.result["loss"] < float("inf") and not score.top5:
+        raise UserError(
+            f"The trained model's outputs are not finite, so it has no score. {folder} keeps "
+            f"{len(saved(folder))} checkpoints. Try a lower optim.lr or a longer warm-up."
+        )
+    run_dir.write_file(folder / "result.json", run_dir.to_json(validation.result, indent=2))
+    place = shlex.quote(str(folder))
+    log.info(
+        f"Finished: {score}\n"
+        f"The results are in {folder}: result.json, metrics.jsonl and checkpoints/. Next, try:\n"
+        f"  swinmesh eval checkpoint={place}\n"
+        f"  tensorboard --logdir {place}"
+    )

@@ -24,4 +24,4 @@ class PredictSettings(Settings):
     top: PositiveInt = 5
     """How many classes to print for each image."""
     jsonl: bool = False
-    """Print one JSON object per image. With `out`, those lines go to that file."""
+    """Print one JSON object per image. `out=FILE.jsonl` writes the same lines to a file."""

@@ -15,13 +15,17 @@ class Classes(NamedTuple):
     """Whether the source gives these very names, so that other names mean other classes."""
 
 
+def imagenet() -> tuple[str, ...]:
+    """The 1,000 wnids, in the order of every published head."""
+    from timm.data import ImageNetInfo
+
+    return tuple(ImageNetInfo().label_names())
+
+
 def classes_of(weights: Weights) -> Classes:
     count, names = weights.num_classes, weights.notes.classes
     if count is None:
-        raise UserError(
-            f"{weights.source} is a backbone with no classifier head. Fine-tune it first, with "
-            "`swinmesh train model.weights=...`."
-        )
+        raise weights.headless()
     if names is not None and len(names) != count:
         raise UserError(
             f"The config of {weights.source} names {len(names)} classes, but its head has {count}; "
@@ -29,9 +33,7 @@ def classes_of(weights: Weights) -> Classes:
         )
     # transformers names ImageNet's classes in English, and two of them alike.
     if count == 1000 and (names is None or names[0].startswith("tench")):
-        from timm.data import ImageNetInfo
-
-        return Classes(tuple(ImageNetInfo().label_names()), stated=False)
+        return Classes(imagenet(), stated=False)
     return Classes(names or tuple(map(str, range(count))), stated=names is not None)
 
 

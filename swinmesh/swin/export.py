@@ -16,7 +16,7 @@ from torch import Tensor
 
 from swinmesh.errors import UserError, some
 from swinmesh.swin import geometry
-from swinmesh.swin.classes import readable
+from swinmesh.swin.classes import imagenet, readable
 from swinmesh.swin.files import DESCRIPTION
 from swinmesh.swin.layouts import block_name, to_layout
 from swinmesh.swin.limits import difference, nearest_size
@@ -132,6 +132,8 @@ def _write(tensors: dict[str, Tensor], path: Path, description: str, wrapped: bo
 
 def _hf_config(model: Swin, classes: Sequence[str] | None) -> dict[str, Any]:
     settings, (height, width) = model.settings, model.image_size
+    if classes is None and model.num_classes == 1000:
+        classes = imagenet()
     labels = readable(classes) if classes else [f"LABEL_{i}" for i in range(model.num_classes)]
     return {
         "architectures": ["SwinForImageClassification"],

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from swinmesh.checkpoint_format import Checkpoint, is_ours
 from swinmesh.errors import UserError, some
 from swinmesh.swin import files, hub, notes
 from swinmesh.swin.layouts import LAYOUTS, detect_layout
@@ -41,6 +42,12 @@ class Weights:
                 return len(self.tensors[name])
         return None
 
+    def headless(self) -> UserError:
+        return UserError(
+            f"{self.source} is a backbone with no classifier head. Fine-tune it first, with "
+            "`swinmesh train model.weights=...`."
+        )
+
 
 def open_weights(source: Source, ema: bool = False) -> Weights:
     if isinstance(source, Mapping):
@@ -52,8 +59,6 @@ def open_weights(source: Source, ema: bool = False) -> Weights:
     name = os.fspath(source)
     path = Path(name).expanduser()
     if path.is_dir():
-        from swinmesh.checkpoint_format import is_ours
-
         if is_ours(path):
             return _from_run(path, ema)
         if not any((path / file).is_file() for file in hub.WEIGHT_FILES):
@@ -75,12 +80,12 @@ def open_weights(source: Source, ema: bool = False) -> Weights:
 
 
 def _from_run(path: Path, ema: bool) -> Weights:
-    from swinmesh.checkpoint_format import Checkpoint
-
     checkpoint = Checkpoint.open(path)
     tensors = checkpoint.tensors("hooks/ema/weights" if ema else "model")
     if not tensors:
-        raise UserError(f"{path} holds no EMA weights, because its run kept none.")
+        raise UserError(
+            f"{path} holds no EMA weights, as its run had ema.enabled=false. Leave out eval.ema."
+        )
     stated = notes.of_run(checkpoint.info, checkpoint.step)
     return Weights(str(path), "swinmesh", tensors, {}, stated)
 

@@ -1,0 +1,153 @@
+"""`swinmesh eval`"""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from swinmesh.checkpoint_format import is_ours, saved
+from swinmesh.configs.schema import Config
+from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.data.source import View
+from swinmesh.engine import run_dir
+from swinmesh.engine.evaluation import Feed, evaluate
+from swinmesh.engine.precision import Precision
+from swinmesh.errors import UserError, some
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.model import ParallelModel
+from swinmesh.parallel.world import World, join
+from swinmesh.swin.classes import classes_of, imagenet
+from swinmesh.tools import parts
+from swinmesh.tools.eval_reports import Predictions, write_csv, write_reports
+from swinmesh.tools.restore import Restored, chooses_data, preprocessing, restore
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> int:
+    with join() as world:
+        sources = world.on_main(lambda: _sources(config))
+        restored = restore(config, sources[0])
+        if restored.weights.notes.config is None and not chooses_data(config):
+            raise UserError(
+                f"{config.checkpoint} does not say what to score it on. Add data=imagenet (or "
+                "folder, cifar10, cifar100) and data.root=DIR."
+            )
+        settled = restored.config
+        layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
+        dataset = _open_dataset(restored)
+        folder = world.on_main(lambda: _folder(config))
+        log.info(f"Data: {dataset.layout}; {len(dataset.val):,} validation images")
+
+        results = []
+        with closing(parts.eval_feed(settled, dataset, layout, world)) as feed:
+            for index, source in enumerate(sources):
+                restored = restore(config, source) if index else restored
+                place = folder / Path(source).name if config.eval.all_checkpoints else folder
+                results.append(_score(restored, dataset, feed, layout, world, place))
+        if world.is_main and config.eval.all_checkpoints:
+            _tabulate(results, folder)
+        log.info(f"The results are in {folder}.")
+    return 0
+
+
+def _sources(config: Config) -> list[str]:
+    """What to score. One rank decides, because a run that is training keeps adding checkpoints."""
+    source = config.checkpoint or ""
+    checkpoints = [str(path) for path in saved(Path(source).expanduser())] if source else []
+    if config.eval.all_checkpoints and not checkpoints:
+        raise UserError(
+            "eval.all_checkpoints=true needs checkpoint= to be a run directory with checkpoints, "
+            f"not {source or 'empty'}."
+        )
+    return checkpoints if config.eval.all_checkpoints else checkpoints[-1:] or [source]
+
+
+def _folder(config: Config) -> Path:
+    folder = Path(config.run.dir)
+    # A training run's own result stays as it is.
+    while is_ours(folder) or (folder / "config.yaml").exists():
+        folder /= "eval"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"run.dir={folder} cannot be made: {error.strerror}. Choose another."
+        ) from None
+    return folder
+
+
+def _open_dataset(restored: Restored) -> Dataset:
+    """The validation split, labelled with rows of the head."""
+    config, held = restored.config, classes_of(restored.weights)
+    opened = partial(open_dataset, config.data, seed=config.seed, train=False)
+    by_position = config.eval.by_position
+    whole_imagenet = len(held.names) == 1000 and held.names == imagenet()
+    if config.data.kind == "imagenet" and whole_imagenet and not by_position:
+        return opened(classes=held.names)  # Spares a scan of the training split.
+
+    dataset = opened()
+    found, rows = dataset.classes, {name: row for row, name in enumerate(held.names)}
+    same_count, strays = len(found) == len(held.names), [n for n in found if n not in rows]
+    # Numbers may be mere positions, so a part of them is no part of the same classes.
+    numbers = [all(map(str.isdecimal, names)) for names in (found, held.names)]
+    if not by_position and not strays and (same_count or not any(numbers)):
+        if not same_count:
+            log.info(f"The data has {len(found)} of the {len(rows)} classes; all of them compete.")
+        labels = np.array([rows[name] for name in found], np.int32)[dataset.val.labels]
+        return replace(dataset, val=View(dataset.val, labels), classes=held.names)
+
+    source = restored.weights.source
+    if not same_count:
+        raise UserError(
+            f"{source} has {len(held.names)} classes ({some(held.names, 3)}), but the data has "
+            f"{len(found)} ({some(strays or found, 3)}). Score it on its own classes, or fine-tune "
+            f"it first: swinmesh train model.weights={source} ..."
+        )
+    unrelated = len(strays) == len(found) and (any(numbers) or not held.stated)
+    if not by_position and not unrelated:
+        raise UserError(
+            f"The data has classes that {source} does not: {some(strays)}; it knows "
+            f"{some(held.names)}. Rename the folders, or if they are its classes in the same "
+            "order, set eval.by_position=true."
+        )
+    log.info(f"Taking the head's rows to be the data's classes, in order: {some(found)}.")
+    return dataset
+
+
+def _score(
+    restored: Restored, dataset: Dataset, feed: Feed, layout: Layout, world: World, folder: Path
+) -> dict[str, Any]:
+    config, weights = restored.config, restored.weights
+    precision = Precision.choose(config.train.precision, world.device)
+    model = ParallelModel(restored.model, layout, world.device)
+    wanted = config.eval.per_class or config.eval.confusion or config.eval.predictions
+    predictions = Predictions()
+    score = evaluate(model, feed, world, precision, on_batch=predictions.add if wanted else None)
+    rows = sorted(row for part in world.gather(predictions.rows) for row in part)
+
+    result = score._asdict() | {
+        "checkpoint": weights.source,
+        "step": weights.notes.step,
+        "ema": config.eval.ema,
+        "preprocessing": preprocessing(config),
+    }
+    log.info(f"Swin {config.model.name}{', EMA weights' * config.eval.ema}: {score}")
+    if world.is_main:
+        folder.mkdir(exist_ok=True)
+        run_dir.write_file(folder / "result.json", run_dir.to_json(result, indent=2))
+        write_reports(rows, dataset, config.eval, folder)
+    return result
+
+
+def _tabulate(results: list[dict[str, Any]], folder: Path) -> None:
+    columns = ("step", "top1", "top5", "loss", "count", "checkpoint")
+    rows = [[result[column] for column in columns] for result in results]
+    write_csv(folder / "checkpoints.csv", columns, rows)
+    run_dir.write_file(folder / "result.json", run_dir.to_json(results[-1], indent=2))
+    lines = ["{:>8} {:7.2f} {:7.2f} {:8.4f} {:>7}  {}".format(*row) for row in rows]
+    log.info("\n".join(["{:>8} {:>7} {:>7} {:>8} {:>7}  {}".format(*columns), *lines]))

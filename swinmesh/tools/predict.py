@@ -1,0 +1,89 @@
+"""`swinmesh predict`"""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from swinmesh.configs.schema import Config
+from swinmesh.data.dataset import image_files
+from swinmesh.data.feed import EvalFeed
+from swinmesh.data.source import Source
+from swinmesh.engine.precision import Precision
+from swinmesh.errors import UserError
+from swinmesh.parallel.world import join
+from swinmesh.swin.classes import classes_of, readable
+from swinmesh.tools.restore import Restored, restore
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> int:
+    if not config.images:
+        raise UserError("images is not set. Give images= an image file or a folder of them.")
+    source = image_files(Path(config.images))
+    out = Path(config.out).expanduser() if config.out else None
+    if out and (out.suffix != ".jsonl" or out.is_dir() or not out.parent.is_dir()):
+        raise UserError(f"out={out}: predict writes a .jsonl file, in a folder that exists.")
+
+    stream = sys.stdout
+    with join() as world, ExitStack() as stack:
+        if not world.is_main:
+            return 0
+        # Standard output carries the predictions alone, so that it can be piped.
+        stack.enter_context(redirect_stdout(sys.stderr))
+        restored = restore(config)
+        upright = config.data.exif if "data.exif" in config.given else True
+        count = 0
+        for record in _classify(restored, source, world.device, upright):
+            if out and not count:
+                stream = stack.enter_context(out.open("w", encoding="utf-8"))
+            print(json.dumps(record) if out or config.predict.jsonl else _text(record), file=stream)
+            count += 1
+        if not count:
+            raise UserError(f"No image could be read from images={config.images}.")
+        if out or count < len(source):
+            log.info(f"Classified {count:,} of {len(source):,} images{f' into {out}' * bool(out)}.")
+    return 0
+
+
+def _classify(
+    restored: Restored, source: Source, device: torch.device, upright: bool
+) -> Iterator[dict[str, Any]]:
+    config, model = restored.config, restored.model.to(device)
+    classes = classes_of(restored.weights).names
+    names = readable(classes)
+    precision = Precision.choose(config.train.precision, device)
+    feed = EvalFeed(
+        source,
+        config.data.model_copy(update={"exif": upright}),
+        indices=range(len(source)),
+        batch_size=min(len(source), config.train.micro_batch_size or config.train.batch_size),
+        device=device,
+        dtype=precision.dtype,
+    )
+    with closing(feed):
+        for batch in filter(lambda batch: len(batch.images), feed):
+            with torch.no_grad(), precision.autocast():
+                shares = model(batch.images).double().softmax(1)
+            if not shares.isfinite().all():
+                raise UserError("The model's outputs are not finite. Try train.precision=fp32.")
+            best = shares.topk(min(config.predict.top, len(classes)))
+            found = batch.indices.tolist(), best.indices.tolist(), best.values.tolist()
+            for sample, rows, values in zip(*found, strict=True):
+                top = [
+                    {"index": i, "class": classes[i], "name": names[i], "probability": value}
+                    for i, value in zip(rows, values, strict=True)
+                ]
+                yield {"image": source.name(sample), "top": top}
+
+
+def _text(record: dict[str, Any]) -> str:
+    # A file's name need not be valid Unicode.
+    image = record["image"].encode(errors="backslashreplace").decode()
+    return "\n".join([image, *(f"  {c['probability']:6.1%}  {c['name']}" for c in record["top"])])

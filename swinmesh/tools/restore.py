@@ -1,0 +1,117 @@
+"""The model that `checkpoint=` names, and the preprocessing that goes with it."""
+
+import json
+import logging
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from swinmesh.configs.compose import check
+from swinmesh.configs.schema import Config
+from swinmesh.data.loaders import choose_loader
+from swinmesh.data.settings import DataSettings
+from swinmesh.errors import UserError
+from swinmesh.swin.factory import create_model
+from swinmesh.swin.limits import difference
+from swinmesh.swin.measure import SHAPE_KEYS, measure
+from swinmesh.swin.model import Swin
+from swinmesh.swin.notes import PREPROCESSING, usual
+from swinmesh.swin.sources import Weights, open_weights
+from swinmesh.swin.weights import load_weights
+
+log = logging.getLogger(__name__)
+
+
+class Restored(NamedTuple):
+    model: Swin
+    """Whole, on the host, in eval mode."""
+    weights: Weights
+    config: Config
+    """The command's config, with the `model`, `data` and `seed` that go with the weights."""
+
+
+def restore(config: Config, checkpoint: str | None = None) -> Restored:
+    """The command line wins over what the weights state, and that over what is usual."""
+    checkpoint = checkpoint or config.checkpoint
+    if not checkpoint:
+        raise UserError(
+            "checkpoint is not set. Give checkpoint= a run directory, a weights file or a hub name."
+        )
+    weights = open_weights(checkpoint, config.eval.ema)
+    if weights.num_classes is None:
+        raise weights.headless()
+    tree = config.plain()
+    tree["model"] = _model(config, weights)
+    tree["data"] = _dataset(config, weights) | _preprocessing(config, weights)
+    if weights.notes.config and "seed" not in config.given:
+        tree["seed"] = weights.notes.config["seed"]  # It decides which images were held out.
+    config = check(tree)
+
+    size = config.data.size
+    model = create_model(config.model, weights.num_classes, size, seed=0).eval()
+    load_weights(model.double() if config.train.precision == "fp64" else model, weights)
+    if cause := difference(weights.layout, config.model, size):
+        log.warning("At %d x %d px, the weights' own library gives other logits: %s.", *size, cause)
+    return Restored(model, weights, config)
+
+
+def preprocessing(config: Config) -> dict[str, Any]:
+    return config.data.model_dump(mode="json", include=set(PREPROCESSING))
+
+
+def _given(config: Config, section: str) -> dict[str, Any]:
+    values = config.plain()[section]
+    return {key: value for key, value in values.items() if f"{section}.{key}" in config.given}
+
+
+def _model(config: Config, weights: Weights) -> dict[str, Any]:
+    chosen = config.plain()["model"]
+    # The back end suits a machine, and `model=` names a size: neither changes the weights' window.
+    keys = ["attention", *(["name", *SHAPE_KEYS] if "model" in config.given else [])]
+    held = measure(weights).model_dump(mode="json")
+    return held | {key: chosen[key] for key in keys} | _given(config, "model") | {"weights": None}
+
+
+def chooses_data(config: Config) -> bool:
+    """Whether the user named a dataset, rather than leaving the default."""
+    named = config.given & {"data", "data.kind", "experiment"}
+    return bool(named) or config.data.kind != DataSettings().kind
+
+
+def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
+    """A run's own dataset and held-out share, unless the user names another kind."""
+    chosen = config.plain()["data"]
+    trained = (weights.notes.config or {}).get("data")
+    if not trained or (chooses_data(config) and chosen["kind"] != trained["kind"]):
+        return chosen
+    machine = {key: chosen[key] for key in DataSettings.LAYOUT_KEYS}
+    machine["root"] = chosen["root"] or trained["root"]
+    # The loaders resample a little differently, so only the run's own repeats its score exactly.
+    with suppress(UserError):
+        if chosen["loader"] == "auto":
+            choose_loader(trained["loader"], torch.device("cpu"))
+            machine["loader"] = trained["loader"]
+    return trained | machine | _given(config, "data")
+
+
+def _preprocessing(config: Config, weights: Weights) -> dict[str, Any]:
+    chosen, default = config.plain()["data"], DataSettings().model_dump(mode="json")
+    # `data.image_size` is always filled in, from a `model` that may be the default one.
+    of_dataset = {k: chosen[k] for k in chosen if k != "image_size" and chosen[k] != default[k]}
+    origins = {
+        "from the command line": _given(config, "data"),
+        f"from {weights.notes.origin}": weights.notes.preprocessing,
+        f"from data={config.data.kind}": of_dataset,
+        f"usual for {weights.layout} weights": usual(weights.layout, measure(weights)),
+    }
+    values, told = {}, defaultdict(list)
+    for key in PREPROCESSING:
+        origin = next(origin for origin, stated in origins.items() if key in stated)
+        values[key] = origins[origin][key]
+        told[origin].append(
+            f"data.{key}={json.dumps(values[key])}".replace(" ", "").replace('"', "")
+        )
+    log.info("Preprocessing: %s.", "; ".join(f"{' '.join(v)} ({k})" for k, v in told.items()))
+    return values

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+import torch
+from PIL import Image
+
+from swinmesh.tools.cli import main
+from tests.swin.peers import NANO, randomised, timm_swin
+from tests.tools.weights_fixtures import photos, timm_logits
+
+
+@pytest.fixture
+def model(tmp_path):
+    model = randomised(timm_swin(NANO, classes=1000))
+    with torch.no_grad():
+        model.head.fc.bias[281] += 6
+    torch.save(model.state_dict(), tmp_path / "timm.pth")
+    photos(tmp_path / "photos", ["a", "b"], each=2)
+    return model
+
+
+@pytest.fixture
+def predict(model, tmp_path, capsys):
+    def command(images, *overrides, status=0):
+        keys = [f"checkpoint={tmp_path}/timm.pth", f"images={tmp_path / images}", *overrides]
+        assert main(["predict", *keys]) == status
+        return capsys.readouterr()
+
+    return command
+
+
+def test_json_lines_hold_timms_probabilities_and_nothing_else(model, predict, tmp_path):
+    files = sorted(tmp_path.glob("photos/*/*.png"))
+    (tmp_path / "photos" / "a" / "broken.png").write_bytes(b"no image")
+    keys = "predict.top=3", "train.batch_size=1"
+    printed = predict("photos", "predict.jsonl=true", *keys)
+    assert "broken.png" in printed.err
+
+    records = [json.loads(line) for line in printed.out.splitlines()]
+    assert [record["image"] for record in records] == list(map(str, files))
+    expected = timm_logits(model, files, crop_pct=0.9).softmax(1).topk(3)
+    for record, values, indices in zip(records, *expected, strict=True):
+        assert [entry["index"] for entry in record["top"]] == indices.tolist()
+        assert [entry["probability"] for entry in record["top"]] == pytest.approx(values, abs=1e-5)
+    assert records[0]["top"][0]["class"] == "n02123045"
+
+    assert predict("photos", f"out={tmp_path}/all.jsonl", *keys).out == ""
+    assert (tmp_path / "all.jsonl").read_text() == printed.out
+
+
+def test_one_file_prints_its_top_classes_by_name(model, predict, tmp_path):
+    share = timm_logits(model, [tmp_path / "photos/a/0.png"], crop_pct=0.9).softmax(1).max()
+    lines = predict("photos/a/0.png").out.splitlines()
+    assert len(lines) == 6
+    assert lines[1].strip() == f"{share:.1%}  tabby, tabby cat"
+
+
+def test_a_photo_is_turned_upright(predict, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 3  # Upside down.
+    Image.open(tmp_path / "photos/a/0.png").rotate(180).save(tmp_path / "turned.png", exif=exif)
+
+    def top(*arguments):
+        return json.loads(predict(*arguments, "predict.jsonl=true").out)["top"]
+
+    assert top("turned.png") == top("photos/a/0.png") != top("turned.png", "data.exif=false")
+
+
+@pytest.mark.parametrize(
+    ("images", "overrides", "message"),
+    [
+        ("absent", [], "Cannot read"),
+        ("timm.pth", [], "No image could be read"),
+        ("photos", ["images=null"], "images is not set"),
+        ("photos", ["out=timm.pth"], "writes a .jsonl file"),
+    ],
+)
+def test_a_mistake_is_named(predict, images, overrides, message):
+    assert message in predict(images, *overrides, status=1).err.splitlines()[-1]

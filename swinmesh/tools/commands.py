@@ -43,7 +43,7 @@ COMMANDS = {
     "plan": Command(
         "signatures, memory and traffic of a layout, with no devices",
         "model=base world_size=64 parallel.tp=2 train.batch_size=1024",
-        ("world_size", "parallel", "model", "data.image_size", *_PASS, "train.recompute", "optim"),
+        ("world_size", "plan", "parallel", "model", "data.image_size", *_PASS, "train.recompute", "optim"),
     ),
     "bench": Command(
         "speed and memory beside timm and torchvision",
@@ -58,12 +58,12 @@ COMMANDS = {
     "predict": Command(
         "classify images= (a file or a folder) with checkpoint=",
         "checkpoint=runs/cifar images=photos",
-        ("checkpoint", "images", "predict", "data", *_PASS),
+        ("checkpoint", "images", "out", "predict", "eval.ema", "data", *_PASS),
     ),
     "export": Command(
         "write checkpoint= to out= in format=",
         "checkpoint=runs/cifar format=timm out=swin.safetensors",
-        ("checkpoint", "out", "format"),
+        ("checkpoint", "out", "format", "eval.ema", "data.image_size"),
     ),
     "doctor": Command("check this machine's devices, loaders, kernels and layouts", "", ()),
 }

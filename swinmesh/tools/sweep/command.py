@@ -1,0 +1,140 @@
+"""Checking all trials, running those that are not finished, and reporting on all."""
+
+import json
+import logging
+import os
+import shlex
+import signal
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from swinmesh.configs import compose
+from swinmesh.configs.schema import Config, flatten, in_recipe
+from swinmesh.engine import run_dir
+from swinmesh.errors import UserError, some
+from swinmesh.parallel.world import World
+from swinmesh.tools import parts, train
+from swinmesh.tools.launch import UNFINISHED
+from swinmesh.tools.sweep import grid, processes, report
+from swinmesh.tools.sweep.grid import Trial, describe
+from swinmesh.tools.sweep.results import SCORES, Result, Status
+
+log = logging.getLogger(__name__)
+
+
+def run(overrides: list[str], config_dir: str | None = None, config_name: str | None = None) -> int:
+    if "LOCAL_RANK" in os.environ:
+        raise UserError("sweep starts each trial's ranks itself. Use nproc=N instead of torchrun.")
+    trials = grid.expand(overrides, config_dir, config_name)
+    root, gpus = trials[0].folder.parent, processes.visible_gpus()
+    if (root / "config.yaml").exists():
+        raise UserError(f"run.dir={root} holds a training run. Choose another run.dir.")
+    for trial in trials:
+        try:
+            _check(trial, len(gpus))
+        except UserError as error:
+            raise grid.refusal(trial.values, error) from None
+
+    with run_dir.claim(root, World()):
+        results = {trial.folder: _earlier(trial) for trial in trials}
+        waiting = [trial for trial in trials if results[trial.folder].status != "finished"]
+        log.info(f"Sweep: {root}; {len(trials) - len(waiting)} of {len(trials)} trials finished")
+
+        def ended(trial: Trial, status: int) -> None:
+            results[trial.folder] = result = _outcome(trial, status)
+            news = f"top-1 {result.scores['top1']:.2f} %" if result.scores else result.error
+            level = logging.WARNING if result.status == "failed" else logging.INFO
+            log.log(level, f"{describe(trial.values)} {result.status}. {news}".rstrip())
+            run_dir.write_file(root / "results.csv", report.as_csv(list(results.values())))
+
+        runner = processes.Runner(root, gpus, trials[0].config.sweep.jobs, ended)
+        runner.run(waiting)
+        flags = [word for word in trials[0].arguments if word.startswith("--")]
+        command = shlex.join(["swinmesh", "sweep", *flags, *overrides])
+        report.write(root, list(results.values()), command)
+    report.show(list(results.values()))
+    return _conclude(root, list(results.values()), runner.stop.requested)
+
+
+def _check(trial: Trial, gpus: int) -> None:
+    config = trial.config
+    train.preflight(config, config.nproc)
+    parts.user_hooks(config)
+    if 0 < gpus < config.nproc:
+        raise UserError(f"nproc={config.nproc} needs a GPU for each rank, and there are {gpus}.")
+    changes = _changes(trial) or {}
+    if refused := [key for key in changes if in_recipe(key) and key not in config.run.accept]:
+        raise UserError(
+            f"{trial.folder} holds another run: {'; '.join(changes[key] for key in refused)}. "
+            "Choose another run.dir, or to go on under the change, such as for more epochs, add "
+            f"'run.accept=[{','.join(refused)}]'."
+        )
+
+
+def _keys(config: Config) -> dict[str, Any]:
+    keys = dict(flatten(config.plain())) | {"data.image_size": list(config.data.size)}
+    # Another data.root may be a copy or other images, which only the trial itself can tell.
+    return {key: value for key, value in keys.items() if in_recipe(key) or key == "data.root"}
+
+
+def _changes(trial: Trial) -> dict[str, str] | None:
+    """How the run in the trial's folder differs from the one asked for; None if there is none."""
+    try:
+        stored = yaml.safe_load((trial.folder / "config.yaml").read_text(encoding="utf-8"))
+        old, new = _keys(compose.check(stored)), _keys(trial.config)
+    except (OSError, ValueError, TypeError, yaml.YAMLError):
+        return None
+    return {
+        key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
+        for key in sorted(old | new)
+        if old.get(key) != new.get(key)
+    }
+
+
+def _scores(trial: Trial) -> dict[str, float]:
+    try:
+        found = json.loads((trial.folder / "result.json").read_text(encoding="utf-8"))
+        scores = {key: float(found[key]) for key in SCORES if found.get(key) is not None}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+    return scores if "top1" in scores else {}
+
+
+def _earlier(trial: Trial) -> Result:
+    scores = _scores(trial) if _changes(trial) == {} else {}
+    return Result(trial.values, trial.folder, "finished" if scores else "waiting", scores)
+
+
+def _outcome(trial: Trial, code: int) -> Result:
+    scores, error = {} if code else _scores(trial), ""
+    status: Status = "interrupted" if code else "finished" if scores else "stopped"
+    if code not in (0, UNFINISHED):
+        status = "failed"
+        error = processes.last_line(trial).removeprefix("Error: ")
+        if code < 0:
+            error = f"It was ended by signal {-code} ({signal.strsignal(-code)})."
+    return Result(trial.values, trial.folder, status, scores, error)
+
+
+def _conclude(root: Path, results: list[Result], signalled: bool) -> int:
+    log.info(
+        f"\nThe results are in {root}: results.csv and report.md. For the curves side by side:\n"
+        f"  tensorboard --logdir {shlex.quote(str(root))}"
+    )
+    failed = [result for result in results if result.status == "failed"]
+    if failed and not signalled:
+        raise UserError(
+            f"{len(failed)} of {len(results)} trials failed: "
+            f"{some(describe(result.values) for result in failed)}. The first said: "
+            f"{failed[0].error} See {failed[0].folder / processes.OUTPUT}. The same command "
+            "tries the failed trials again."
+        )
+    statuses = {result.status for result in results}
+    if statuses - {"finished", "stopped"}:
+        log.info("The sweep was interrupted. Run the same command again to go on.")
+        return UNFINISHED
+    if "stopped" in statuses:
+        log.info("Run the command again without train.stop_at to go on.")
+    return 0

@@ -1,0 +1,88 @@
+"""The report's plots, with one colour per setting and one line per seed."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from swinmesh.tools.sweep.grid import describe
+from swinmesh.tools.sweep.results import Result, by_setting
+
+LONGEST_LABEL = 80
+DASHES = ("-", "--", ":", "-.")
+
+
+def _curve(result: Result, key: str) -> tuple[list[int], list[float]]:
+    steps, values = [], []
+    # A trial that never started has no file, and one that was killed may have a torn last line.
+    with suppress(FileNotFoundError, ValueError), (result.folder / "metrics.jsonl").open() as lines:
+        for record in map(json.loads, lines):
+            if record.get(key) is not None:
+                steps.append(record["step"])
+                values.append(record[key])
+    return steps, values
+
+
+def _shorten(label: str) -> str:
+    half = LONGEST_LABEL // 2
+    return label if len(label) <= LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
+
+
+def _curves(axes: Axes, groups: Sequence[Sequence[Result]], key: str, title: str) -> None:
+    for index, members in enumerate(groups):
+        for member in members:
+            steps, values = _curve(member, key)
+            marker = "o" if len(steps) <= 20 else ""
+            axes.plot(steps, values, marker=marker, markersize=4, linewidth=1, **_style(index))
+    axes.set(xlabel="step", ylabel=title)
+    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+
+
+def _style(index: int) -> dict[str, str]:
+    return {"color": f"C{index % 10}", "linestyle": DASHES[index // 10 % len(DASHES)]}
+
+
+def _finals(axes: Axes, groups: Sequence[Sequence[Result]]) -> None:
+    """A grey line joins the trials of one seed, which are the ones to compare."""
+    seeds: dict[str | None, list[tuple[int, float]]] = {}
+    for index, members in enumerate(groups):
+        for member in members:
+            if member.scores:
+                point = index + 1, member.scores["top1"]
+                seeds.setdefault(member.values.get("seed"), []).append(point)
+                axes.plot(*point, "o", color=_style(index)["color"])
+    for points in seeds.values():
+        axes.plot(*zip(*points, strict=True), color="0.75", linewidth=1, zorder=1)
+    axes.set(xlabel="setting", ylabel="final top-1 %", xlim=(0.5, len(groups) + 0.5))
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
+
+
+def draw(root: Path, results: Sequence[Result]) -> dict[str, str]:
+    """Write the plots into `root`, and return each file's name and what it shows."""
+    settings = by_setting(results)
+    groups = list(settings.values())
+    has_history = any(len(_curve(result, "top1")[0]) > 1 for result in results)
+    with matplotlib.rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
+        size = (5 * (2 + has_history), 4 + 0.11 * len(groups))
+        figure = Figure(size, dpi=100, layout="constrained")
+        loss, *history, finals = figure.subplots(1, 2 + has_history)
+        _curves(loss, groups, "loss", "training loss")
+        for axes in history:
+            _curves(axes, groups, "top1", "top-1 %")
+        _finals(finals, groups)
+        handles = [
+            Line2D(
+                [], [], label=f"{index + 1}: {_shorten(describe(dict(setting)))}", **_style(index)
+            )
+            for index, setting in enumerate(settings)
+        ]
+        figure.legend(
+            handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=8
+        )
+        figure.savefig(root / "curves.png")
+    return {"curves.png": "Training loss and top-1 of each trial"}

@@ -1,0 +1,148 @@
+"""Running trials: each in new processes, side by side where there are GPUs for it."""
+
+import fcntl
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from rich.progress import MofNCompleteColumn, TextColumn
+
+from swinmesh import terminal
+from swinmesh.engine.signals import StopRequest
+from swinmesh.tools.launch import UNFINISHED
+from swinmesh.tools.sweep.grid import Trial, describe
+
+log = logging.getLogger(__name__)
+
+OUTPUT = "output.log"
+_POLL_SECONDS = 0.2
+
+
+class _Job(NamedTuple):
+    trial: Trial
+    process: subprocess.Popen[bytes]
+    gpus: list[str]
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    count = torch.cuda.device_count()
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    return [name.strip() for name in listed.split(",")][:count]
+
+
+def last_line(trial: Trial) -> str:
+    """What the trial said last, which is its error if it had one."""
+    with suppress(OSError, IndexError), (trial.folder / OUTPUT).open("rb") as output:
+        output.seek(max(0, output.seek(0, os.SEEK_END) - 4096))
+        return output.read().decode(errors="replace").strip().splitlines()[-1]
+    return ""
+
+
+class Runner:
+    """Keeps at most `jobs` trials running, each on GPUs of its own if there are any.
+
+    `ended` hears of each trial's end, with its exit status, which is negative for a signal.
+    """
+
+    def __init__(
+        self, root: Path, gpus: list[str], jobs: int | None, ended: Callable[[Trial, int], None]
+    ) -> None:
+        self.root, self.gpus, self.ended = root, gpus, ended
+        self.jobs = jobs or len(gpus) or 1
+        self.stop = StopRequest()
+        self._running: list[_Job] = []
+
+    def run(self, trials: Sequence[Trial]) -> None:
+        """Run the trials in order, until all have ended or a signal has stopped them."""
+        with (self.root / ".trials").open("a") as self._lock:
+            self._await_orphans()
+            try:
+                with self.stop:
+                    self._schedule(list(trials))
+            finally:
+                for job in self._running:
+                    job.process.kill()
+                    job.process.communicate()
+
+    def _await_orphans(self) -> None:
+        """Trials inherit this lock, so it is held until those of a killed sweep have saved."""
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("Waiting for the trials of an earlier launch to save and stop.")
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        except OSError:
+            log.debug(f"{self.root} cannot be locked.")
+
+    def _schedule(self, waiting: list[Trial]) -> None:
+        total, told = len(waiting), False
+        with terminal.progress(
+            MofNCompleteColumn(), TextColumn("{task.fields[news]}", markup=False)
+        ) as bar:
+            task = bar.add_task("Trials", total=total, news="")
+            while self._running or (waiting and not told):
+                if self.stop.requested and not told:
+                    told = True
+                    log.info("Stopping: the running trials save first.")
+                    for job in self._running:
+                        job.process.terminate()
+                while waiting and not told and self._has_room(waiting[0]):
+                    log.info(
+                        f"Trial {total - len(waiting) + 1}/{total}: {describe(waiting[0].values)}"
+                    )
+                    self._start(waiting.pop(0))
+                time.sleep(_POLL_SECONDS)
+                for job in [job for job in self._running if job.process.poll() is not None]:
+                    self._reap(job)
+                    bar.advance(task)
+                if self._running and terminal.interactive():
+                    news = last_line(self._running[0].trial).split("  ")[:5]
+                    bar.update(task, news="  ".join(news)[: terminal.console.width // 2])
+
+    def _free_gpus(self) -> list[str]:
+        return [gpu for gpu in self.gpus if all(gpu not in job.gpus for job in self._running)]
+
+    def _has_room(self, trial: Trial) -> bool:
+        fits = not self.gpus or trial.config.nproc <= len(self._free_gpus())
+        return fits and len(self._running) < self.jobs
+
+    def _start(self, trial: Trial) -> None:
+        ranks, environment = trial.config.nproc, dict(os.environ)
+        if gpus := self._free_gpus()[:ranks]:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if self.jobs > 1:
+            # The same share for every trial of every launch, since it affects the rounding.
+            at_once = min(self.jobs * ranks, len(self.gpus) or self.jobs * ranks)
+            environment.setdefault(
+                "OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // at_once))
+            )
+        trial.folder.mkdir(exist_ok=True)
+        with (trial.folder / OUTPUT).open("ab") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "swinmesh.tools.sweep.trial", *trial.arguments],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                pass_fds=[self._lock.fileno()],
+                # Ctrl-C then reaches a trial once: a second signal cuts torchrun's wait short.
+                start_new_session=True,
+            )
+        self._running.append(_Job(trial, process, gpus))
+
+    def _reap(self, job: _Job) -> None:
+        self._running.remove(job)
+        job.process.communicate()
+        status = job.process.returncode
+        # Before and after its loop, a trial has nothing to save and dies of the signal.
+        stopped = self.stop.requested and -status in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+        self.ended(job.trial, UNFINISHED if stopped else status)

@@ -25,7 +25,10 @@ def imagenet() -> tuple[str, ...]:
 def classes_of(weights: Weights) -> Classes:
     count, names = weights.num_classes, weights.notes.classes
     if count is None:
-        raise weights.headless()
+        raise UserError(
+            f"{weights.source} is a backbone with no classifier head. Fine-tune it first, with "
+            "`swinmesh train model.weights=...`."
+        )
     if names is not None and len(names) != count:
         raise UserError(
             f"The config of {weights.source} names {len(names)} classes, but its head has {count}; "
@@ -43,6 +46,9 @@ def readable(names: Sequence[str]) -> list[str]:
         return list(names)
     from timm.data import ImageNetInfo
 
-    english = ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True)
-    english |= ImageNetInfo().label_descriptions(as_dict=True)
+    english = {
+        wnid: subset.label_name_to_description(wnid)
+        for subset in (ImageNetInfo("imagenet-22k"), ImageNetInfo())
+        for wnid in subset.label_names()
+    }
     return [english.get(name, name) for name in names]

@@ -49,7 +49,9 @@ def measure(weights: Weights) -> ModelSettings:
     known = next((s for s in shipped if s.model_dump(include=set(SHAPE_KEYS)) == found), None)
     base = known.model_dump() if known else {"name": "custom", "drop_path": 0.1}
     try:
-        return ModelSettings(**base | found | {"window": window, "native_size": native})
+        return ModelSettings.model_validate(
+            base | found | {"window": window, "native_size": native}
+        )
     except ValidationError as error:
         raise UserError(f"The shapes in {weights.source} fit no Swin: {found}.") from error
 

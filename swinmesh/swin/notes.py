@@ -120,7 +120,7 @@ def usual(layout: str, settings: ModelSettings) -> dict[str, Any]:
 
 def _of_timm(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     _check_resampling(config.get("interpolation"), source)
-    found = {key: config.get(key) for key in PREPROCESSING}
+    found: dict[str, Any] = {key: config.get(key) for key in PREPROCESSING}
     found["image_size"] = tuple(config["input_size"][1:]) if config.get("input_size") else None
     for key in ("mean", "std"):
         if found[key] and len(found[key]) == 1:

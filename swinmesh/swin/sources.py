@@ -42,12 +42,6 @@ class Weights:
                 return len(self.tensors[name])
         return None
 
-    def headless(self) -> UserError:
-        return UserError(
-            f"{self.source} is a backbone with no classifier head. Fine-tune it first, with "
-            "`swinmesh train model.weights=...`."
-        )
-
 
 def open_weights(source: Source, ema: bool = False) -> Weights:
     if isinstance(source, Mapping):

@@ -11,6 +11,7 @@ from swinmesh.errors import UserError
 from swinmesh.swin.classes import classes_of
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.layouts import from_layout
+from swinmesh.swin.limits import difference
 from swinmesh.swin.measure import check_fit, held_windows
 from swinmesh.swin.model import Swin
 from swinmesh.swin.sources import Source, Weights, open_weights
@@ -42,6 +43,8 @@ def load_weights(
     _fit_head(tensors, weights, model, classes)
     model.load_state_dict(tensors)
     log.info("Loaded %s (%s layout).", weights.source, weights.layout)
+    if cause := difference(weights.layout, model.settings, model.image_size):
+        log.warning("At this image size, the weights' own library gives other logits: %s.", cause)
 
 
 def resize_table(table: Tensor, old: Size, new: Size) -> Tensor:

@@ -20,7 +20,7 @@ from swinmesh.errors import UserError, some
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join
-from swinmesh.swin.classes import classes_of, imagenet
+from swinmesh.swin.classes import imagenet
 from swinmesh.tools import parts
 from swinmesh.tools.eval_reports import Predictions, write_csv, write_reports
 from swinmesh.tools.restore import Restored, chooses_data, preprocessing, restore
@@ -83,7 +83,7 @@ def _folder(config: Config) -> Path:
 
 def _open_dataset(restored: Restored) -> Dataset:
     """The validation split, labelled with rows of the head."""
-    config, held = restored.config, classes_of(restored.weights)
+    config, held = restored.config, restored.classes
     opened = partial(open_dataset, config.data, seed=config.seed, train=False)
     by_position = config.eval.by_position
     whole_imagenet = len(held.names) == 1000 and held.names == imagenet()

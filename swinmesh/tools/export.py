@@ -26,7 +26,7 @@ def run(config: Config) -> int:
         # A transformers folder and its weights file are the same source.
         if len({path.parent if path.name == "model.safetensors" else path for path in paths}) == 1:
             raise UserError(f"out={out} would replace the weights being read. Choose another name.")
-    model, weights, settled = restore(config)
+    model, weights, _, settled = restore(config)
     export(model.float(), out, config.format, preprocessing(settled), weights.notes.classes)
     size = settled.model
     log.info(

@@ -17,7 +17,7 @@ from swinmesh.data.source import Source
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
-from swinmesh.swin.classes import classes_of, readable
+from swinmesh.swin.classes import readable
 from swinmesh.tools.restore import Restored, restore
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def _classify(
     restored: Restored, source: Source, device: torch.device, upright: bool
 ) -> Iterator[dict[str, Any]]:
     config, model = restored.config, restored.model.to(device)
-    classes = classes_of(restored.weights).names
+    classes = restored.classes.names
     names = readable(classes)
     precision = Precision.choose(config.train.precision, device)
     feed = EvalFeed(

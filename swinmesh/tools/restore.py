@@ -13,8 +13,8 @@ from swinmesh.configs.schema import Config
 from swinmesh.data.loaders import choose_loader
 from swinmesh.data.settings import DataSettings
 from swinmesh.errors import UserError
+from swinmesh.swin.classes import Classes, classes_of
 from swinmesh.swin.factory import create_model
-from swinmesh.swin.limits import difference
 from swinmesh.swin.measure import SHAPE_KEYS, measure
 from swinmesh.swin.model import Swin
 from swinmesh.swin.notes import PREPROCESSING, usual
@@ -28,6 +28,7 @@ class Restored(NamedTuple):
     model: Swin
     """Whole, on the host, in eval mode."""
     weights: Weights
+    classes: Classes
     config: Config
     """The command's config, with the `model`, `data` and `seed` that go with the weights."""
 
@@ -40,8 +41,7 @@ def restore(config: Config, checkpoint: str | None = None) -> Restored:
             "checkpoint is not set. Give checkpoint= a run directory, a weights file or a hub name."
         )
     weights = open_weights(checkpoint, config.eval.ema)
-    if weights.num_classes is None:
-        raise weights.headless()
+    classes = classes_of(weights)
     tree = config.plain()
     tree["model"] = _model(config, weights)
     tree["data"] = _dataset(config, weights) | _preprocessing(config, weights)
@@ -49,12 +49,9 @@ def restore(config: Config, checkpoint: str | None = None) -> Restored:
         tree["seed"] = weights.notes.config["seed"]  # It decides which images were held out.
     config = check(tree)
 
-    size = config.data.size
-    model = create_model(config.model, weights.num_classes, size, seed=0).eval()
+    model = create_model(config.model, len(classes.names), config.data.size, seed=0).eval()
     load_weights(model.double() if config.train.precision == "fp64" else model, weights)
-    if cause := difference(weights.layout, config.model, size):
-        log.warning("At %d x %d px, the weights' own library gives other logits: %s.", *size, cause)
-    return Restored(model, weights, config)
+    return Restored(model, weights, classes, config)
 
 
 def preprocessing(config: Config) -> dict[str, Any]:

@@ -268,6 +268,13 @@ def test_window_7_to_12_is_bicubic_as_worked_by_hand(caplog):
     assert "stage 2 from 7x7 to 12x12" in caplog.text
 
 
+def test_a_size_at_which_the_source_library_differs_gets_a_warning(theirs, caplog):
+    load_weights(create_model(NANO, 5, 32), theirs.state_dict())
+    assert not caplog.text.count("other logits")
+    load_weights(create_model(NANO, 5, 20), theirs.state_dict())
+    assert "other logits: stage 1 has 10 x 10 tokens" in caplog.text
+
+
 def test_a_window_that_is_not_square_is_not_mistaken_for_its_transpose(caplog):
     wide = randomised(create_model(NANO, 5, (12, 16)))
     description = describe(NANO, {"image_size": [12, 16]}, None)

@@ -2,8 +2,6 @@ import csv
 import json
 import logging
 import shutil
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -13,6 +11,8 @@ from PIL import Image
 from swinmesh import UserError
 from swinmesh.configs.compose import load
 from swinmesh.tools import eval as evaluation
+from swinmesh.tools.cli import main
+from tests.jobs import on_ranks
 from tests.swin.peers import NANO, randomised, timm_swin
 from tests.tools.weights_fixtures import (
     assert_timm_score,
@@ -181,13 +181,13 @@ def test_a_mistake_is_named_and_nothing_is_written(overrides, message, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "layout",
-    ["nproc=3", "nproc=4 parallel.tp=2 parallel.dp_mode=fsdp parallel.stages=[batch,heads]"],
+    ("ranks", "layout"),
+    [(3, ""), (4, "parallel.tp=2 parallel.dp_mode=fsdp parallel.stages=[batch,heads]")],
 )
-def test_any_layout_gives_the_same_score_and_predictions(run, layout, tmp_path):
+def test_any_layout_gives_the_same_score_and_predictions(run, ranks, layout, tmp_path):
     keys = [f"checkpoint={run}", "eval.predictions=true", "train.batch_size=8"]
-    command = [sys.executable, "-m", "swinmesh", "eval", f"run.dir={tmp_path}/many"]
-    subprocess.run([*command, *keys, *layout.split()], check=True, timeout=600)
+    command = ["eval", f"run.dir={tmp_path}/many", *keys, *layout.split()]
+    assert on_ranks(ranks, main, command) == [0] * ranks
     assert_same_score(result_of(tmp_path / "many"), result_of(run))
     score(tmp_path / "one", run, *keys[1:])
     many, one = (table(tmp_path / name / "predictions.csv") for name in ("many", "one"))

@@ -18,6 +18,10 @@ from swinmesh.data.source import Source, Split, Splits, View, digest_of
 from swinmesh.errors import UserError, some, suggest
 
 
+class NoTrainingSplit(UserError):
+    """The dataset is fit for evaluation only."""
+
+
 @dataclass(frozen=True)
 class Dataset:
     train: Source | None
@@ -42,7 +46,7 @@ def open_dataset(
         training, validation = _hold_out(training, data.holdout, seed)
         layout += f"; {100 * data.holdout:g} % of each class held out for validation"
     if train and training is None:
-        raise UserError(
+        raise NoTrainingSplit(
             f"data.root={data.root} has a validation split but no training split. "
             "Add train/ with one folder per class, or point data.root at the folder that has it."
         )
@@ -76,12 +80,13 @@ def _find(data: DataSettings, train: bool) -> Splits:
                 "archive or list file"
                 + (", or leave it out to download CIFAR." if data.kind in cifar.RELEASES else ".")
             )
-        folder, file = starting_point(Path(os.path.abspath(root)))
+        root = Path(os.path.abspath(root))
+        folder, file = starting_point(root)
         if file is None and (found := cifar.find_cifar(folder, data.kind, train)):
             return found
         imagenet = data.kind == "imagenet"
-        find = partial(find_splits, file=file, train=train, imagenet=imagenet)
-        return indexed(folder, f"{file} {train} {imagenet}", find)
+        find = partial(find_splits, given=root, file=file, train=train, imagenet=imagenet)
+        return indexed(folder, f"{root} {train} {imagenet}", find)
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or root}: {error.strerror or error}. "
@@ -113,10 +118,9 @@ def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
 def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> Source:
     if split.classes == classes:
         return split.source
-    position = {name: label for label, name in enumerate(classes)}
+    names = map(str, range(len(classes))) if split.numbered else classes
+    position = {name: label for label, name in enumerate(names)}
     table = np.array([position.get(name, -1) for name in split.classes], dtype=np.int32)
-    if split.numbered and (table < 0).all():
-        table = np.where(np.arange(len(table)) < len(classes), np.arange(len(table)), -1)
     labels = table[split.source.labels].astype(np.int32)
     if (labels < 0).any():
         strays = np.flatnonzero(labels < 0)
@@ -138,7 +142,7 @@ class _Unlabelled(Source):
         self.labels = np.full(len(entries), -1, dtype=np.int32)
 
     def name(self, index: int) -> str:
-        return os.path.join(self._entries[index].container, self._entries[index].name)
+        return self._entries[index].path
 
     def read(self, index: int) -> bytes:
         return read_entry(self._workdir, self._entries[index])

@@ -32,6 +32,12 @@ class Entry(NamedTuple):
     length: int
     offset: int = 0
     storage: Storage = Storage.FILE
+    within: str = ""
+    """The folder that its archive stands for, if the archive is one of many in a split."""
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.container, self.name)
 
 
 def is_litter(name: str) -> bool:
@@ -45,7 +51,7 @@ def is_image(name: str) -> bool:
 
 def read_entry(root: str, entry: Entry) -> bytes:
     if entry.storage == Storage.FILE:
-        with open(os.path.join(root, entry.container, entry.name), "rb", buffering=0) as file:
+        with open(os.path.join(root, entry.path), "rb", buffering=0) as file:
             return file.readall()
     with open(os.path.join(root, entry.container), "rb") as archive:
         archive.seek(entry.offset)

@@ -18,11 +18,13 @@ from swinmesh.cache import cache_dir
 from swinmesh.data.files import Entry, Scan, Storage, read_entry, stamp
 from swinmesh.data.source import Source, Split, Splits, class_order, digest_of
 from swinmesh.data.store import fill, locked
+from swinmesh.errors import UserError
 from swinmesh.terminal import progress
 
 log = logging.getLogger(__name__)
 
-_FORMAT = "1"
+_FORMAT = "2"
+_MOST_CLASSES = 1_000_000
 _COLUMNS = {
     "container": np.int32,
     "length": np.int64,
@@ -49,6 +51,19 @@ class Listings(NamedTuple):
     val: Listing | None
 
 
+def numbered_listing(listing: Listing) -> Listing:
+    """Take labels that are all numbers as positions, which a class with no image keeps too."""
+    names = set(listing.labels)
+    if not all(name.isdecimal() and int(name) < _MOST_CLASSES for name in names):
+        return listing
+    plain = {name: str(int(name)) for name in names}
+    return listing._replace(
+        labels=[plain[label] for label in listing.labels],
+        classes=[str(number) for number in range(max(map(int, names)) + 1)],
+        numbered=True,
+    )
+
+
 class FileSource(Source):
     """Files in folders and archives. It pickles as a path, so workers share the mapped index."""
 
@@ -67,9 +82,8 @@ class FileSource(Source):
         return FileSource, (self._root, self._folder)
 
     def name(self, index: int) -> str:
-        entry = self._entry(index)
         # A name that is not UTF-8 must still be fit to print and to write as JSON.
-        return os.fsencode(os.path.join(entry.container, entry.name)).decode(errors="replace")
+        return os.fsencode(self._entry(index).path).decode(errors="replace")
 
     def read(self, index: int) -> bytes:
         return read_entry(self._root, self._entry(index))
@@ -96,7 +110,11 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
         with progress(TextColumn("{task.completed:,} files")) as bar:
             task = bar.add_task(f"Indexing {root.name}", total=None)
             scan = Scan(root, lambda: bar.advance(task))
-            listings = find(scan)
+            try:
+                listings = find(scan)
+            except UserError:
+                _warn(scan.warnings)  # They may say why a file that would have helped was not used.
+                raise
         for stale in home.glob("*"):
             if time.time() - stale.stat().st_mtime > _KEEP_STALE_SECONDS:
                 shutil.rmtree(stale, ignore_errors=True)
@@ -125,11 +143,16 @@ def _open(root: Path, version: Path, record: dict[str, Any]) -> Splits:
         source = FileSource(str(root), version / name)
         splits[name] = Split(source, tuple(source.facts["classes"]), source.facts["numbered"])
         layouts[name] = source.facts["layout"]
-    for warning in record["warnings"]:
-        log.warning("%s", warning)
+    _warn(record["warnings"])
     return Splits(
         "; ".join(dict.fromkeys(layouts.values())), splits.get("train"), splits.get("val")
     )
+
+
+def _warn(warnings: list[str]) -> None:
+    if os.environ.get("RANK", "0") == "0":  # Every rank has the same ones.
+        for warning in warnings:
+            log.warning("%s", warning)
 
 
 def _write(folder: Path, scan: Scan, listings: Listings) -> None:

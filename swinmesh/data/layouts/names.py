@@ -1,0 +1,42 @@
+"""What the name of a folder or file says about its split."""
+
+import re
+from collections.abc import Iterable
+
+TRAIN = ("train", "training")
+VALIDATION = ("val", "valid", "validation", "test", "testing")
+"""In order of preference."""
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", name.lower())
+
+
+def split_word(name: str) -> str | None:
+    """ "val" for `val`, `Val.csv`, `val_map.txt` or `imagenet-val-0007.tar`."""
+    found = [word for word in words(name) if word in TRAIN + VALIDATION]
+    return found[0] if len(found) == 1 else None
+
+
+def split_folders(names: Iterable[str]) -> dict[str, str]:
+    """The folders that are splits, by their word.
+
+    `seg_train` counts when there is a `seg_test`. Alone, `test_tube` is a class.
+    """
+    families: dict[str, dict[str, str]] = {}
+    for name in names:
+        if word := split_word(name):
+            families.setdefault(name.lower().replace(word, ""), {})[word] = name
+    found: dict[str, str] = {}
+    for rest in sorted(families, key=len, reverse=True):
+        family = families[rest]
+        paired = family.keys() & set(TRAIN) and family.keys() & set(VALIDATION)
+        if paired or rest in ("", "ilsvrc2012_img_"):
+            found |= family
+    return found
+
+
+def is_validation(name: str) -> bool:
+    """Whether `data.root` itself is named as a validation split."""
+    stem = name.partition(".")[0].removesuffix("_map")
+    return any(word in VALIDATION for word in split_folders([stem]))

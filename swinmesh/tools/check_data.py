@@ -1,0 +1,185 @@
+"""`swinmesh check-data`: read every image, and report what is there and what is wrong."""
+
+import json
+import logging
+import warnings
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from rich.progress import MofNCompleteColumn
+from rich.table import Table
+from rich.text import Text
+
+from swinmesh.configs.schema import Config
+from swinmesh.data.audit import Auditor
+from swinmesh.data.dataset import Dataset, NoTrainingSplit, open_dataset
+from swinmesh.data.feed import TrainFeed
+from swinmesh.data.images import decode, read_header
+from swinmesh.data.loaders import cores_per_rank
+from swinmesh.data.order import shuffled, step_samples
+from swinmesh.data.settings import DataSettings
+from swinmesh.data.source import Source, View
+from swinmesh.data.workers import Workers
+from swinmesh.errors import UserError, some
+from swinmesh.terminal import console, progress
+
+log = logging.getLogger(__name__)
+
+_CHUNK = 256
+_SHOWN = 20
+_PICTURES = 8
+
+
+@dataclass
+class _Audit:
+    source: Source
+    damaged: dict[int, str] = field(default_factory=dict)
+    odd: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    checksums: dict[bytes, int] = field(default_factory=dict)
+
+
+def run(config: Config) -> None:
+    try:
+        dataset = open_dataset(config.data, seed=config.seed)
+    except NoTrainingSplit:
+        dataset = open_dataset(config.data, seed=config.seed, train=False)
+    folder = Path(config.run.dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    splits = {"train": dataset.train, "val": dataset.val}
+    audits = {name: _audit(name, s, config.data) for name, s in splits.items() if s is not None}
+    classes = dataset.classes
+    counts = {n: np.bincount(a.source.labels, minlength=len(classes)) for n, a in audits.items()}
+    odd = defaultdict(list)
+    for audit in audits.values():
+        for remark, samples in audit.odd.items():
+            odd[remark] += map(audit.source.name, samples)
+    damaged = {a.source.name(n): why for a in audits.values() for n, why in a.damaged.items()}
+    train, val = audits.get("train"), audits["val"]
+    shared = [
+        [train.source.name(train.checksums[checksum]), val.source.name(sample)]
+        for checksum, sample in val.checksums.items()
+        if train and checksum in train.checksums
+    ]
+    report = {
+        "layout": dataset.layout,
+        "counts": {name: dict(zip(classes, c.tolist(), strict=True)) for name, c in counts.items()},
+        "odd": odd,
+        "damaged": damaged,
+        "in_both_splits": shared,
+    }
+    (folder / "data.json").write_text(json.dumps(report, indent=1, ensure_ascii=False), "utf-8")
+
+    log.info("Layout: %s", dataset.layout)
+    _print_counts(classes, counts)
+    log.info("Odd files, which are read all the same: %d", len(set().union(*odd.values())))
+    for remark, names in odd.items():
+        log.info("  %s (%d): %s", remark, len(names), some(names))
+    _print_list("Damaged files", [f"{name}: {reason}" for name, reason in damaged.items()])
+    _print_list("In both splits", [f"{first} = {second}" for first, second in shared])
+    log.info("The whole report is in %s", folder / "data.json")
+    if _save_samples(config, dataset, train or val, folder / "samples.png"):
+        log.info("Samples before and after augmentation are in %s", folder / "samples.png")
+    if damaged and config.data.bad_files == "error":
+        raise UserError(
+            f"{len(damaged)} files are damaged, and data.bad_files=error: {some(damaged)}. "
+            "Mend or remove them."
+        )
+
+
+def _audit(title: str, source: Source, data: DataSettings) -> _Audit:
+    audit = _Audit(source)
+    chunks = [range(len(source))[start : start + _CHUNK] for start in range(0, len(source), _CHUNK)]
+    count = data.workers
+    if count is None:
+        count = cores_per_rank() if source.encoded and len(chunks) > 1 else 0
+    workers = Workers(Auditor(source, data), list, count)
+    with closing(workers), progress(MofNCompleteColumn()) as bar:
+        task = bar.add_task(f"Reading {title}", total=len(source))
+        for chunk, findings in zip(chunks, workers.map(chunks), strict=True):
+            for sample, (checksum, remarks) in zip(chunk, findings, strict=True):
+                if checksum is None:
+                    audit.damaged[sample] = remarks[0]
+                    continue
+                audit.checksums.setdefault(checksum, sample)
+                for remark in remarks:
+                    audit.odd[remark].append(sample)
+            bar.advance(task, len(chunk))
+    return audit
+
+
+def _print_counts(classes: tuple[str, ...], counts: dict[str, np.ndarray]) -> None:
+    table = Table("class", box=None, pad_edge=False)
+    for split in counts:
+        table.add_column(split, justify="right")
+    shown = list(range(len(classes)))
+    if len(classes) > _SHOWN:
+        by_size = np.argsort(sum(counts.values()), kind="stable").tolist()
+        shown = by_size[: _SHOWN // 2] + by_size[-_SHOWN // 2 :]
+        table.columns[0].header = "smallest and largest classes"
+    for label in shown:
+        table.add_row(Text(classes[label]), *(str(split[label]) for split in counts.values()))
+    table.add_row(f"all {len(classes)} classes", *(str(split.sum()) for split in counts.values()))
+    console.print(table)
+    for split, sizes in counts.items():
+        if absent := [classes[label] for label in np.flatnonzero(sizes == 0)]:
+            log.info("Classes with no image in %s: %s", split, some(absent))
+
+
+def _print_list(title: str, lines: list[str]) -> None:
+    log.info("%s: %d", title, len(lines))
+    for line in lines[:_SHOWN]:
+        log.info("  %s", line)
+    if len(lines) > _SHOWN:
+        log.info("  and %d more", len(lines) - _SHOWN)
+
+
+def _save_samples(config: Config, dataset: Dataset, audit: _Audit, path: Path) -> bool:
+    """Draw a few whole images as they are, augmented, and mixed, with the run's own loader."""
+    data, seed, source = config.data, config.seed, audit.source
+    whole = np.delete(np.arange(len(source)), list(audit.damaged))
+    count = min(_PICTURES, len(whole) // 2 * 2)
+    if not count:
+        return False
+    rows = whole[shuffled(seed, 0, np.arange(count), len(whole))]
+    chosen = View(source, source.labels[rows], rows)
+    feed = TrainFeed(
+        replace(dataset, train=chosen),
+        data.model_copy(update={"workers": 0}),
+        config.augment,
+        config.mixup,
+        batch_size=count,
+        share=range(count),
+        seed=seed,
+        label_smoothing=0.0,
+        device=torch.device("cpu"),
+        dtype=torch.float32,
+    )
+    with closing(feed):
+        stages = {"augmented": next(feed.unmixed(0)).images}
+        if config.mixup.enabled:
+            stages["mixed"] = next(feed.batches(0))[0]
+
+    figure = Figure(figsize=(2 * count, 2 * len(stages) + 2.3), layout="constrained")
+    axes = figure.subplots(1 + len(stages), count, subplot_kw={"xticks": [], "yticks": []})
+    for column, sample in enumerate(step_samples(seed, 0, count, count, range(count))[1].tolist()):
+        content = chosen.read(sample)
+        if isinstance(content, bytes):
+            picture = decode(read_header(content, data), data)
+            picture.thumbnail((512, 512))
+            content = np.asarray(picture)
+        axes[0, column].imshow(content)
+        axes[0, column].set_title(dataset.classes[chosen.labels[sample]][:20], parse_math=False)
+        for row, images in enumerate(stages.values(), 1):
+            pixels = images[column].permute(1, 2, 0).numpy() * data.std + data.mean
+            axes[row, column].imshow(pixels.clip(0, 1))
+    for row, title in enumerate(["as stored", *stages]):
+        axes[row, 0].set_ylabel(title)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # A class's name may be in any script.
+        figure.savefig(path, dpi=112)
+    return True

@@ -1,0 +1,60 @@
+import json
+import logging
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from swinmesh.configs.compose import load
+from swinmesh.errors import UserError
+from swinmesh.tools import check_data
+from tests.data.samples import class_folders, encode, photo, write
+
+FOLDERS = class_folders()
+
+
+def check(tmp_path, files, *keys):
+    root, run = write(tmp_path / "data", files), tmp_path / "run"
+    check_data.run(
+        load(["model=micro", "data=folder", f"data.root={root}", f"run.dir={run}", *keys])
+    )
+    return json.loads((run / "data.json").read_text())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_it_names_what_is_wrong(tmp_path, caplog, capsys, workers):
+    caplog.set_level(logging.INFO)
+    files = FOLDERS | {
+        "train/ant/cut.jpg": FOLDERS["train/ant/ant0.jpg"][:700],
+        "train/ant/press.jpg": encode(photo(90).convert("CMYK")),
+        "train/[b]$x_$/fake.JPEG": encode(photo(91), "PNG"),
+        "val/cow/again.jpg": FOLDERS["train/cow/cow1.jpg"],
+    }
+    report = check(tmp_path, files, f"data.workers={workers}")
+    assert report["layout"] == "class folders"
+    assert report["counts"] == {
+        "train": {"[b]$x_$": 1, "ant": 6, "bee": 4, "cow": 4},
+        "val": {"[b]$x_$": 0, "ant": 2, "bee": 2, "cow": 3},
+    }
+    assert report["odd"] == {
+        "CMYK JPEG": ["train/ant/press.jpg"],
+        "PNG named .JPEG": ["train/[b]$x_$/fake.JPEG"],
+    }
+    assert list(report["damaged"]) == ["train/ant/cut.jpg"]
+    assert report["in_both_splits"] == [["train/cow/cow1.jpg", "val/cow/again.jpg"]]
+    printed = capsys.readouterr().out
+    assert ["all", "4", "classes", "15", "7"] in map(str.split, printed.splitlines())
+    assert all(name in caplog.text for name in ("cut.jpg", "press.jpg", "fake.JPEG", "again.jpg"))
+    picture = np.asarray(Image.open(tmp_path / "run/samples.png").convert("RGB"))
+    assert (np.ptp(picture, axis=2) > 20).mean() > 0.3  # Much of it is in colour.
+
+
+def test_a_validation_split_alone(tmp_path):
+    files = {name: content for name, content in FOLDERS.items() if name.startswith("val")}
+    assert check(tmp_path, files)["counts"] == {"val": {"ant": 2, "bee": 2, "cow": 2}}
+
+
+def test_damage_fails_it_when_asked_but_after_the_report(tmp_path):
+    with pytest.raises(UserError, match=r"18 files are damaged"):
+        check(tmp_path, dict.fromkeys(FOLDERS, b""), "data.bad_files=error")
+    assert len(json.loads((tmp_path / "run/data.json").read_text())["damaged"]) == 18

@@ -1,10 +1,13 @@
 """The keys of `align`."""
 
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat
 
 from swinmesh.settings import Settings
 
+TOLERANCES = {"fp64": 1e-8, "fp32": 1e-3, "fp16": 0.1, "bf16": 0.3}
+
 
 class AlignSettings(Settings):
-    tolerance: PositiveFloat | None = None
-    """The largest gap that `align` accepts. By default, one that suits `train.precision`."""
+    tolerance: NonNegativeFloat | None = None
+    """The largest relative gap that `align` accepts. By default, one that suits
+    `train.precision`, such as 1e-8 for fp64."""

@@ -1,0 +1,98 @@
+"""Our side: the training step as `train` runs it, watched from outside on every rank."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from swinmesh.engine.step import TrainStep
+from swinmesh.parallel import rules
+from swinmesh.parallel.world import World
+from swinmesh.tools.align.traces import Place, Trace, digest, places
+
+
+def _whole(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {
+        name: tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
+
+
+class Watched:
+    def __init__(self, train_step: TrainStep, world: World, *, compiled: bool) -> None:
+        self.train_step, self.model, self.world = train_step, train_step.model, world
+        self.compiled = compiled
+        self.share = train_step.shares[self.model.tp_rank]
+
+    def step(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Trace:
+        """Train on this rank's share, and return the trace of the global batch."""
+        trace = Trace(torch.tensor(self.model.module.drop_rates))
+        batch = {"images": digest(images.movedim(1, -1)), "targets": digest(targets)}
+        outputs: dict[str, Tensor] = {}
+        clip = self.train_step.clip
+
+        def note_and_clip() -> Tensor:
+            grads = _whole({name: p.grad for name, p in self.model.parameters.items()})
+            trace.gradients = {name: g / self.train_step.guard.scale for name, g in grads.items()}
+            return clip()
+
+        if self.compiled:
+            # Hooks would change the compiled graphs, so the outputs come from a pass of their own.
+            with self._recording(outputs), self.model.eager():
+                self.train_step.backward(step, images, targets)
+            self.model.zero_grad()
+        with (
+            nullcontext() if self.compiled else self._recording(outputs),
+            patch.object(self.train_step, "clip", note_and_clip),
+        ):
+            outcome = self.train_step(step, lr, images, targets)
+
+        # Ranks hold consecutive shares of the batch.
+        losses, *parts = zip(*self.world.gather((outcome.loss.item(), batch, outputs)), strict=True)
+        trace.batch, trace.outputs = (
+            {name: torch.cat([rank[name] for rank in ranks]) for name in ranks[0]}
+            for ranks in parts
+        )
+        trace.loss, trace.lr, trace.grad_norm = sum(losses), outcome.lr, outcome.grad_norm.item()
+        trace.weights = _whole(self.model.parameters)
+        if self.train_step.precision.name == "fp16" and not outcome.grad_norm.isfinite():
+            trace.gradients = {}
+        return trace
+
+    @contextmanager
+    def _recording(self, outputs: dict[str, Tensor]) -> Iterator[None]:
+        """Fill `outputs` with the digests of this rank's own images, over all passes."""
+        module, layout = self.model.module, self.model.layout
+        done, count = 0, 0
+        masks: list[Any] = []
+
+        def begin_pass(_: object, arguments: tuple[Any, ...]) -> None:
+            nonlocal done, count, masks
+            done, count, masks = done + count, len(arguments[0]), arguments[1]
+
+        def record(place: Place, _: object, __: object, output: Tensor) -> None:
+            rows = digest(output)
+            if place.branch is not None:
+                keep = torch.as_tensor(np.asarray(masks[place.branch]))
+                # A branch that skips computes the kept images, in order, and then perhaps filler.
+                kept = rows[keep] if len(rows) == len(keep) else rows[: int(keep.sum())]
+                rows = rows.new_zeros(len(keep), rows.shape[1]).index_put((keep,), kept)
+            if rules.mode_of(place.ours, layout) == "heads":
+                rows = rows.chunk(layout.tp)[self.model.tp_rank]
+            whole = outputs.setdefault(place.ours, rows.new_zeros(len(self.share), rows.shape[1]))
+            own = whole[done : done + count]
+            own.copy_(rows[: len(own)])
+
+        with ExitStack() as hooks:
+            hooks.enter_context(module.register_forward_pre_hook(begin_pass))
+            for place in places(module.settings):
+                watched = module.get_submodule(place.ours)
+                hooks.enter_context(watched.register_forward_hook(partial(record, place)))
+            yield

@@ -1,0 +1,140 @@
+"""timm's model, optimizer, scheduler and mixup, each set up as a config asks."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from timm import scheduler
+from timm.data import mixup
+from timm.models.swin_transformer import SwinTransformer
+from timm.optim import Lamb as TimmLamb
+from timm.optim import param_groups_weight_decay
+from timm.scheduler.scheduler import Scheduler
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swinmesh.configs.schema import Config
+from swinmesh.data.mixup import Mix
+from swinmesh.engine import schedules
+from swinmesh.engine.lamb import Lamb
+from swinmesh.engine.schedules import Schedule
+from swinmesh.errors import UserError
+
+
+@contextmanager
+def _in_fp64() -> Iterator[None]:
+    """timm makes drop-path rates and targets in the default dtype, which would cost 1e-7."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def check_size(config: Config) -> None:
+    model, (height, width) = config.model, config.data.size
+    for stage, grid in enumerate(model.grids((height, width))):
+        padded = any(side > model.window and side % model.window for side in grid)
+        if padded and model.depths[stage] > 1:
+            fitting = model.patch * model.window << len(model.depths) - 1
+            raise UserError(
+                f"At data.image_size=[{height},{width}], stage {stage + 1} has {grid[0]} x "
+                f"{grid[1]} tokens, which windows of {model.window} do not tile. There we pad and "
+                "then shift, as torchvision does, and timm shifts and then pads, which is another "
+                f"function. Align at a size that needs no padding, such as {fitting}."
+            )
+
+
+def model(config: Config, classes: int) -> SwinTransformer:
+    with _in_fp64():
+        return SwinTransformer(
+            img_size=config.data.size,
+            patch_size=config.model.patch,
+            num_classes=classes,
+            embed_dim=config.model.width,
+            depths=config.model.depths,
+            num_heads=config.model.heads,
+            window_size=config.model.window,
+            drop_path_rate=config.model.drop_path,
+            weight_init="skip",
+        )
+
+
+def optimizer(
+    config: Config, network: SwinTransformer, kind: type[Optimizer], scales: Mapping[Tensor, float]
+) -> Optimizer:
+    """One like ours, which is a `kind`, on timm's groups. `scales` are those of layer decay."""
+    groups = [
+        group | {"params": members, "lr_scale": scale}
+        for group in param_groups_weight_decay(
+            network, config.optim.weight_decay, no_weight_decay_list=network.no_weight_decay()
+        )
+        for scale in sorted(set(scales.values()))
+        if (members := [p for p in group["params"] if scales[p] == scale])
+    ]
+    options: dict[str, Any] = {"lr": config.optim.lr, **config.optim.options}
+    if kind is Lamb:
+        own = Lamb(network.parameters(), **options).defaults
+        twinned = own["decoupled_decay"] and own["trust_ratio"] != "oneflow"
+        if twinned or not config.optim.weight_decay:
+            shared = {key: own[key] for key in ("lr", "betas", "eps", "bias_correction")}
+            adapt = own["trust_ratio"] != "timm"
+            return TimmLamb(groups, **shared, max_grad_norm=None, always_adapt=adapt)
+    return kind(groups, **options)
+
+
+def lr_scheduler(ours: Schedule, epoch_steps: int, target: Optimizer) -> Scheduler | None:
+    """timm's scheduler for our schedule, stepped every iteration; None if it has no such one."""
+    settings, decay, warmup = ours.settings, ours.decay, ours.warmup
+    if warmup and (settings.warmup_method, settings.warmup_mode) != ("linear", "prefix"):
+        return None
+    unit = epoch_steps if settings.unit == "epochs" else 1
+    rest = max(ours.length - warmup, 1)
+    common: dict[str, Any] = {
+        "warmup_t": warmup,
+        "warmup_lr_init": ours.peak * settings.warmup_factor,
+        "warmup_prefix": True,
+        "t_in_epochs": False,
+    }
+
+    def steps(time: float) -> Any:
+        return round(time * unit, 9)
+
+    if type(decay) is schedules.Cosine:
+        return scheduler.CosineLRScheduler(target, rest, ours.peak * decay.end_factor, **common)
+    if type(decay) is schedules.Step:
+        return scheduler.StepLRScheduler(target, steps(decay.step_size), decay.gamma, **common)
+    if type(decay) is schedules.Exponential:
+        return scheduler.StepLRScheduler(target, 1, decay.gamma ** (1 / unit), **common)
+    if type(decay) is schedules.MultiStep:
+        # timm drops one step before the milestone that it is given.
+        milestones = sorted(steps(milestone) + 1 for milestone in decay.milestones)
+        return scheduler.MultiStepLRScheduler(target, milestones, decay.gamma, **common)
+    if type(decay) is schedules.Polynomial and not decay.cycle:
+        period, end = steps(decay.period) if decay.period else rest, ours.peak * decay.end_factor
+        return scheduler.PolyLRScheduler(target, period, decay.power, end, **common)
+    return None
+
+
+def mixed(
+    images: Tensor, labels: Tensor, mixes: list[Mix], classes: int, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """The batch as timm mixes it, given our draws. It works out cutmix's lambda from the box."""
+    mixer = mixup.Mixup(label_smoothing=smoothing, num_classes=classes)
+    images = images.clone()
+    with _in_fp64():
+        targets = mixup.mixup_target(labels, classes, smoothing=smoothing)
+        for rows, lam, box in mixes:
+            # timm pairs the first image with the last, and so on inwards. We pair neighbours.
+            group = torch.arange(len(images), device=images.device)[rows]
+            order = torch.cat([group[0::2], group[1::2].flip(0)])
+            draw = (lam, False) if box is None else (0.5, True)
+            with (
+                patch.object(mixer, "_params_per_batch", return_value=draw),
+                patch.object(mixup, "rand_bbox", return_value=box),
+            ):
+                images[order], targets[order] = mixer(images[order], labels[order])
+    return images, targets.to(images.dtype)

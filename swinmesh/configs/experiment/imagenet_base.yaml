@@ -1,0 +1,8 @@
+# @package _global_
+# The published ImageNet-1k recipe for Swin-B.
+defaults:
+  - imagenet_tiny
+  - override /model: base
+
+train:
+  micro_batch_size: 64

@@ -1,0 +1,5 @@
+# @package _global_
+# The published ImageNet-1k recipe for Swin-S.
+defaults:
+  - imagenet_tiny
+  - override /model: small

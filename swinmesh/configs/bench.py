@@ -1,7 +1,21 @@
 """The keys of `bench`."""
 
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, PositiveInt
+
 from swinmesh.settings import Settings
+
+Part = Literal["train", "inference", "techniques", "loader", "host", "ddp"]
 
 
 class BenchSettings(Settings):
-    pass
+    parts: Annotated[tuple[Part, ...], Field(min_length=1)] = get_args(Part)
+    """What to measure: training steps and inference beside the peers; our step with one setting
+    changed at a time; the loaders; the main process's own time; and DDP on 2 ranks."""
+    batch_size: PositiveInt | None = None
+    """Images in one device's step. By default, 8 on a CPU and 128 on a GPU."""
+    rounds: PositiveInt = 10
+    """How often each contender is timed. They take turns, so that drift touches all alike."""
+    compile: bool = True
+    """Also time training and inference compiled. On a CPU, compiling takes minutes a model."""

@@ -43,12 +43,29 @@ COMMANDS = {
     "plan": Command(
         "signatures, memory and traffic of a layout, with no devices",
         "model=base world_size=64 parallel.tp=2 train.batch_size=1024",
-        ("world_size", "plan", "parallel", "model", "data.image_size", *_PASS, "train.recompute", "optim"),
+        (
+            "world_size",
+            "plan",
+            "parallel",
+            "model",
+            "data.image_size",
+            *_PASS,
+            "train.recompute",
+            "optim",
+        ),
     ),
     "bench": Command(
         "speed and memory beside timm and torchvision",
         "model=tiny",
-        ("bench", "run.dir", "model", "data", "train.precision", "train.recompute"),
+        (
+            "bench",
+            "run.dir",
+            "model",
+            "data",
+            "train.precision",
+            "train.recompute",
+            "train.compile",
+        ),
     ),
     "check-data": Command(
         "read a dataset, and report what is in it and what is wrong",

@@ -1,0 +1,5 @@
+"""`swinmesh bench`: speed and memory beside timm and torchvision."""
+
+from swinmesh.lazy import exports
+
+__getattr__ = exports(__name__, run="command")

@@ -1,0 +1,129 @@
+"""One Swin in three libraries, and the one training step that they all take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
+from swinmesh.configs.schema import Config
+from swinmesh.engine.precision import Precision
+from swinmesh.swin.factory import create_model
+from swinmesh.swin.model import Swin
+from swinmesh.tools.bench import counts
+from swinmesh.tools.bench.timing import Row
+
+CLASSES = 1000
+OURS = "swinmesh"
+PEERS = ("timm", "torchvision")
+LR = 1e-6
+"""So low that one batch, seen again and again, does not drive the gradients to denormals."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all contenders share."""
+
+    config: Config
+    device: torch.device
+
+    @property
+    def precision(self) -> Precision:
+        return Precision.choose(self.config.train.precision, self.device)
+
+    @property
+    def batch_size(self) -> int:
+        usual = 128 if self.device.type == "cuda" else 8
+        if "train.batch_size" in self.config.given:
+            usual = self.config.train.batch_size
+        return self.config.bench.batch_size or usual
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        """Random images and soft targets."""
+        images = torch.randn(self.batch_size, 3, *self.config.data.size, dtype=self.precision.dtype)
+        targets = torch.randn(self.batch_size, CLASSES, dtype=images.dtype).softmax(1)
+        return images.to(self.device), targets.to(self.device)
+
+    def model(self, library: str, compiled: bool, **changes: Any) -> nn.Module:
+        """`changes` are arguments of `create_model`."""
+        size, image_size = self.config.model, self.config.data.size
+        model: nn.Module
+        if library == OURS:
+            changes = {"recompute": self.config.train.recompute, "weights": None} | changes
+            model = create_model(size, CLASSES, image_size, compile=compiled, **changes)
+        elif library == "timm":
+            model = timm.models.SwinTransformer(
+                img_size=image_size,
+                patch_size=size.patch,
+                window_size=size.window,
+                embed_dim=size.width,
+                depths=size.depths,
+                num_heads=size.heads,
+                num_classes=CLASSES,
+                drop_path_rate=size.drop_path,
+            )
+        else:
+            model = torchvision.models.SwinTransformer(
+                patch_size=[size.patch] * 2,
+                window_size=[size.window] * 2,
+                embed_dim=size.width,
+                depths=list(size.depths),
+                num_heads=list(size.heads),
+                num_classes=CLASSES,
+                stochastic_depth_prob=size.drop_path,
+            )
+        if compiled and library != OURS:
+            model.compile()
+        return model.to(self.device, self.precision.dtype)
+
+
+def label(name: str, compiled: bool) -> str:
+    return f"{name}, compiled" if compiled else name
+
+
+class Step:
+    """Forward, backward, clipping and fused AdamW, on one batch."""
+
+    def __init__(self, model: nn.Module, setup: Setup) -> None:
+        self.model, self.precision = model, setup.precision
+        self.images, self.targets = setup.batch()
+        self.parameters = list(model.parameters())
+        self.optimizer = torch.optim.AdamW(self.parameters, LR, fused=True)
+        self.scaler = torch.amp.GradScaler(setup.device.type, enabled=self.precision.name == "fp16")
+
+    def __call__(self) -> None:
+        self.finish(self.forward())
+
+    def forward(self, *masks: Any) -> Tensor:
+        with self.precision.autocast():
+            return F.cross_entropy(self.model(self.images, *masks), self.targets)
+
+    def finish(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.parameters, 5.0, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def costs(self) -> Row:
+        """The counts of one step. Peak memory includes the weights and AdamW's two moments."""
+        masks = [_typical_masks(self.model, len(self.images))] if type(self.model) is Swin else []
+        row = counts.allocations(lambda: self.forward(*masks), self.finish, self.images.device)
+        row["peak_bytes"] += 3 * sum(parameter.nbytes for parameter in self.parameters)
+        compiled = any(module._compiled_call_impl for module in self.model.modules())
+        # Compiled code hides its operators, but its matrix products are those of eager code.
+        with torch.compiler.set_stance("force_eager"), counts.Operators() as seen:
+            self.finish(self.forward(*masks))
+        eager = {} if compiled else {"copied_bytes": seen.copied_bytes, "kernels": seen.kernels}
+        return {"flops": seen.flops} | eager | row
+
+
+def _typical_masks(model: Swin, batch: int) -> np.ndarray:
+    """Masks that drop as many samples as drop path does on average, so that counts are no draw."""
+    dropped = np.diff(np.rint(model.drop_rates.cumsum() * batch), prepend=0)
+    return np.arange(batch) >= dropped[:, None]

@@ -1,0 +1,77 @@
+"""Our training step on 2 ranks, beside timm under DDP."""
+
+import itertools
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from swinmesh.configs.schema import Config
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.settings import ParallelSettings
+from swinmesh.parallel.world import World, join
+from swinmesh.tools import parts
+from swinmesh.tools.bench.contenders import CLASSES, LR, OURS, Setup, Step, label
+from swinmesh.tools.bench.timing import Row, compare, race, warm_up
+
+log = logging.getLogger(__name__)
+
+RANKS = 2
+
+
+def ddp(setup: Setup) -> list[Row]:
+    if setup.device.type == "cuda" and torch.cuda.device_count() < RANKS:
+        log.info(f"DDP is left out: it needs {RANKS} GPUs.")
+        return []
+    threads = max(1, torch.get_num_threads() // RANKS)
+    with TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (setup, threads, Path(folder)), RANKS)
+        return json.loads(Path(folder, "rows.json").read_text())
+
+
+def _rank(rank: int, setup: Setup, threads: int, folder: Path) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(threads)
+    torch.manual_seed(setup.config.seed)
+    backend = "nccl" if setup.device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=RANKS)
+    with join() as world:
+        rows = _measure(Setup(setup.config, world.device), world)
+    if rank == 0:
+        (folder / "rows.json").write_text(json.dumps(rows))
+    dist.destroy_process_group()
+
+
+def _measure(setup: Setup, world: World) -> list[Row]:
+    """Both are compiled if `train` would compile here."""
+    total = RANKS * setup.batch_size
+    config: Config = setup.config.model_copy(
+        update={
+            "train": setup.config.train.model_copy(
+                update={"batch_size": total, "micro_batch_size": None}
+            ),
+            "mixup": setup.config.mixup.model_copy(update={"enabled": False}),
+        }
+    )
+    compiled = parts.compiles(config, world.device)
+    peer = DistributedDataParallel(setup.model("timm", compiled), gradient_as_bucket_view=True)
+    theirs = {label("timm", compiled): Step(peer, setup)}
+    # First, because building ours turns off the graph cuts that a whole compiled model needs to
+    # overlap its traffic.
+    warm_up(theirs)
+
+    layout = Layout.choose(ParallelSettings(), config.model, config.data.size, RANKS)
+    module = parts.initial_model(config, list(map(str, range(CLASSES))), with_weights=False)
+    step = parts.train_step(config, module, layout, world)
+    batch, count = setup.batch(), itertools.count()
+    both = {label(OURS, compiled): lambda: step(next(count), LR, *batch), **theirs}
+    warm_up(both)
+    times = race(both, config.bench.rounds, world)
+    return compare({name: own.wall for name, own in times.items()}, total, theirs)

@@ -1,0 +1,128 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from swinmesh.configs.compose import load
+from swinmesh.parallel.world import World
+from swinmesh.tools import cli
+from swinmesh.tools.bench import counts, timing
+from swinmesh.tools.bench.contenders import OURS, PEERS, Setup, Step
+
+CPU = torch.device("cpu")
+SMALL = ["model=micro", "model.width=12", "model.depths=[2]", "model.heads=[3]"]
+SMALL += ["data.image_size=16", "bench.batch_size=4", "bench.rounds=2"]
+
+
+@pytest.fixture(autouse=True)
+def short_turns(monkeypatch):
+    monkeypatch.setattr(timing, "SHORTEST_TURN", 1e-9)
+
+
+def bench(folder, *overrides):
+    assert cli.main(["bench", *SMALL, f"run.dir={folder}", *overrides]) == 0
+    return json.loads((folder / "bench.json").read_text())
+
+
+def by_name(rows):
+    return {row["name"]: row for row in rows}
+
+
+def test_contenders_take_turns_and_each_goes_first():
+    calls = []
+    times = timing.race({name: lambda name=name: calls.append(name) for name in "abc"}, 3, World())
+    assert "".join(calls) == "a" + "abc" + "bca" + "cab"
+    assert [len(own.wall) for own in times.values()] == [3, 3, 3]
+
+
+def test_ratios_pair_each_round_with_the_fastest_peer():
+    seconds = {"ours": [1, 2, 4], "slow": [1, 9, 9], "fast": [2, 6, 4]}
+    ours = timing.compare(seconds, 8, ["slow", "fast"])[0]
+    assert (ours["against"], ours["images_per_second"]) == ("fast", 4)
+    assert (ours["ratio"], ours["ratio_quartiles"]) == (2, [1.5, 2.5])
+
+
+def test_operators_are_counted_as_by_hand():
+    a, b = torch.ones(2, 3), torch.ones(3, 5)
+    with counts.Operators() as seen:
+        (a @ b).t().contiguous().view(-1).relu()
+    assert (seen.flops, seen.copied_bytes, seen.kernels) == (2 * 2 * 3 * 5, 40, 3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_allocations_are_counted_as_by_hand(device):
+    def forward():
+        torch.empty(3 * 1024, device=device)
+        return torch.empty(1024, device=device)
+
+    found = counts.allocations(forward, lambda x: x.new_empty(4 * 1024), torch.device(device))
+    assert (found["held_bytes"], found["peak_bytes"]) == (4 * 1024, 4 * 5 * 1024)
+
+
+def test_all_libraries_train_the_same_network_in_full():
+    setup = Setup(load([*SMALL, "model.drop_path=0"], command="bench"), CPU)
+    steps = [Step(setup.model(library, False), setup) for library in (OURS, *PEERS)]
+    assert len({tuple(sorted(p.numel() for p in step.parameters)) for step in steps}) == 1
+    for step in steps:
+        step()
+        assert len(step.optimizer.state) == len(step.parameters)
+
+
+def test_steps_are_reported_in_tables_and_json(tmp_path, capsys):
+    parts = "bench.parts=[train,inference,techniques]"
+    report = bench(tmp_path, parts, "bench.compile=false", "model.drop_path=0.5")
+    assert (report["batch_size"], report["precision"]) == (4, "fp32")
+    train, changed = by_name(report["train"]), by_name(report["techniques"])
+    assert list(train) == list(by_name(report["inference"])) == [OURS, *PEERS]
+    for count in ("flops", "copied_bytes", "held_bytes_per_image", "peak_bytes"):
+        assert 0 < train[OURS][count] < train["timm"][count]
+    assert changed["model.drop_mode=multiply"]["flops"] > changed[OURS]["flops"]
+    modes = ["train.recompute=full", OURS, "train.recompute=none"]
+    held = [changed[name]["held_bytes_per_image"] for name in modes]
+    assert held[0] < held[1] < held[2]
+    assert f"{train['timm']['images_per_second']:,.2f}" in capsys.readouterr().out
+
+
+def test_loaders_and_the_loop_are_reported(tmp_path, capsys):
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (8, 24, 24, 3))):
+        path = tmp_path / "data" / ("train", "val")[index // 6] / f"class {index % 2}"
+        path.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(path / f"{index}.jpg")
+    report = bench(
+        tmp_path, "bench.parts=[loader,host]", "data=folder", f"data.root={tmp_path}/data"
+    )
+    assert {"data.loader=torch", "timm"} <= by_name(report["loader"]).keys()
+    assert [len(row["seconds"]) for row in report["host"]] == [2]
+    assert "grad norm" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_ddp_is_reported(tmp_path):
+    rows = bench(tmp_path, "bench.parts=[ddp]")["ddp"]
+    assert [row["name"] for row in rows] == [OURS, "timm"]
+    assert rows[0]["images_per_second"] == pytest.approx(8 / np.median(rows[0]["seconds"]))
+
+
+@pytest.mark.slow
+def test_compiled_contenders_are_reported(tmp_path):
+    train = by_name(bench(tmp_path, "bench.parts=[train]", "model.depths=[1]")["train"])
+    for name in (OURS, *PEERS):
+        eager, compiled = train[name], train[f"{name}, compiled"]
+        assert (compiled["flops"], compiled["recompiles"]) == (eager["flops"], 0)
+        assert "copied_bytes" in eager.keys() - compiled.keys()
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("nproc=2", "without nproc"),
+        ("bench.parts=[trian]", "bench.parts"),
+        ("bench.rounds=0", "bench.rounds"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(tmp_path, capsys, override, named):
+    assert cli.main(["bench", override, f"run.dir={tmp_path}/run"]) == 1
+    assert named in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()

@@ -1,12 +1,15 @@
 """Window attention: one function, with interchangeable back ends."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from swinmesh.swin.fused import fused_attention
 from swinmesh.swin.geometry import Windows
-from swinmesh.swin.recompute import chain
+from swinmesh.swin.recompute import recomputed
 
 
 def resolve(backend: str, device: torch.device) -> str:
@@ -43,12 +46,40 @@ def _weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:
     return scores.softmax(-1, dtype=scores.dtype)
 
 
+class _Attend(torch.autograd.Function):
+    """Eager attention that holds only q, k and v, and needs no pass to stack or scale."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, bias: Tensor) -> Tensor:
+        q, k, v = qkv = qkv.permute(4, 0, 1, 3, 2, 5).contiguous()
+        ctx.save_for_backward(qkv, bias)
+        return _weights(q, k, bias) @ v
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        qkv, bias = ctx.saved_tensors
+        d_qkv, scale = torch.empty_like(qkv), qkv.shape[-1] ** -0.5
+        (q, k, v), (d_q, d_k, d_v) = qkv.flatten(1, 3), d_qkv.flatten(1, 3)
+        unfolded = _weights(qkv[0], qkv[1], bias)
+        weights, d_out = unfolded.flatten(0, 2), d_out.flatten(0, 2)
+        torch.bmm(weights.mT, d_out, out=d_v)
+        d_scores = torch._softmax_backward_data(torch.bmm(d_out, v.mT), weights, -1, weights.dtype)
+        d_q.baddbmm_(d_scores, k, beta=0, alpha=scale)
+        d_k.baddbmm_(d_scores.mT, q, beta=0, alpha=scale)
+        return d_qkv.permute(1, 2, 4, 3, 0, 5), d_scores.view_as(unfolded).sum_to_size(bias.shape)
+
+
 def _matmul(qkv: Tensor, bias: Tensor, redo: bool) -> Tensor:
     batch, slots, channels = qkv.shape
     heads, area = bias.shape[-3:-1]
-    parts = qkv.view(batch, slots // area, area, heads, 3, channels // (3 * heads)).unbind(4)
-    q, k, v = (part.transpose(2, 3).contiguous() for part in parts)  # [B, windows, heads, area, d]
-    out = chain(lambda weights: weights @ v, _weights, q, k, bias, redo=redo)
+    qkv = qkv.view(batch, slots // area, area, heads, 3, channels // (3 * heads))
+    if redo and not torch.compiler.is_compiling():
+        out = _Attend.apply(qkv, bias)
+    else:
+        q, k, v = (part.transpose(2, 3).contiguous() for part in qkv.unbind(4))
+        out = (recomputed(_weights, q, k, bias) if redo else _weights(q, k, bias)) @ v
+    # `out` is [B, windows, heads, area, d].
     return out.transpose(2, 3).reshape(batch, slots, channels // 3)
 
 

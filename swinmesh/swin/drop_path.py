@@ -66,8 +66,8 @@ def plan(
     if like.is_cuda:
         packed = packed.pin_memory()
     packed = packed.to(like.device, non_blocking=True)
-    samples, slots = packed[:2]
-    present, scale = packed[2:].view(torch.float64).to(like.dtype)[..., None, None]
+    real = packed[2:].view(torch.float64).to(like.dtype)[..., None, None]
+    rows = zip(*(part.unbind() for part in (*packed[:2], *real)), strict=True)
 
     # Dropped samples fill up a branch that would be empty, so that its parameters always get a
     # gradient, and keep a compiled one off size 1, for which Dynamo would build another graph.
@@ -75,26 +75,26 @@ def plan(
     # Compiled branches all take one form, whatever they keep, so that they share a graph.
     alike = compiled and (rates.any() or counts != sizes)
     branches = []
-    for index, (size, count) in enumerate(zip(sizes, counts, strict=True)):
-        if not alike and count == size and rates[index] == 0:
+    for (samples, *parts), size, count, rate in zip(rows, sizes, counts, rates, strict=True):
+        slots, present, scale = parts if size == kept.shape[1] else (p[:size] for p in parts)
+        if not alike and count == size and rate == 0:
             branches.append(Kept())
         elif skip and size > fewest and (alike or count < size):
-            chosen = samples[index, : max(count, fewest)]
-            parts = chosen, slots[index, :size], present[index, :size], scale[index, :size]
-            if compiled:
-                # Dynamo would otherwise guard on the tensor that these are views of.
-                parts = tuple(part.detach() for part in parts)
-                _let_length_vary(parts[0], size)
-            branches.append(Kept(*parts))
+            chosen = samples[: max(count, fewest)]
+            chosen = _of_any_length(chosen, size) if compiled else chosen
+            branches.append(Kept(chosen, slots, present, scale))
         else:
-            branches.append(Kept(scale=scale[index, :size]))
+            branches.append(Kept(scale=scale))
     return branches
 
 
-def _let_length_vary(samples: Tensor, most: int) -> None:
+def _of_any_length(samples: Tensor, most: int) -> Tensor:
+    """Mark `samples` so that one graph takes them, however many they are."""
+    samples = samples.detach()  # Dynamo would also guard on the tensor that this is a view of.
     if samples.is_cuda:
         torch._dynamo.mark_dynamic(samples, 0)
     else:
         # Inductor's C++ picks its way of summing by a size that it knows, and compiles again when
         # the size crosses over. It cannot do that with an unbacked one.
         torch._dynamo.decorators.mark_unbacked(samples, 0, hint_override=most)
+    return samples

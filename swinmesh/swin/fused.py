@@ -36,22 +36,20 @@ def constants(heads: int, area: int, depth: int, windows: int, tf32: bool) -> di
     }
 
 
-def _kernels(qkv: Tensor, area: int, depth: int) -> ModuleType:
-    """The kernels, if they can take this input."""
+def lacks(device: torch.device, dtype: torch.dtype, area: int, depth: int) -> str | None:
+    """What the kernels need and would not get from such an input; None if they can take it."""
     if find_spec("triton") is None:
-        needs = "Triton, which comes with torch's CUDA builds for Linux"
-    elif not qkv.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
-        needs = f"a CUDA device, not {qkv.device.type}"
-    elif qkv.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        needs = f"fp32, bf16 or fp16, not {qkv.dtype}"
-    elif area > LARGEST_AREA or depth > LARGEST_DEPTH:
-        needs = (
+        return "Triton, which comes with torch's CUDA builds for Linux"
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return f"a CUDA device, not {device.type}"
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return f"fp32, bf16 or fp16, not {dtype}"
+    if area > LARGEST_AREA or depth > LARGEST_DEPTH:
+        return (
             f"at most {LARGEST_AREA} tokens in a window and {LARGEST_DEPTH} channels in a head, "
             f"not {area} and {depth}"
         )
-    else:
-        return import_module("swinmesh.swin.kernels")
-    raise UserError(f"model.attention=triton needs {needs}. Use model.attention=auto.")
+    return None
 
 
 def _launch_plan(
@@ -60,12 +58,14 @@ def _launch_plan(
     """The kernels, the number of runs that the windows are cut into, and the other arguments."""
     heads, area, _ = bias.shape
     depth = qkv.shape[2] // (3 * heads)
+    if need := lacks(qkv.device, qkv.dtype, area, depth):
+        raise UserError(f"model.attention=triton needs {need}. Use model.attention=auto.")
     total = qkv.shape[0] * qkv.shape[1] // area
     run = max(1, -(-total * heads // PROGRAMS))
     tf32 = qkv.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     arguments = constants(heads, area, depth, 0 if regions is None else len(regions), tf32)
     arguments |= {"total": total, "run": run, "masked": geometry.MASKED}
-    return _kernels(qkv, area, depth), -(-total // run), arguments
+    return import_module("swinmesh.swin.kernels"), -(-total // run), arguments
 
 
 @torch.library.custom_op("swinmesh::window_attention", mutates_args=())

@@ -16,7 +16,7 @@ from swinmesh.swin.attention import resolve, window_attention
 from swinmesh.swin.drop_path import Kept
 from swinmesh.swin.gather import fork, join, reorder, select
 from swinmesh.swin.geometry import Gather, Geometry, Size, StageGeometry, Windows
-from swinmesh.swin.recompute import chain, recomputed
+from swinmesh.swin.recompute import project, recomputed
 from swinmesh.swin.settings import ModelSettings, Recompute
 
 MLP_RATIO = 4
@@ -67,7 +67,7 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(self, x: Tensor, windows: Windows, redo: bool) -> Tensor:
-        qkv = chain(self.qkv, self.norm, x, redo=redo)  # [B, tokens, heads * 3 * d]
+        qkv = project(self.qkv, self.norm, x, redo)  # [B, tokens, heads * 3 * d]
         if windows.padding is not None:
             # Padding is zero after the norm, so its q, k and v are the bias.
             qkv = reorder(qkv, windows.padding, self.qkv.bias)
@@ -88,8 +88,8 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(MLP_RATIO * width, width)
 
     def forward(self, x: Tensor, redo: bool) -> Tensor:
-        x = chain(self.fc1, self.norm, x, redo=redo)
-        return chain(self.fc2, self.act, x, redo=redo)
+        x = project(self.fc1, self.norm, x, redo)
+        return project(self.fc2, self.act, x, redo)
 
 
 class Block(nn.Module):
@@ -120,7 +120,7 @@ class PatchMerging(nn.Module):
         """[B, tokens, C] -> [B, tokens / 4, 2C]"""
         x = reorder(x, neighbours)
         x = x.view(x.shape[0], x.shape[1] // 4, 4 * x.shape[2])
-        return chain(self.reduction, self.norm, x, redo=redo)
+        return project(self.reduction, self.norm, x, redo)
 
 
 class Stage(nn.Module):
@@ -130,6 +130,11 @@ class Stage(nn.Module):
         self.merge = merge
 
     def forward(self, x: Tensor, where: StageGeometry, kept: list[Kept], recompute: str) -> Tensor:
+        for branch in kept:
+            if branch.scale is not None and len(branch.scale) != len(x):
+                raise UserError(
+                    f"keep has a mask of {len(branch.scale)} samples for a batch of {len(x)}."
+                )
         for index, block in enumerate(self.blocks):
             windows = where.shifted if index % 2 else where.plain
             x = _run(block, x, windows, kept[2 * index : 2 * index + 2], recompute)

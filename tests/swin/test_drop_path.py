@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from swinmesh.swin import drop_path
+from tests.swin.peers import images
+from tests.swin.test_model import assert_same, nano, outcome
+
+
+def multiplied_by_hooks(keep):
+    """A model without drop path, whose branch outputs are multiplied as the paper says."""
+    model = nano(drop_path=0, recompute="none")
+    branches = [branch for block in model.blocks() for branch in (block.attn, block.mlp)]
+    for branch, mask, rate in zip(
+        branches, keep, np.repeat([0, 1 / 6, 1 / 3, 1 / 2], 2), strict=True
+    ):
+        factor = torch.tensor(mask / (1 - rate)).view(-1, 1, 1)
+        branch.register_forward_hook(lambda _, args, out, factor=factor: out * factor)
+    return model
+
+
+@pytest.mark.parametrize("mode", ["skip", "multiply"])
+@settings(max_examples=12)
+@given(keep=arrays(bool, st.tuples(st.just(8), st.integers(1, 9)), fill=st.nothing()))
+def test_given_masks_equal_multiplying_by_them(mode, keep):
+    batch = images(16, keep.shape[1], torch.float64)
+    wanted = outcome(multiplied_by_hooks(keep), batch, None)
+    assert_same(outcome(nano(drop_mode=mode), batch, keep), wanted)
+
+
+def test_branches_that_drop_everyone_still_get_a_gradient():
+    model = nano()
+    model(images(16, 4, torch.float64), np.zeros((8, 4), bool)).sin().sum().backward()
+    for name, parameter in model.named_parameters():
+        assert parameter.grad.any() == (".blocks." not in name), name
+
+
+def test_the_batch_may_change_between_stages():
+    model, batch = nano(), images(16, 3, torch.float64)
+    keep = drop_path.draw(model.drop_rates, 0, 0, np.arange(3))
+    wanted = model(batch, keep).repeat(4, 1)
+    model.stages[1].register_forward_pre_hook(lambda _, a: (a[0].repeat(4, 1, 1), *a[1:]))
+    assert_same(model(batch, [*keep[:4], *np.tile(keep[4:], 4)]), wanted)
+
+
+def test_draws_follow_the_rates_independently():
+    rates = drop_path.branch_rates(0.5, 3)
+    assert rates.tolist() == [0, 0, 0.25, 0.25, 0.5, 0.5]
+    keep = drop_path.draw(rates, 0, 0, np.arange(20_000))
+    np.testing.assert_allclose(keep.mean(1), 1 - rates, atol=0.015)
+    others = [drop_path.draw(rates, *key, np.arange(20_000))[2:] for key in [(0, 1), (1, 0)]]
+    np.testing.assert_allclose(np.corrcoef(np.vstack([keep[2:], *others])), np.eye(12), atol=0.03)
+
+
+def test_a_rank_draws_its_slice_of_the_global_masks():
+    rates = drop_path.branch_rates(0.5, 3)
+    whole = drop_path.draw(rates, 3, 7, np.arange(64))
+    assert np.array_equal(drop_path.draw(rates, 3, 7, np.arange(40, 64)), whole[:, 40:])
+
+
+def test_every_planned_tensor_is_aligned_for_compiled_kernels():
+    rates = drop_path.branch_rates(0.5, 3)
+    keep = drop_path.draw(rates, 0, 0, np.arange(5))
+    planned = drop_path.plan(keep, rates, torch.zeros(1).half(), skip=True, compiled=True)
+    assert {part.data_ptr() % 16 for kept in planned for part in kept} == {0}

@@ -6,3 +6,6 @@ defaults:
 
 train:
   micro_batch_size: 64
+mixup:
+  # Each GPU drew for its own 64 images.
+  group_size: 64

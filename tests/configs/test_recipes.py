@@ -1,0 +1,120 @@
+"""Every shipped config builds, and the recipes hold the published numbers."""
+
+import functools
+
+import pytest
+import torch
+
+from swinmesh.configs import compose
+from swinmesh.configs.schema import flatten
+from swinmesh.parallel.world import World
+from swinmesh.swin.model import Swin
+from swinmesh.tools import parts
+
+SHIPPED = [f"{group}={option}" for group, options in compose.groups().items() for option in options]
+
+PUBLISHED = {
+    "data.image_size": 224,
+    "data.crop_pct": 0.875,
+    "train.epochs": 300,
+    "train.clip_grad": 5,
+    "train.label_smoothing": 0.1,
+    "optim._target_": "torch.optim.AdamW",
+    "optim.betas": [0.9, 0.999],
+    "optim.eps": 1e-8,
+    "optim.weight_decay": 0.05,
+    "schedule._target_": "swinmesh.engine.schedules.Cosine",
+    "schedule.warmup_epochs": 20,
+    "schedule.warmup_mode": "prefix",
+    "schedule.warmup_factor": 5e-7 / 5e-4,
+    "schedule.end_factor": 0.01,
+    "mixup.enabled": True,
+    "mixup.alpha": 0.8,
+    "mixup.cutmix_alpha": 1,
+    "mixup.cutmix_prob": 0.5,
+    "augment.crop_scale": [0.08, 1],
+    "augment.flip": 0.5,
+    "augment.rand_ops": 2,
+    "augment.rand_magnitude": 9,
+    "augment.rand_magnitude_std": 0.5,
+    "augment.erase": 0.25,
+    "ema.enabled": False,
+}
+IMAGENET = PUBLISHED | {
+    "data.kind": "imagenet",
+    "data.mean": [0.485, 0.456, 0.406],
+    "data.std": [0.229, 0.224, 0.225],
+    "train.batch_size": 1024,
+    "optim.lr": 1e-3,
+    "mixup.group_size": 128,
+}
+CIFAR = PUBLISHED | {
+    "data.kind": "cifar100",
+    "train.batch_size": 256,
+    "optim.lr": 5e-4,
+    "mixup.group_size": 32,
+}
+TINY, SMALL, BASE = (
+    {"model.name": name, "model.drop_path": rate}
+    for name, rate in (("tiny", 0.2), ("small", 0.3), ("base", 0.5))
+)
+RECIPES = {
+    "imagenet_tiny": IMAGENET | TINY,
+    "imagenet_small": IMAGENET | SMALL,
+    "imagenet_base": IMAGENET | BASE | {"mixup.group_size": 64},
+    "cifar100_tiny_plain": CIFAR | TINY | {"mixup.enabled": False, "train.clip_grad": 0},
+    "cifar100_tiny": CIFAR | TINY,
+    "cifar100_small": CIFAR | SMALL,
+    "cifar100_base": CIFAR | BASE,
+}
+
+
+@functools.cache
+def load(*overrides):
+    return compose.load(overrides)
+
+
+@pytest.mark.parametrize("choice", SHIPPED)
+def test_every_shipped_config_builds(choice):
+    config = load(choice)
+    layout = parts.check(config, 1)
+    with torch.device("meta"):
+        module = Swin(config.model, config.data.size, 10, config.train.recompute)
+    # The memory is never touched, so that even the large model costs nothing.
+    module.to_empty(device="cpu")
+    step = parts.train_step(config, module, layout, World())
+    trained = [p for group in step.optimizer.param_groups for p in group["params"]]
+    assert set(trained) == set(module.parameters())
+    schedule = parts.schedule(config, 100)
+    assert 0 < schedule(0) < schedule(schedule.warmup) == config.optim.lr
+    assert 0 < schedule(schedule.length - 1) < config.optim.lr
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_has_the_published_numbers(name):
+    config = load(f"experiment={name}")
+    found = dict(flatten(config.plain()))
+    assert {key: found[key] for key in RECIPES[name]} == RECIPES[name]
+    assert parts.check(config, 8).dp == 8
+
+
+def test_only_the_published_imagenet_rate_follows_the_batch():
+    def rate(name):
+        return load(f"experiment={name}", "train.batch_size=128", "nproc=4").optim.lr
+
+    assert (rate("imagenet_base"), rate("cifar100_base")) == (1.25e-4, 5e-4)
+
+
+def test_the_large_batch_recipe_differs_from_the_published_one_in_batch_and_optimizer():
+    lamb, published = (
+        dict(flatten(load(f"experiment={name}").plain()))
+        for name in ("imagenet_tiny_lamb", "imagenet_tiny")
+    )
+    changed = {key for key in lamb if lamb[key] != published.get(key)} - {"run.dir"}
+    assert changed == {"train.batch_size", "optim._target_", "optim.lr", "optim.trust_ratio"}
+    assert lamb["optim._target_"] == "swinmesh.engine.Lamb"
+
+
+def test_the_command_line_wins_over_a_recipe_that_builds_on_another():
+    config = load("experiment=imagenet_tiny_lamb", "model=micro", "data=digits", "optim.lr=0.5")
+    assert (config.model.name, config.data.kind, config.optim.lr) == ("micro", "digits", 0.5)

@@ -92,7 +92,7 @@ def _of_any_length(samples: Tensor, most: int) -> Tensor:
     """Mark `samples` so that one graph takes them, however many they are."""
     samples = samples.detach()  # Dynamo would also guard on the tensor that this is a view of.
     if samples.is_cuda:
-        torch._dynamo.mark_dynamic(samples, 0)
+        torch._dynamo.maybe_mark_dynamic(samples, 0)
     else:
         # Inductor's C++ picks its way of summing by a size that it knows, and compiles again when
         # the size crosses over. It cannot do that with an unbacked one.

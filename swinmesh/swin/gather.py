@@ -29,9 +29,9 @@ def _add(x: Tensor, y: Tensor, scale: Tensor | None) -> Tensor:
 
 class _Reorder(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         ctx.save_for_backward(inverse)
-        return select(x, None, index)
+        return select(x, None, order)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -43,9 +43,9 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *indices: Tensor | None) -> tuple[Tensor, Tensor]:
-        samples, index, slots, inverse, present = indices
+        samples, order, slots, inverse, present = indices
         ctx.save_for_backward(slots, inverse, present)
-        return x.view_as(x), select(x, samples, index)
+        return x.view_as(x), select(x, samples, order)
 
     @staticmethod
     def backward(ctx: Any, stream: Tensor, branch: Tensor) -> tuple[Tensor | None, ...]:
@@ -56,14 +56,14 @@ class _Fork(torch.autograd.Function):
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, *indices: Tensor | None) -> Tensor:
-        samples, index, slots, inverse, scale = indices
-        ctx.save_for_backward(samples, index, scale)
+        samples, order, slots, inverse, scale = indices
+        ctx.save_for_backward(samples, order, scale)
         return _add(x, select(y, slots, inverse), scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        samples, index, scale = ctx.saved_tensors
-        branch = select(grad, samples, index)
+        samples, order, scale = ctx.saved_tensors
+        branch = select(grad, samples, order)
         if scale is not None:
             # `branch` is a copy, because a join that gathers nothing does not come here.
             branch.mul_(select(scale, samples, None).to(grad.dtype))
@@ -72,10 +72,10 @@ class _Join(torch.autograd.Function):
 
 def reorder(x: Tensor, gather: Gather, filler: Tensor | None = None) -> Tensor:
     """Gather the tokens of `x`. Empty slots, if it has any, get `filler` [channels], or zeros."""
-    if gather.index.shape[0] == x.shape[1]:
+    if gather.order.shape[0] == x.shape[1]:
         return _Reorder.apply(x, *gather)
     filler = x.new_zeros(x.shape[2]) if filler is None else filler.to(x.dtype)
-    return select(torch.cat([x, filler.expand(x.shape[0], 1, -1)], 1), None, gather.index)
+    return select(torch.cat([x, filler.expand(x.shape[0], 1, -1)], 1), None, gather.order)
 
 
 def fork(x: Tensor, kept: Kept, shift: Gather | None) -> tuple[Tensor, Tensor]:
@@ -85,13 +85,13 @@ def fork(x: Tensor, kept: Kept, shift: Gather | None) -> tuple[Tensor, Tensor]:
     if kept.samples is not None and torch.compiler.is_compiling():
         torch._check(kept.samples.shape[0] >= 2)
         torch._check(kept.samples.shape[0] <= x.shape[0])
-    index, inverse = shift or (None, None)
-    return _Fork.apply(x, kept.samples, index, kept.slots, inverse, kept.present)
+    order, inverse = shift or (None, None)
+    return _Fork.apply(x, kept.samples, order, kept.slots, inverse, kept.present)
 
 
 def join(x: Tensor, y: Tensor, kept: Kept, shift: Gather | None) -> Tensor:
     """Add the branch's output `y` to the stream, at the places that `fork` took its input from."""
     if kept.samples is None and shift is None:
         return _add(x, y, kept.scale)
-    index, inverse = shift or (None, None)
-    return _Join.apply(x, y, kept.samples, index, kept.slots, inverse, kept.scale)
+    order, inverse = shift or (None, None)
+    return _Join.apply(x, y, kept.samples, order, kept.slots, inverse, kept.scale)

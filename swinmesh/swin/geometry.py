@@ -23,7 +23,7 @@ MASKED = -100.0
 class Gather(NamedTuple):
     """A reordering of a row of tokens. `inverse` undoes it, and so is also its backward."""
 
-    index: Tensor
+    order: Tensor
     inverse: Tensor
 
 
@@ -78,9 +78,9 @@ def _raster_positions(grid: Size, window: Size) -> Index:
 def _gather(sources: Index, device: torch.device) -> Gather:
     """The gather that reads each token once, and one past the last where `sources` is -1."""
     filled = np.flatnonzero(sources >= 0)
-    index = np.where(sources >= 0, sources, len(filled))
+    order = np.where(sources >= 0, sources, len(filled))
     inverse = filled[np.argsort(sources[filled])]
-    return Gather(torch.from_numpy(index).to(device), torch.from_numpy(inverse).to(device))
+    return Gather(torch.from_numpy(order).to(device), torch.from_numpy(inverse).to(device))
 
 
 def _offsets(window: Size, table: Size) -> Index:

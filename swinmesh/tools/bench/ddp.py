@@ -18,7 +18,7 @@ from swinmesh.parallel.settings import ParallelSettings
 from swinmesh.parallel.world import World, join
 from swinmesh.tools import parts
 from swinmesh.tools.bench.contenders import CLASSES, LR, OURS, Setup, Step, label
-from swinmesh.tools.bench.timing import Row, compare, race, warm_up
+from swinmesh.tools.bench.timing import Row, Work, compare, race, warm_up
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def _measure(setup: Setup, world: World) -> list[Row]:
     module = parts.initial_model(config, list(map(str, range(CLASSES))), with_weights=False)
     step = parts.train_step(config, module, layout, world)
     batch, count = setup.batch(), itertools.count()
-    both = {label(OURS, compiled): lambda: step(next(count), LR, *batch), **theirs}
+    both: dict[str, Work] = {label(OURS, compiled): lambda: step(next(count), LR, *batch), **theirs}
     warm_up(both)
     times = race(both, config.bench.rounds, world)
     return compare({name: own.wall for name, own in times.items()}, total, theirs)

@@ -56,7 +56,7 @@ def _timm_batches(
 ) -> Iterator[Any]:
     """As timm's training script builds it: uint8 until the device, and mixed while collating."""
     loader = timm.data.create_loader(
-        _Pictures(source),
+        _Pictures(source),  # type: ignore[arg-type]
         (3, *data.size),
         batch,
         is_training=True,

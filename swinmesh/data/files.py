@@ -49,6 +49,15 @@ def is_image(name: str) -> bool:
     return name[name.rfind(".") :].lower() in SUFFIXES
 
 
+def on_disk(name: str) -> str:
+    """A name from a list or a zip as the file system spells it, also in an ASCII locale."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode())
+    return name
+
+
 def read_entry(root: str, entry: Entry) -> bytes:
     if entry.storage == Storage.FILE:
         with open(os.path.join(root, entry.path), "rb", buffering=0) as file:
@@ -138,7 +147,7 @@ def damaged_archive(path: Path, error: Exception) -> UserError:
 
 
 def _member_name(name: str) -> str | None:
-    name = posixpath.normpath(name.replace("\\", "/")).lstrip("/")
+    name = posixpath.normpath(on_disk(name).replace("\\", "/")).lstrip("/")
     return None if any(map(is_litter, name.split("/"))) else name
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from swinmesh.cache import cache_dir
-from swinmesh.data.files import damaged_archive, stamp, zip_name
+from swinmesh.data.files import damaged_archive, on_disk, stamp, zip_name
 from swinmesh.data.source import digest_of
 from swinmesh.errors import UserError
 from swinmesh.terminal import progress
@@ -89,7 +89,7 @@ def _unpack(archive: Path, target: Path) -> None:
             if archive.suffix.lower() == ".zip":
                 with zipfile.ZipFile(file) as zipped:
                     for info in zipped.infolist():
-                        info.filename = zip_name(info).replace("\\", "/")
+                        info.filename = on_disk(zip_name(info)).replace("\\", "/")
                         zipped.extract(info, target)
                         bar.update(task, completed=file.tell())
                 return

@@ -54,7 +54,7 @@ def run(config: Config) -> None:
     audits = {name: _audit(name, s, config.data) for name, s in splits.items() if s is not None}
     classes = dataset.classes
     counts = {n: np.bincount(a.source.labels, minlength=len(classes)) for n, a in audits.items()}
-    odd = defaultdict(list)
+    odd: dict[str, list[str]] = defaultdict(list)
     for audit in audits.values():
         for remark, samples in audit.odd.items():
             odd[remark] += map(audit.source.name, samples)

@@ -45,6 +45,7 @@ ODD = {
     "grey.jpg": (encode(GREY, **BEST), GREY),
     "cmyk.jpg": (encode(COLOUR.convert("CMYK"), **BEST), COLOUR),
     "progressive.jpg": (encode(COLOUR, progressive=True, **BEST), COLOUR),
+    "not_ycbcr.jpg": (encode(COLOUR, keep_rgb=True, **BEST), COLOUR),
     "trailer.jpg": (encode(COLOUR, **BEST) + bytes(40), COLOUR),
     "two_frames.jpg": (encode(COLOUR, "MPO", save_all=True, append_images=[GREY], **BEST), COLOUR),
     "UPPER.JPG": (encode(COLOUR, **BEST), COLOUR),
@@ -58,6 +59,7 @@ ODD = {
     "grey_alpha.png": (encode(CLEAR.convert("LA"), "PNG"), OVER_WHITE.convert("L")),
     "dot.jpg": (encode(Image.new("RGB", (1, 1), "teal"), **BEST), Image.new("RGB", (1, 1), "teal")),
     "wide.jpg": (encode(Image.new("L", (60000, 1), 90)), Image.new("L", (1, 1), 90)),
+    "large.jpg": (encode(Image.new("L", (2100, 2000), 90)), Image.new("L", (1, 1), 90)),
     "tall.png": (encode(Image.new("L", (2, 200000), 90), "PNG"), Image.new("L", (1, 1), 90)),
 }
 for kind in ("PNG", "GIF", "WEBP", "BMP", "TIFF"):
@@ -74,10 +76,10 @@ DAMAGED = {
     "page.jpg": (b"<html>404</html>", "not an image"),
     # The header and the end marker are fine, so only the decoder finds this one.
     "tables.jpg": (WHOLE[:_TABLE] + b"\xff" * 16 + WHOLE[_TABLE + 16 :], "broken"),
-    "huge.png": (encode(Image.new("1", (1100, 1000)), "PNG"), "data.max_pixels"),
+    "huge.png": (encode(Image.new("1", (2500, 2001)), "PNG"), "data.max_pixels"),
     "gone.jpg": (WHOLE, "missing"),
 }
-LIMITS = {"max_pixels": 10**6, "max_bad_share": 0.5}
+LIMITS = {"max_pixels": 5 * 10**6, "max_bad_share": 0.5}
 
 
 def pixels(image):
@@ -240,7 +242,7 @@ def test_two_ranks_train_through_every_kind_of_file(tmp_path, loader):
     def train(ranks):
         run = tmp_path / f"run{ranks}"
         keys = f"model=micro data=folder data.root={data.root} data.loader={loader} nproc={ranks}"
-        keys += " data.max_pixels=1000000 data.max_bad_share=0.5 train.precision=fp64"
+        keys += " data.max_pixels=5000000 data.max_bad_share=0.5 train.precision=fp64"
         keys += f" train.batch_size=12 train.max_steps=8 train.log_every=1 run.dir={run}"
         command = [sys.executable, "-m", "swinmesh", "train", *keys.split()]
         done = subprocess.run(command, capture_output=True, text=True)

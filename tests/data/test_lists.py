@@ -87,6 +87,8 @@ def test_whatever_a_csv_writer_writes(texts, delimiter, quoting, header):
         (CLEAN.replace("émeu", "#N/A"), "line 3: '#N/A' is no label"),
         (CLEAN.replace("émeu", "émeu, big"), "line 3: there are more cells"),
         (CLEAN.replace("émeu", "Tabby Cat"), "line 3: is 'Tabby Cat' the class 'tabby cat'"),
+        (CLEAN.replace("émeu", "tabby cat."), "line 3: is 'tabby cat.' the class"),
+        (lines("{},", "path,label\n"), "line 2: '' is no label"),
         (CLEAN.replace("émeu", '"émeu'), "line 3: .*quote"),
         (CLEAN + "pics/a.jpg,dog\n", "line 5: pics/a.jpg is 'dog' here and 'tabby cat' in line 2"),
         (CLEAN + "Total,3\n", "line 5: 'Total' is not an image"),

@@ -1,25 +1,26 @@
 """The DALI pipeline. It draws nothing: every choice comes in with the batch."""
 
+from typing import Any
+
 import numpy as np
 from nvidia.dali import Pipeline, fn, pipeline_def, types
 from nvidia.dali import math as dali_math
 from nvidia.dali.data_node import DataNode
+from nvidia.dali.types import DALIDataType, DALIImageType, DALIInterpType
 
 from swinmesh.data.dali.reader import FLOOR, LUMA, Branch, DaliReader
 from swinmesh.data.randaugment import fill_colour
 
-_UINT8, _INT32, _FLOAT = types.UINT8, types.INT32, types.FLOAT
+_UINT8, _INT32, _FLOAT = DALIDataType.UINT8, DALIDataType.INT32, DALIDataType.FLOAT
 
 
 def define(reader: DaliReader, on_gpu: bool, **options: int | None) -> Pipeline:
     """A pipeline that turns one batch of a reader's inputs into uint8 images in each run.
 
-    `options` are those of a DALI Pipeline.
+    It reads the content in place, so that must outlive the run. `options` are a DALI Pipeline's.
     """
-    graph = pipeline_def(
-        _graph, prefetch_queue_depth=1, exec_dynamic=True, enable_conditionals=True, **options
-    )
-    return graph(reader, on_gpu)
+    graph = pipeline_def(enable_conditionals=True)(_graph)
+    return graph(reader, on_gpu, prefetch_queue_depth=1, exec_dynamic=True, **options)
 
 
 def input_names(reader: DaliReader) -> list[str]:
@@ -36,26 +37,29 @@ def input_names(reader: DaliReader) -> list[str]:
 
 def _graph(reader: DaliReader, on_gpu: bool) -> DataNode:
     height, width = reader.data.size
+    images: Any
     if reader.source.encoded:
         images = fn.decoders.image_slice(
-            fn.external_source(name="content", dtype=_UINT8, ndim=1),
+            fn.external_source(name="content", dtype=_UINT8, ndim=1, no_copy=True),
             start=fn.external_source(name="box_start", dtype=_INT32, ndim=1),
             shape=fn.external_source(name="box_size", dtype=_INT32, ndim=1),
             axis_names="WH",
             device="mixed" if on_gpu else "cpu",
-            output_type=types.RGB,
+            output_type=DALIImageType.RGB,
             adjust_orientation=False,
             jpeg_fancy_upsampling=True,
+            # Which images the hardware decoder gets depends on their place in the rank's batch.
+            hw_decoder_load=0.0,
         )
     else:
-        images = fn.external_source(name="content", dtype=_UINT8, layout="HWC")
+        images = fn.external_source(name="content", dtype=_UINT8, layout="HWC", no_copy=True)
         images = images.gpu() if on_gpu else images
     images = fn.resize(
         images,
         size=[height, width],
         roi_start=fn.external_source(name="region_start", dtype=_FLOAT, ndim=1),
         roi_end=fn.external_source(name="region_end", dtype=_FLOAT, ndim=1),
-        interp_type=types.INTERP_CUBIC,
+        interp_type=DALIInterpType.INTERP_CUBIC,
         antialias=True,
     )
     if reader.augment is not None and reader.augment.padding > 0:

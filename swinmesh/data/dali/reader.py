@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image
 
 from swinmesh.data.images import decode, oddity, read_header
 from swinmesh.data.pil_reader import framed
@@ -20,6 +19,8 @@ LUMA = np.array([0.299, 0.587, 0.114])
 FLOOR = -0.499
 """Pillow rounds down, and DALI rounds to the nearest; adding this makes up for it."""
 PARAMETERS = 12
+# DALI holds a whole batch of decoded crops, which for large photos would be gigabytes.
+_LARGEST_CROP = 4_000_000
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]]) / 13
 _CENTRE = np.array([[0, 0, 0], [0, 1, 0], [0, 0, 0]])
 
@@ -51,13 +52,13 @@ class DaliReader(Reader):
         else:
             frame = plan.frame(content.shape[0], content.shape[1], self.data)
             left, top, right, bottom = frame.box
-            content = content[top:bottom, left:right]
-            content, shape = content.tobytes(), content.shape
+            cut = content[top:bottom, left:right]
+            content, shape = cut.tobytes(), cut.shape
         left, top, right, bottom = frame.box
         x0, y0, x1, y1 = frame.region
         if plan.flip:  # A region that ends before it starts is mirrored as it is resized.
             x0, x1 = x1, x0
-        inputs = {
+        inputs: dict[str, Any] = {
             "content": content,
             "content_shape": shape,
             "box_start": (left, top),
@@ -88,9 +89,12 @@ class DaliReader(Reader):
     def _decodable(self, sample: int, content: bytes, plan: Plan) -> tuple[bytes, Frame]:
         """A plain JPEG as it is. Anything else is framed by Pillow, and passed on as a bitmap."""
         image = read_header(content, self.data)
-        if sample not in self.refused and oddity(image, content, self.data) is None:
-            return content, plan.frame(image.height, image.width, self.data)
-        picture: Image.Image = framed(decode(image, self.data), plan, self.data)
+        frame = plan.frame(image.height, image.width, self.data)
+        left, top, right, bottom = frame.box
+        plain = sample not in self.refused and oddity(image, content, self.data) is None
+        if plain and (right - left) * (bottom - top) <= _LARGEST_CROP:
+            return content, frame
+        picture = framed(decode(image, self.data), plan, self.data)
         bitmap = io.BytesIO()
         picture.save(bitmap, "BMP")
         whole = (0, 0, *picture.size)

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,9 @@ class Runner:
                 num_threads=self._threads,
                 device_id=self._gpu,
             )
-        shapes = inputs["content_shape"]
-        pieces = np.split(inputs["content"], np.cumsum(shapes.prod(axis=1))[:-1])
-        content = [
-            piece.reshape(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)
-        ]
+        shapes, blob = inputs["content_shape"], inputs["content"]
+        spans = pairwise([0, *np.cumsum(shapes.prod(axis=1)).tolist()])
+        content = [blob[a:b].reshape(s) for (a, b), s in zip(spans, shapes.tolist(), strict=True)]
         given = inputs | {"content": content}
         (images,) = pipeline.run(**{name: given[name][rows] for name in input_names(self._reader)})
         self._pipeline = pipeline

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from swinmesh.data.files import Entry, Scan, is_image, is_litter
+from swinmesh.data.files import Entry, Scan, is_image, is_litter, on_disk
 from swinmesh.data.index import Listing, numbered_listing
 from swinmesh.data.layouts import tables
 from swinmesh.data.layouts.folders import Unlabelled, gather
@@ -70,6 +70,7 @@ def read_list(scan: Scan, path: Path, near: list[Path], far: list[Path]) -> dict
         labels = [posixpath.basename(posixpath.dirname(entry.name)) for entry in entries]
         if not all(labels) or len(set(labels)) < 2:
             raise Unlabelled(f"{path} has no labels. Add a column with each image's class.")
+        scan.warnings.append(f"{path} has no labels, so each image's folder is taken as its class.")
     else:
         labels = [tables.label_text(row.cell(label_column)) for row in body]
         if cut := next((row for row in body if "\n" in row.cell(label_column)), None):
@@ -188,7 +189,7 @@ def _find(place: _Place, cell: str) -> Entry | None:
     spellings = dict.fromkeys([name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))])
     for suffix in ("",) if is_image(name) else _LEFT_OFF_SUFFIXES:
         for spelling in spellings:
-            if entry := place.find(spelling + suffix):
+            if entry := place.find(on_disk(spelling + suffix)):
                 return entry
     return None
 
@@ -198,7 +199,8 @@ def _locate(
 ) -> tuple[list[Row], list[Row], list[Entry]]:
     """The rows above the table, the rows that name an image, and those images."""
     above: list[Row] = []
-    body, entries, missing = [], [], []
+    body: list[Row] = []
+    entries, missing = [], []
     in_folder = place.path.is_dir()
     for row in rows:
         scan.tick()
@@ -218,7 +220,7 @@ def _locate(
                     f"{place.path}. Mend or remove the line."
                 )
             missing.append(row)
-            entry = Entry(scan.relative(place.path), name, 0)
+            entry = Entry(scan.relative(place.path), on_disk(name), 0)
         body.append(row)
         entries.append(entry)
     if in_folder:
@@ -240,7 +242,8 @@ def _check_labels(path: Path, body: list[Row], labels: list[str]) -> None:
                 f"{path}, line {row.line}: {label!r} is no label. Write the image's class, "
                 "or remove the line. A class of that very name needs another."
             )
-        key = str(int(label)) if label.isdecimal() else label.casefold()
+        key = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
+        key = str(int(key)) if key.isdecimal() else key.casefold().rstrip(".")
         line, first = spellings.setdefault(key, (row.line, label))
         if first != label:
             raise UserError(

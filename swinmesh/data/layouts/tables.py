@@ -17,8 +17,10 @@ PATH_THEN_REST = ""
 DELIMITERS = ("\t", ",", ";", "|", " ", PATH_THEN_REST)
 IMAGE_SUFFIX = re.compile("|".join(map(re.escape, sorted(SUFFIXES))), re.IGNORECASE)
 _PATH_THEN_REST = re.compile(rf"(.*?(?:{IMAGE_SUFFIX.pattern}))\s+(.*)", re.IGNORECASE)
-_LABEL_HEADS = ("label", "labels", "class", "classname", "labelname", "category", "target")
-_LABEL_HEADS += ("classid", "labelid", "classindex", "labelindex", "categoryid")
+_LABEL_HEADS = (
+    *("label", "labels", "class", "classname", "labelname", "category", "target"),
+    *("classid", "labelid", "classindex", "labelindex", "categoryid"),
+)
 _SPLIT_HEADS = ("split", "set", "subset", "partition")
 _COUNTER_HEADS = ("id", "index", "unnamed", "no", "row")
 _BOMS = (
@@ -86,8 +88,8 @@ def find_columns(
         for column in range(max(width, len(body[0].cells)))
         if column != paths
     }
-    values = {column: cells for column, cells in values.items() if any(cells)}
     heads = {column: _head(header.cell(column)) for column in values}
+    values = {c: cells for c, cells in values.items() if any(cells) or heads[c] == "label"}
     if wide := next((row for row in body if len(row.cells) > max(width, paths + 1)), None):
         raise UserError(
             f"{path}, line {wide.line}: there are more cells than in line "

@@ -25,10 +25,15 @@ from swinmesh.swin.settings import ModelSettings
 
 class RunSettings(Settings):
     dir: str = ""
-    """Where the results go. By default, a folder in `runs/` that is the same for the same command."""
+    """Where the results go. By default, a folder in `runs/` named after the command."""
     accept: tuple[str, ...] = ()
     """Keys that may differ from the run being resumed, such as [train.epochs]; `dataset` stands
     for its files."""
+
+
+class PlanSettings(Settings):
+    classes: PositiveInt | None = None
+    """The class count to plan for. By default, that of `data`, and 1,000 for a folder."""
 
 
 class Config(Settings):
@@ -62,6 +67,7 @@ class Config(Settings):
     predict: PredictSettings
     sweep: SweepSettings
     align: AlignSettings
+    plan: PlanSettings
     bench: BenchSettings
 
     _given: frozenset[str] = PrivateAttr(frozenset())

@@ -37,6 +37,13 @@ class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """Leave out the folder's path, which is not the final one."""
 
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            # torch.save hides a full disk behind a failed assertion of its own.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
     def finish(self, *args: Any, **kwargs: Any) -> None:
         super().finish(*args, **kwargs)
         self.commit()
@@ -125,12 +132,8 @@ class Checkpoints(Hook):
             pending.result()
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
-            free = shutil.disk_usage(self.folder).free if self.folder.exists() else 0
             shutil.rmtree(self._draft, ignore_errors=True)
-            why = explain(cause) or (
-                f"{cause}. Is the disk full? It had {free / 2**20:,.0f} MiB free. Earlier "
-                "checkpoints are intact: make room, and run the same command again."
-            )
+            why = explain(cause) or f"{cause!r}. Earlier checkpoints are intact."
             raise UserError(
                 f"The checkpoint of step {self._saved_step} could not be written to "
                 f"{self.folder}. {why}"
@@ -144,8 +147,9 @@ class Checkpoints(Hook):
         self._link(self.best_step())
 
     def _link(self, best: int) -> None:
-        newest = layout.saved(self.folder.parent)[-1:]
-        targets = {"best": layout.folder_name(best)} | {"latest": f.name for f in newest}
+        targets = {"best": layout.folder_name(best)}
+        if folders := layout.saved(self.folder.parent):
+            targets["latest"] = folders[-1].name
         for name, target in targets.items():
             link, draft = self.folder / name, self.folder / f".{name}"
             if link.is_dir() and not link.is_symlink():

@@ -59,7 +59,7 @@ def evaluate(
     on_batch: Callable[[Any, Tensor], None] | None = None,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Score:
-    """Score the ranks' feeds together. `on_batch` sees each of this rank's batches and its logits."""
+    """Score the ranks' feeds together. `on_batch` sees this rank's batches and their logits."""
     # Images, top-1 hits, top-5 hits, loss, images with non-finite logits.
     sums = torch.zeros(5, dtype=torch.float64, device=world.device)
     skipped: list[str] = []

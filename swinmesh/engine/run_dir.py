@@ -123,10 +123,11 @@ def newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
             return checkpoint, damaged
     had_one = any((folder / "checkpoints").glob("[!.]*")) or (folder / "result.json").exists()
     if had_one:
-        raise UserError(
-            f"{' '.join(damaged.values())} run.dir={folder} holds earlier work, but no whole "
-            "checkpoint to resume from. Restore one, or choose another run.dir to start over.".lstrip()
+        verdict = (
+            f"run.dir={folder} holds earlier work, but no whole checkpoint to resume from. "
+            "Restore one, or choose another run.dir to start over."
         )
+        raise UserError(" ".join([*damaged.values(), verdict]))
     return None, {}
 
 

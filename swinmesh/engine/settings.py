@@ -92,7 +92,7 @@ class ScheduleSettings(Plugin):
     warmup_mode: Literal["prefix", "overlay"] = "prefix"
     """`prefix` starts the decay after the warm-up; `overlay` lays the warm-up over its start."""
     unit: Literal["epochs", "steps"] = "epochs"
-    """The unit of the decay's own keys: `step_size`, `milestones`, `period`, exponential `gamma`."""
+    """The unit of `step_size`, `milestones`, `period` and the exponential `gamma`."""
 
 
 class EmaSettings(Settings):

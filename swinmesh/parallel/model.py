@@ -31,7 +31,7 @@ class ParallelModel:
         self, module: Swin, layout: Layout, device: torch.device, *, compile: bool = False
     ) -> None:
         self.module, self.layout, self.device = module, layout, device
-        self._forward: nn.Module = module
+        self.wrapped: nn.Module = module
         self._compiled = compile
         self.tp_rank = 0
         shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
@@ -53,7 +53,7 @@ class ParallelModel:
             for unit in [*module.blocks(), module]:
                 fully_shard(unit, mesh=self.mesh["dp"], reshard_after_forward=True)
         elif layout.dp > 1:
-            self._forward = DistributedDataParallel(
+            self.wrapped = DistributedDataParallel(
                 module,
                 process_group=self.mesh.get_group("dp"),
                 init_sync=False,
@@ -87,12 +87,12 @@ class ParallelModel:
             mask.ravel() if mode == "heads" else mask[self.tp_rank]
             for mask, mode in zip(keep, modes, strict=True)
         ]
-        return self._forward(images, masks)
+        return self.wrapped(images, masks)
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
         """Hold back DDP's reduction. FSDP reduces each pass, to keep only shards of gradients."""
-        if more_to_come and isinstance(self._forward, DistributedDataParallel):
-            return self._forward.no_sync()
+        if more_to_come and isinstance(self.wrapped, DistributedDataParallel):
+            return self.wrapped.no_sync()
         return nullcontext()
 
     @torch.no_grad()

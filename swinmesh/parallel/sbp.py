@@ -146,7 +146,7 @@ def whole_norms(parts: Sequence[Tensor], like: Sequence[Tensor]) -> Tensor:
     # Of the ranks that hold copies of a part, the first counts it.
     later = [axis for axis in range(mesh.ndim) if mesh.get_local_rank(axis)]
     counted = tuple(not any(t.placements[axis].is_replicate() for axis in later) for t in spread)
-    squares = norms.square() * _mask(counted, norms.device)
+    squares = norms.square() if all(counted) else norms.square() * _mask(counted, norms.device)
     everyone = mesh.size() == dist.get_world_size()
     for group in [None] if everyone else mesh.get_all_groups():
         dist.all_reduce(squares, group=group)

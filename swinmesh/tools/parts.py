@@ -52,9 +52,9 @@ def _target(plugin: Plugin, section: str) -> Callable[..., Any]:
 
 
 def _instance(plugin: Plugin, section: str) -> Any:
-    target = _target(plugin, section)
+    kind = _target(plugin, section)
     try:
-        return target(**plugin.options)
+        return kind(**plugin.options)
     except ValidationError as error:
         raise UserError(explain(error, section)) from None
     except (TypeError, ValueError) as error:

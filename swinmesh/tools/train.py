@@ -98,9 +98,10 @@ def run(config: Config) -> int:
         if complete:
             world.on_main(lambda: _conclude(folder, validation))
         else:
+            how = "again" if trainer.interrupted else "again without train.stop_at"
             log.info(
-                f"Stopped after step {trainer.step} of {trainer.length}, saved in {folder}. Run the "
-                f"command again{'' if trainer.interrupted else ' without train.stop_at'} to go on."
+                f"Stopped after step {trainer.step} of {trainer.length}, saved in {folder}. "
+                f"Run the command {how} to go on."
             )
         return UNFINISHED if trainer.interrupted and not complete else 0
 

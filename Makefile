@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# DALI has one package for each CUDA release: `make test DALI=dali-cuda12`.
+DALI ?= dali
+# Test files run side by side, one process each.
+JOBS ?= 2
+
+.PHONY: demo test test-slow lint check-wheel
+
+demo: $(VENV)/.demo
+	$(BIN)/swinmesh train experiment=digits run.dir=runs/demo
+	@echo "The commands are in $(BIN); '. $(BIN)/activate' puts them on your path."
+
+test: $(VENV)/.all
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+
+test-slow: $(VENV)/.all
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m slow
+
+lint: $(VENV)/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+check-wheel: $(VENV)/.all
+	scripts/check_wheel.sh $(VENV)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[demo]'
+	touch $@
+
+$(VENV)/.all: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[demo,$(DALI),hf,onnx,dev]'
+	touch $@ $(VENV)/.demo

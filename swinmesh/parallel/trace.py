@@ -1,0 +1,75 @@
+"""Watching one rank's collectives and memory, on real tensors or on fake ones."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_KINDS = {"allreduce": "all-reduce", "allgather": "all-gather", "reducescatter": "reduce-scatter"}
+
+
+class Collective(NamedTuple):
+    group: str
+    """The process group's name."""
+    kind: str
+    nbytes: int
+    """Of the whole tensor: what is reduced, or what has been gathered."""
+
+
+@contextmanager
+def pretend_ranks(size: int) -> Iterator[None]:
+    """Be rank 0 of `size` ranks that do not exist, and whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+class Trace(TorchDispatchMode):
+    """Records the collectives that run inside it, and the storage that operators allocate."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.collectives: list[Collective] = []
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def live_bytes(self) -> int:
+        """What was allocated inside the trace and is still held."""
+        return sum(storage.nbytes() for storage in self._made)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            # DTensor goes first, and comes back here with its local operators.
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if "c10d" in func.namespace and not func.__name__.startswith(("wait", "_wrap")):
+            bare = func.__name__.replace("_", "")
+            kind = next((kind for key, kind in _KINDS.items() if key in bare), func.__name__)
+            nbytes = max(tensor.numel() * tensor.element_size() for tensor in inputs + outputs)
+            self.collectives.append(Collective(_group_name(args), kind, nbytes))
+        given = {id(tensor.untyped_storage()) for tensor in inputs}
+        for tensor in outputs:
+            if type(tensor).__name__ in ("Tensor", "FakeTensor"):
+                if id(storage := tensor.untyped_storage()) not in given:
+                    self._made.add(storage)
+        return result
+
+
+def _group_name(args: tuple[Any, ...]) -> str:
+    """Functional collectives end with their group, or its name; the others box it."""
+    for arg in args:
+        if isinstance(arg, torch.ScriptObject):
+            return dist.ProcessGroup.unbox(arg).group_name
+    return getattr(args[-1], "group_name", args[-1])

@@ -1,0 +1,83 @@
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from swinmesh.configs.compose import load
+from swinmesh.errors import UserError
+
+
+def test_keys_and_groups_combine_with_no_prefix():
+    config = load(["experiment=cifar10_micro", "optim=sgd", "optim.dampening=0", "schedule=step"])
+    assert (config.model.name, config.data.size, config.optim.lr) == ("micro", (32, 32), 1e-3)
+    assert config.optim.options == {"momentum": 0.9, "nesterov": True, "dampening": 0}
+    assert load(["experiment=cifar10_micro", "model=tiny"]).data.size == (224, 224)
+    assert load(["data.image_size=[200,264]", "++seed=3"]).data.size == (200, 264)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.batchsize=8", "no key train.batchsize. Did you mean train.batch_size?"),
+        ("+train.batchsize=8", "Did you mean train.batch_size?"),
+        ("batch_size=8", "Did you mean train.batch_size?"),
+        ("modle=tiny", "Did you mean model?"),
+        ("model=tin", "Did you mean tiny?"),
+        ("train=3", "train is a section"),
+        ("train.batch_size=0", "train.batch_size=0 is not valid: it should be greater than 0"),
+        ("train.batch_size=true", "train.batch_size=true is not valid"),
+        ("train.batch_size=", "has no value"),
+        ("train.precision=fp8", "'bf16', 'fp16' or 'fp64'"),
+        ("train.compile=maybe", "should be 'auto', or should be a valid boolean"),
+        ("optim.lr=nan", "optim.lr=NaN is not valid"),
+        ("model.drop_path=1", "less than 1"),
+        ("model.heads=[5,6,12,24]", "5 heads do not divide the 96 channels of stage 1"),
+        ("seed=0,1", "swinmesh sweep"),
+        ("seed=[0", "cannot be read"),
+        ("seed", "Write key=value"),
+        ("seed=${nothing}", "nothing"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(override, message):
+    with pytest.raises(UserError) as raised:
+        load([override])
+    assert message in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+@settings(max_examples=20)
+@given(st.text("a0 1e=,:/\\[]()é'*#", min_size=1, max_size=8).filter(lambda text: text[0] != "'"))
+def test_a_path_is_taken_as_typed(path):
+    assert load([f"data.root={path}"]).data.root == path
+
+
+def test_the_default_run_dir_follows_the_recipe_and_not_the_layout():
+    def folder(*overrides):
+        return load(["experiment=digits", *overrides]).run.dir
+
+    assert folder().startswith("runs/digits-")
+    assert folder() == folder("nproc=2", "parallel.tp=2", "train.stop_at=3", "data.workers=1")
+    assert len({folder(), folder("seed=1"), folder("model=tiny"), folder("optim=sgd")}) == 4
+
+
+def test_a_users_own_folder_adds_groups_and_primary_configs(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    recipe = "# @package _global_\ndefaults:\n  - override /model: small\ntrain:\n  {}: 7\n"
+    (tmp_path / "experiment/mine.yaml").write_text(recipe.format("epochs"))
+    (tmp_path / "experiment/typo.yaml").write_text(recipe.format("epoch"))
+    (tmp_path / "experiment/torn.yaml").write_text("train: [")
+    (tmp_path / "own.yaml").write_text("defaults: [config, _self_]\nseed: 5\n")
+    folder = str(tmp_path)
+
+    config = load(["experiment=mine"], config_dir=folder, config_name="own")
+    assert (config.model.name, config.train.epochs, config.seed) == ("small", 7, 5)
+    with pytest.raises(UserError, match=r"Did you mean train\.epochs"):
+        load(["experiment=typo"], config_dir=folder)
+    with pytest.raises(UserError, match=r"torn\.yaml"):
+        load(["experiment=torn"], config_dir=folder)
+
+
+def test_a_resolved_config_loads_again_as_itself(tmp_path):
+    config = load(["experiment=digits", "optim=lamb"])
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.plain()))
+    assert load(config_dir=str(tmp_path), config_name="config").plain() == config.plain()

@@ -1,0 +1,136 @@
+"""One seed gives one run on every layout."""
+
+import pytest
+import torch
+
+from swinmesh.configs.compose import load
+from swinmesh.parallel import signature
+from swinmesh.parallel.sbp import local
+from swinmesh.parallel.world import join
+from swinmesh.tools import parts
+from tests import jobs
+
+# Augmentation, mixup and drop path are on by default.
+PROOF = ["train.precision=fp64", "train.clip_grad=0.5", "mixup.group_size=8"]
+TP2, FSDP = "parallel.tp=2", "parallel.dp_mode=fsdp"
+HEADS = "parallel.stages=[heads,heads]"
+LAYOUTS = {
+    "accumulation": (1, ["train.micro_batch_size=5"]),
+    "workers": (1, ["data.workers=2"]),
+    "multiplied, nothing recomputed": (1, ["model.drop_mode=multiply", "train.recompute=none"]),
+    "dp 2": (2, []),
+    "dp 2, accumulation, workers": (2, ["train.micro_batch_size=7", "data.workers=1"]),
+    "fsdp 2": (2, [FSDP]),
+    "tp 2": (2, [TP2, HEADS]),
+    "tp 2, heads then batch": (2, [TP2, "parallel.stages=[heads,batch]"]),
+    "dp 3": (3, []),
+    "fsdp 3, uneven shards": (3, [FSDP]),
+    "tp 4": (4, ["parallel.tp=4", HEADS]),
+    "dp 2 x tp 2": (4, [TP2, HEADS]),
+    "fsdp 2 x tp 2, full recompute": (4, [TP2, HEADS, FSDP, "train.recompute=full"]),
+    "dp 2 x tp 2, batch then heads, accumulation": (
+        4,
+        [TP2, "parallel.stages=[batch,heads]", "train.micro_batch_size=8"],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    jobs.train(folder / "reference", *PROOF)
+    for size in (1, 2, 3, 4):
+        chosen = {folder / name: PROOF + keys for name, (n, keys) in LAYOUTS.items() if n == size}
+        jobs.train_all(chosen, size)
+    return folder
+
+
+def test_the_proof_has_ten_steps_that_are_all_clipped(runs):
+    norms = [line["grad_norm"] for line in jobs.lines(runs / "reference")]
+    assert len(norms) == 10
+    assert min(norms) > 0.5
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_gives_the_one_process_run(runs, name):
+    jobs.assert_same_run(runs / name, runs / "reference")
+
+
+def test_another_seed_gives_another_run(runs, tmp_path):
+    with pytest.raises(AssertionError, match="loss"):
+        jobs.assert_same_run(jobs.train(tmp_path, *PROOF, "seed=1"), runs / "reference")
+
+
+def test_uneven_shares_padded_windows_and_frozen_stages(tmp_path):
+    # The tp ranks load 2 and 4 images; 18 x 14 pixels need padding in windows and in merging.
+    recipe = [*PROOF, "train.batch_size=6", "data.image_size=[18,14]", "train.max_steps=3"]
+    recipe += ["optim.layer_decay=0.7", "optim.freeze_stages=1"]
+    reference = jobs.train(tmp_path / "reference", *recipe)
+    jobs.train_all({tmp_path / "tp": [*recipe, TP2, HEADS, "train.micro_batch_size=6"]}, 2)
+    jobs.assert_same_run(tmp_path / "tp", reference)
+
+
+@pytest.mark.slow
+def test_uneven_fsdp_shards_of_tensor_parallel_shards(runs, tmp_path):
+    jobs.train(tmp_path, *PROOF, TP2, HEADS, FSDP, ranks=6)
+    jobs.assert_same_run(tmp_path, runs / "reference")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("keys", "tolerance"),
+    [
+        (["train.precision=bf16"], 5e-2),
+        (["train.precision=fp16"], 1e-2),
+        (["train.precision=fp64", "data.loader=dali"], 1e-9),
+    ],
+    ids=["bf16", "fp16", "dali"],
+)
+def test_half_precision_and_dali_on_the_mesh(tmp_path, mode, keys, tolerance):
+    if "data.loader=dali" in keys:
+        pytest.importorskip("nvidia.dali")
+    keys = [*keys, "train.max_steps=4", "optim=sgd"]
+    reference = jobs.train(tmp_path / "reference", *keys)
+    mesh = jobs.train(tmp_path / "mesh", *keys, TP2, f"parallel.dp_mode={mode}", ranks=4)
+    for ours, theirs in zip(jobs.lines(mesh), jobs.lines(reference), strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=tolerance)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_a_compiled_run_on_the_mesh_matches(tmp_path, mode):
+    keys = ["train.max_steps=4", "optim=sgd"]
+    reference = jobs.train(tmp_path / "reference", *keys)
+    layout = [TP2, "parallel.stages=[batch,heads]", f"parallel.dp_mode={mode}"]
+    jobs.train(tmp_path / "mesh", *keys, *layout, "train.compile=true", ranks=4)
+    jobs.assert_same_run(tmp_path / "mesh", reference, 1e-4)
+
+
+def _held_after_a_step(overrides):
+    """The share of the whole model's parameter and AdamW bytes that is in this rank's memory."""
+    config = load(["model=base", "mixup.enabled=false", "train.batch_size=4", *overrides])
+    with join() as world:
+        module = parts.initial_model(config, range(1000))
+        whole = 3 * sum(parameter.nbytes for parameter in module.parameters())
+        step = parts.train_step(config, module, parts.check(config, world.size), world)
+        count = len(step.shares[0])
+        step(0, 1e-3, torch.randn(count, 3, 32, 32), torch.eye(1000)[:count])
+    moments = [state[key] for state in step.optimizer.state.values() for key in state]
+    tensors = [*module.parameters(), *step.model.parameters.values(), *moments]
+    storages = [local(tensor).untyped_storage() for tensor in tensors]
+    held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return held / whole, str(signature(step.model.parameters["stages.2.blocks.0.mlp.fc2.weight"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "least", "most", "sbp"),
+    [(2, [TP2], 0.5, 0.55, "[B, S(1)]"), (4, [TP2, FSDP], 0.25, 0.30, "[S(0), S(1)]")],
+)
+def test_the_split_is_real(ranks, overrides, least, most, sbp):
+    for share, found in jobs.on_ranks(ranks, _held_after_a_step, overrides):
+        print(f"a rank holds {share:.1%}")
+        assert least < share <= most
+        assert found == sbp

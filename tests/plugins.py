@@ -1,0 +1,91 @@
+"""Hooks that tests plug into a run by `_target_`, to make things go wrong at a chosen step."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import torch
+
+from swinmesh.engine import Hook
+from swinmesh.errors import UserError
+
+
+def plug(name, **options):
+    """The overrides that add one of these hooks."""
+    keys = {"_target_": f"tests.plugins.{name}"} | options
+    return [f"hooks.test.{key}={value}" for key, value in keys.items()]
+
+
+class Mishap(Hook):
+    """Acts on one rank, once: the file `once` remembers, so that the recipe stays the same."""
+
+    def __init__(self, what, step, once, rank=0):
+        self.what, self.step, self.once, self.rank = what, step, Path(once), rank
+
+    def after_step(self, trainer):
+        if (trainer.step, trainer.world.rank) != (self.step, self.rank) or self.once.exists():
+            return
+        self.once.write_text(" ".join(str(c.pid) for c in psutil.Process().children(True)))
+        if self.what == "error":
+            raise UserError("Only this rank knows what is wrong.")
+        if self.what == "memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        os.kill(os.getpid(), getattr(signal, self.what))
+
+
+class Poison(Hook):
+    """Makes the output of `module` NaN on the last rank, in the steps from `first` to `last`."""
+
+    def __init__(self, first, last, module=None):
+        self.steps, self.module = range(first, last + 1), module
+
+    def on_start(self, trainer):
+        def spoil(tensor):
+            chosen = trainer.world.rank == trainer.world.size - 1 and trainer.model.module.training
+            return tensor * torch.nan if chosen and trainer.step + 1 in self.steps else tensor
+
+        model = trainer.model.module
+        if self.module:
+            model.get_submodule(self.module).register_forward_hook(lambda _, __, out: spoil(out))
+        else:
+            model.register_forward_pre_hook(lambda _, args: (spoil(args[0]), *args[1:]))
+
+
+class Overwrite(Hook):
+    """Turns a weight into NaN after a step."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, trainer):
+        if trainer.step == self.step:
+            trainer.model.parameters["head.weight"].detach().fill_(torch.nan)
+
+
+class Tally(Hook):
+    """Keeps state of every kind that a checkpoint takes."""
+
+    def __init__(self):
+        self.state = {"steps": [], "pair": (0, None), "by_number": {}, "sum": torch.zeros(2)}
+
+    def after_step(self, trainer):
+        self.state["steps"].append(trainer.step)
+        self.state["pair"] = (self.state["pair"][0] + 1, "text")
+        self.state["by_number"][trainer.step] = 0.5
+        self.state["sum"] += trainer.step
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Usage(Hook):
+    """Adds the process's memory and open files to the metrics."""
+
+    def after_step(self, trainer):
+        if trainer.logs:
+            process = psutil.Process()
+            trainer.report({"rss": process.memory_info().rss, "files": process.num_fds()})

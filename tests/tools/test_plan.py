@@ -1,0 +1,107 @@
+"""`plan` against real ranks, which are measured by other means than its trace."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+from swinmesh.configs.compose import load
+from swinmesh.parallel.sbp import local
+from swinmesh.parallel.world import join
+from swinmesh.tools import parts
+from swinmesh.tools.cli import main
+from swinmesh.tools.plan import make_plan
+from tests import jobs
+
+BASE = [*jobs.SMALL, "model.drop_path=0", "train.batch_size=64", "world_size=4"]
+MIXED = ["parallel.tp=2", "parallel.stages=[batch,heads]"]
+CASES = {
+    "dp": [],
+    "dp x tp, accumulation": [*MIXED, "train.micro_batch_size=10"],
+    "fsdp x tp, accumulation": [*MIXED, "parallel.dp_mode=fsdp", "train.micro_batch_size=10"],
+    "tp, full recompute": [
+        "parallel.tp=4",
+        "parallel.stages=[heads,heads]",
+        "train.recompute=full",
+    ],
+}
+# The profiler's name for each collective, and which input is the whole tensor.
+OPERATORS = {
+    "gloo:all_reduce": ("all-reduce", 0),
+    "c10d::_allgather_base_": ("all-gather", 0),
+    "c10d::_reduce_scatter_base_": ("reduce-scatter", 1),
+}
+
+
+def _measure(overrides):
+    config = load([*BASE, *overrides])
+    with join() as world:
+        module = parts.initial_model(config, range(10))
+        step = parts.train_step(config, module, parts.check(config, 4), world)
+    batch = torch.randn(16, 3, 16, 16), torch.eye(10)[torch.arange(16) % 10]
+    for warm_up in range(2):
+        step(warm_up, 1e-3, *batch)
+
+    def marked(*args, **kwargs):
+        with torch.profiler.record_function("pass"):
+            return forward(*args, **kwargs)
+
+    forward, step.model.wrapped.forward = step.model.wrapped.forward, marked
+    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profile:
+        step(2, 1e-3, *batch)
+    events = profile.profiler.kineto_results.events()
+    traffic = Counter()
+    for event in events:
+        if event.name() in OPERATORS:
+            kind, whole = OPERATORS[event.name()]
+            traffic[kind] += 4 * math.prod(event.shapes()[whole])
+        elif event.name() == "_c10d_functional::all_gather_into_tensor":
+            traffic["all-gather"] += 4 * math.prod(event.shapes()[0]) * config.parallel.tp
+    # Gloo carries out a reduce-scatter as an all-reduce.
+    traffic["all-reduce"] -= traffic["reduce-scatter"]
+    first = min((e for e in events if e.name() == "pass"), key=lambda e: e.start_ns())
+    during = [e for e in events if first.start_ns() <= e.start_ns() <= first.end_ns()]
+    activations = sum(event.nbytes() for event in during if event.name() == "[memory]")
+    weights = sum(local(parameter).nbytes for parameter in module.parameters())
+    return +traffic, weights, activations
+
+
+def _measure_all():
+    return {name: _measure(overrides) for name, overrides in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def measured():
+    return jobs.on_ranks(4, _measure_all)[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_plan_agrees_with_four_real_ranks(measured, case):
+    traffic, weights, activations = measured[case]
+    plan = make_plan(load([*BASE, *CASES[case]]))
+    planned = Counter()
+    for (_, kind), nbytes in plan.traffic.items():
+        planned[kind] += nbytes
+    print(f"activations: planned {plan.memory['activations']}, real {activations}")
+    assert planned == traffic
+    assert plan.memory["weights"] == weights
+    assert plan.memory["activations"] == pytest.approx(activations, rel=0.1)
+
+
+def test_a_branch_reduces_once_each_way_and_replicated_gradients_once_a_step():
+    layout = ["parallel.tp=2", "parallel.stages=[heads,heads]", "train.micro_batch_size=8"]
+    plan = make_plan(load([*BASE, *layout]))
+    assert plan.passes == 4
+    assert plan.calls["tp", "all-reduce"] == 4 * (8 * 2) + 1
+    assert plan.traffic["dp", "all-reduce"] == plan.memory["gradients"]
+
+
+def test_the_report_needs_no_dataset(capsys):
+    keys = [*jobs.SMALL[:7], "data=imagenet", "world_size=1024", "train.batch_size=8192"]
+    assert main(["plan", *keys, *MIXED, "parallel.dp_mode=fsdp", "optim=lamb"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "1,024 ranks as fsdp 512 x tp 2 [batch,heads]" in printed
+    assert "stages.1.blocks.*.mlp.fc2.weight [S(0), S(1)] [32, 128] [1, 64]" in printed
+    assert "stages.1 heads [S(0), B] [16, 16, 32]" in printed
+    assert "on a GPU they are an estimate" in printed

@@ -1,0 +1,82 @@
+"""Which launches a run directory accepts."""
+
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from swinmesh.checkpoint_format import Checkpoint
+from tests import jobs
+
+KEYS = ["train.max_steps=2"]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return jobs.train(tmp_path_factory.mktemp("original"), *KEYS)
+
+
+@pytest.fixture
+def finished(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "run", symlinks=True)
+
+
+def content(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (["seed=1"], ["seed was 0, and is now 1", "model.weights="]),
+        (["optim.lr=0.5", "mixup.enabled=false"], ["run.accept=[mixup.enabled,optim.lr]"]),
+        (["train.max_steps=4"], ["more epochs", "run.accept=[train.max_steps]"]),
+        (["model.width=32", "run.accept=[model.width]"], ["model.width was 16, and is now 32"]),
+        (["train.max_steps=1", "run.accept=[train.max_steps]"], ["has done 2 steps"]),
+    ],
+)
+def test_another_recipe_is_refused_and_nothing_is_touched(finished, capsys, change, words):
+    before = content(finished)
+    message = jobs.refusal(capsys, finished, *KEYS, *change)
+    assert all(word in message for word in words)
+    assert content(finished) == before
+
+
+def test_a_finished_run_stays_as_it_is(finished, original, capsys):
+    jobs.train(finished, *KEYS, "train.log_every=5", "train.micro_batch_size=2")
+    assert "already finished" in capsys.readouterr().out
+    for name in ("metrics.jsonl", "result.json"):
+        assert (finished / name).read_bytes() == (original / name).read_bytes()
+
+
+def test_a_run_goes_on_for_longer_when_told_to(finished):
+    jobs.train(finished, "train.max_steps=4", "run.accept=[train.max_steps]")
+    assert [line["step"] for line in jobs.lines(finished)] == [1, 2, 3, 4]
+    assert jobs.result(finished)["step"] == Checkpoint.open(finished).step == 4
+    jobs.train(finished, "train.max_steps=4")
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "result.json"])
+def test_someone_elses_files_are_not_overwritten(tmp_path, capsys, name):
+    (tmp_path / name).write_text("theirs")
+    assert "another run.dir" in jobs.refusal(capsys, tmp_path)
+    assert (tmp_path / name).read_text() == "theirs"
+
+
+def test_a_dataset_may_move_but_not_change(tmp_path, capsys):
+    noise = np.random.default_rng(0)
+    for index in range(16):
+        folder = tmp_path / "here" / ("train" if index < 12 else "val") / "ab"[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise.integers(0, 256, (9, 9, 3), np.uint8)).save(folder / f"{index}.png")
+    run, keys = tmp_path / "run", ["data=folder", "train.batch_size=4", "train.max_steps=3"]
+    jobs.train(run, *keys, f"data.root={tmp_path / 'here'}", "train.stop_at=1")
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    keys.append(f"data.root={moved}")
+    jobs.train(run, *keys, "train.stop_at=2")
+
+    (moved / "train/a/0.png").unlink()
+    assert "the dataset's files or labels differ" in jobs.refusal(capsys, run, *keys)
+    jobs.train(run, *keys, "run.accept=[dataset]")
+    assert jobs.result(run)["step"] == 3

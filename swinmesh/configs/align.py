@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat
 
 from swinmesh.settings import Settings
 
-TOLERANCES = {"fp64": 1e-8, "fp32": 1e-3, "fp16": 0.1, "bf16": 0.3}
+TOLERANCES = {"fp64": 1e-8, "fp32": 1e-4, "fp16": 0.1, "bf16": 0.3}
 
 
 class AlignSettings(Settings):

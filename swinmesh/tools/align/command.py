@@ -117,7 +117,7 @@ def _line(step: int, ours: Trace, gaps: list[Gap], tolerance: float) -> dict[str
     first = next((gap for gap in gaps if gap.size > tolerance), None)
     log.info(
         f"{step:<6}{ours.loss:<10.5f}{ours.lr:<11.3e}{ours.grad_norm:<11.4g}{_cells(largest)}"
-        + "  past the tolerance" * bool(first)
+        + (f"  parts at {first.place}" if first else "")
     )
     return (
         {"step": step}

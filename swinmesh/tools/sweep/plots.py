@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -43,7 +44,7 @@ def _curves(axes: Axes, groups: Sequence[Sequence[Result]], key: str, title: str
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
 
 
-def _style(index: int) -> dict[str, str]:
+def _style(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "linestyle": DASHES[index // 10 % len(DASHES)]}
 
 

@@ -1,0 +1,294 @@
+import csv
+import os
+import signal
+import statistics
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+from swinmesh.configs import compose
+from swinmesh.configs.overrides import quote, split
+from swinmesh.engine import Hook, run_dir
+from swinmesh.parallel.world import World
+from swinmesh.tools.cli import main
+from swinmesh.tools.sweep import grid, processes, report
+from swinmesh.tools.sweep.results import Result, effects, summary
+from tests import jobs
+
+BASE = [*jobs.SMALL, "train.batch_size=4", "train.max_steps=4", "train.precision=fp64"]
+
+
+def words(folder, *overrides):
+    keys = {split(override).key for override in overrides}
+    return [
+        *(word for word in BASE if split(word).key not in keys),
+        f"run.dir={folder}",
+        *overrides,
+    ]
+
+
+def sweep(folder, *overrides):
+    return main(["sweep", *words(folder, *overrides)])
+
+
+def train_here(folder, *overrides):
+    """Finish the trials in this process, which saves starting one for each."""
+    for trial in grid.expand(words(folder, *overrides)):
+        assert main(["train", *trial.arguments]) == 0
+
+
+def rows(folder):
+    with (folder / "results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(autouse=True)
+def in_the_repository(monkeypatch):
+    """Trials import this module's hooks from their current folder."""
+    monkeypatch.chdir(jobs.ROOT)
+
+
+@pytest.mark.parametrize(
+    ("override", "values"),
+    [
+        ("optim.lr=1e-3, 5e-4", ["1e-3", "5e-4"]),
+        ("mixup.enabled=true,false", ["true", "false"]),
+        ("seed=range(0,5,2)", ["0", "2", "4"]),
+        ("seed=choice(3,1)", ["3", "1"]),
+        ("model.depths=[2,2],[2,4]", ["[2,2]", "[2,4]"]),
+        ("model.depths=[2,2]", ["[2,2]"]),
+        ("optim=glob(*adam*,exclude=n*)", ["adamw", "radam"]),
+        ("optim.lr=${per_512:1,2},3", ["${per_512:1,2}", "3"]),
+        ("data.root=/a b/c (1),=d,bob's", ["/a b/c (1)", "=d", "bob's"]),
+        ("data.root='a,b',null,${oc.env:A,b}/c", ["'a,b'", "null", "${oc.env:A,b}/c"]),
+        ("data.root=choice(a,b)", ["a", "b"]),
+        ("run.dir=a,b", ["a,b"]),
+    ],
+)
+def test_sweep_syntax(override, values):
+    assert grid.choices(split(override), compose.groups()) == values
+
+
+def test_a_path_that_exists_keeps_its_commas(tmp_path):
+    (folder := tmp_path / "seed=0,optim=sgd").mkdir()
+    assert grid.choices(split(f"model.weights={folder}"), {}) == [str(folder)]
+
+
+@given(st.lists(st.text("a ,/='\"\\[(", min_size=1), min_size=1, max_size=4))
+def test_quoted_text_is_never_split(texts):
+    quoted = [quote(text) for text in texts]
+    assert grid.choices(split(f"data.root={','.join(quoted)}"), {}) == quoted
+
+
+@given(st.lists(st.text() | st.text("./%=,", min_size=150), min_size=2, max_size=2, unique=True))
+def test_each_value_has_a_plain_folder_name_of_its_own(values):
+    names = [grid.folder_name({"data.root": value}) for value in values]
+    assert names[0] != names[1]
+    for name in names:
+        assert name.startswith("data.root=")
+        assert len(name.encode()) < 255
+        assert not set(name) & set("/\\ $'\"\n\0")
+
+
+def test_the_default_folder_is_found_again_with_more_seeds_and_ranks():
+    narrow, wide = grid.expand(["seed=0,1"]), grid.expand(["seed=0,1,2", "nproc=2"])
+    assert [trial.folder for trial in narrow] == [trial.folder for trial in wide[:2]]
+    assert grid.expand(["seed=0,1", "model=micro"])[0].folder != narrow[0].folder
+
+
+def results(scores):
+    """{(a, b, seed): top-1}, where None is a trial that failed."""
+    return [
+        Result(
+            dict(zip(("a", "b", "seed"), values, strict=True)),
+            Path("trial"),
+            "failed" if top1 is None else "finished",
+            {} if top1 is None else {"top1": top1, "top5": 100.0, "loss": -top1 / 10},
+        )
+        for values, top1 in scores.items()
+    ]
+
+
+def test_pairs_cancel_what_the_seeds_add():
+    scores = {"xp0": 10, "xp1": 30, "xq0": 14, "xq1": 34, "yp0": 11, "yp1": 33, "yq0": 17}
+    table = results(scores | {"yq1": None})
+    assert [row[:4] for row in summary(table)] == [
+        ["a", "b", "seeds", "top-1 %"],
+        ["x", "p", "2", "20.00 ± 14.14"],
+        ["x", "q", "2", "24.00 ± 14.14"],
+        ["y", "p", "2", "22.00 ± 15.56"],
+        ["y", "q", "1 of 2", "17.00"],
+    ]
+    # The differences are 1, 3 and 3 for a, and 4, 4 and 6 for b.
+    assert effects(table)[1:] == [
+        ["a", "x → y", "3", "+2.33 ± 1.15", "+1.00", "+3.00", "-0.2333 ± 0.1155"],
+        ["b", "p → q", "3", "+4.67 ± 1.15", "+4.00", "+6.00", "-0.4667 ± 0.1155"],
+    ]
+
+
+def test_values_stay_text_in_every_output(tmp_path, capsys):
+    values = ["=1+1", "@a", "-1e-3", '[/b] | "c", $\\d$']
+    table = results({(value, "p", "0"): 1.0 for value in values})
+    report.write(tmp_path, table, "swinmesh sweep")
+    assert [row["a"] for row in rows(tmp_path)] == ["'=1+1", "'@a", *values[2:]]
+    assert r'| \[/b\] \| "c", \$\\d\$ | p |' in (tmp_path / "report.md").read_text()
+    report.show(table)
+    assert values[3] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.clip_grad=0,-1"], "In the trial train.clip_grad=-1: train.clip_grad=-1 is not"),
+        (["train.batch_size=4,5"], "In the trial train.batch_size=5: train.batch_size=5 gives"),
+        (["optim=adamw,lambb"], "Did you mean lamb?"),
+        (["hooks.a._target_=swinmesh.engine.Hook,no.Such"], "no.Such is not a class"),
+        (["sed=0,1"], "Did you mean seed?"),
+        (["optim.lr=1e-3,0.001"], "optim.lr=1e-3 and optim.lr=0.001 have the same config"),
+        (["seed=0,1", "seed=2"], "seed is given twice"),
+        (["seed=0,,1"], "cannot be read"),
+        (["optim.lr=interval(0,1)"], "range(start,stop,step)"),
+        (["optim=glob(x*)"], "gives no value"),
+        (["seed=range(1000000000)"], "over 10,000 trials"),
+        (["sweep.jobs=1,2"], "sweep.jobs belongs to the whole sweep"),
+    ],
+)
+def test_a_mistake_in_any_trial_starts_none(tmp_path, capsys, overrides, message):
+    assert sweep(tmp_path / "sweep", *overrides) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_more_ranks_than_gpus_are_refused(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 3,-1")
+    assert processes.visible_gpus() == ["5", "3"]
+    assert sweep(tmp_path, "nproc=2,4", "train.batch_size=8") == 1
+    assert "nproc=4 needs a GPU for each rank, and there are 2." in capsys.readouterr().err
+
+
+def test_finished_trials_are_reported_and_never_taken_for_another_recipe(tmp_path, capsys):
+    swept = ("optim.lr=0,1e-2", "seed=0,1", "data.synthetic_train=8", "train.eval_every=1")
+    train_here(tmp_path, *swept)
+    capsys.readouterr()
+    assert main(["train", "--multirun", *words(tmp_path, *swept, "nproc=2")]) == 0
+    assert not list(tmp_path.glob("*/output.log"))
+
+    table = rows(tmp_path)
+    assert [row["folder"] for row in table] == [
+        f"optim.lr={lr},seed={seed}" for lr in ("0", "1e-2") for seed in "01"
+    ]
+    for row in table:
+        assert row["folder"] == f"optim.lr={row['optim.lr']},seed={row['seed']}"
+        found = jobs.result(tmp_path / row["folder"])
+        assert (float(row["top1"]), float(row["loss"])) == (found["top1"], found["loss"])
+    gains = [float(table[seed + 2]["loss"]) - float(table[seed]["loss"]) for seed in (0, 1)]
+    effect = f"{statistics.mean(gains):+.4f} ± {statistics.stdev(gains):.4f}"
+    assert effect in capsys.readouterr().out
+    assert effect in (text := (tmp_path / "report.md").read_text())
+    assert "(curves.png)" in text
+    assert Image.open(tmp_path / "curves.png").width == 1500
+    board = EventMultiplexer().AddRunsFromDirectory(str(tmp_path))
+    assert set(board.Runs()) == {f"{row['folder']}/tensorboard" for row in table}
+
+    # Trials of one seed start from the same weights and batch.
+    first = [jobs.lines(tmp_path / row["folder"])[0]["loss"] for row in table]
+    assert first[:2] == first[2:]
+    assert first[0] != first[1]
+
+    assert sweep(tmp_path, *swept, "train.max_steps=5") == 1
+    assert "train.max_steps was 4, and is now 5" in capsys.readouterr().err
+    assert rows(tmp_path) == table
+    assert sweep(tmp_path / table[0]["folder"], *swept) == 1
+    assert "holds a training run" in capsys.readouterr().err
+
+
+def test_a_failed_trial_is_reported_and_the_others_go_on(tmp_path, capsys):
+    photos = tmp_path / "my photos"
+    for index in range(8):
+        (folder := photos / ("train" if index < 6 else "val") / "ab"[index % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("RGB", (16, 16), (30 * index, 0, 0)).save(folder / f"{index}.png")
+    root = tmp_path / "a sweep, too"
+    assert sweep(root, "data=folder", f"data.root==nowhere,{photos}") == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert message.startswith("Error: 1 of 2 trials failed: data.root==nowhere.")
+    failed, finished = rows(root)
+    assert (failed["data.root"], failed["status"], failed["top1"]) == ("'=nowhere", "failed", "")
+    assert "=nowhere" in failed["error"]
+    assert failed["error"] in message
+    assert (finished["data.root"], finished["status"]) == (str(photos), "finished")
+    assert float(finished["top1"]) == jobs.result(root / finished["folder"])["top1"]
+    assert "data.root==nowhere | failed" in (root / "report.md").read_text()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+class SignalsTheSweep(Hook):
+    """After step 2 of seed 1, sends the sweep $SIGNAL, and waits to be told to stop."""
+
+    def after_step(self, trainer):
+        if (trainer.step, trainer.train_step.seed) == (2, 1) and "SIGNAL" in os.environ:
+            os.kill(os.getppid(), int(os.environ["SIGNAL"]))
+            wait_until(lambda: trainer.stop.requested)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 75)])
+def test_a_sweep_that_is_killed_and_run_again_gives_the_same_table(tmp_path, number, status):
+    swept = ("seed=0,1,2", f"hooks.signal._target_={__name__}.SignalsTheSweep")
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    train_here(whole, *swept)
+    assert sweep(whole, *swept) == 0
+
+    environment = os.environ | {"SIGNAL": str(int(number))}
+    process = jobs.start(["sweep", *words(killed, *swept)], env=environment)
+    assert jobs.finish(process)[0] == status
+    assert [row["status"] == "finished" for row in rows(killed)] == [True, False, False]
+    first_output = (killed / "seed=0/output.log").read_text()
+    assert sweep(killed, *swept) == 0
+    assert (killed / "seed=0/output.log").read_text() == first_output
+    assert "Resuming after step 3." in (killed / "seed=1/output.log").read_text()
+    assert rows(killed) == rows(whole)
+    jobs.assert_same_run(killed / "seed=1", whole / "seed=1", tolerance=0)
+
+
+@pytest.mark.slow
+def test_a_second_sweep_in_one_folder_is_refused(tmp_path):
+    with run_dir.claim(tmp_path, World()):
+        status, output = jobs.finish(jobs.start(["sweep", *words(tmp_path, "seed=0,1")]))
+    assert status == 1
+    assert "is in use by another launch" in output
+
+
+class Meets(Hook):
+    """Notes its GPUs and rank count in `folder`, and waits until two trials have done so."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def on_start(self, trainer):
+        (self.folder / f"{os.environ['CUDA_VISIBLE_DEVICES']} {trainer.world.size}").touch()
+        wait_until(lambda: len(list(self.folder.iterdir())) == 2)
+
+
+@pytest.mark.slow
+def test_trials_run_side_by_side_on_gpus_of_their_own(tmp_path, monkeypatch):
+    # No machine has these, so the trials run on the CPU.
+    monkeypatch.setattr(processes, "visible_gpus", lambda: ["97", "98", "99"])
+    (notes := tmp_path / "notes").mkdir()
+    hook = (f"hooks.meets._target_={__name__}.Meets", f"hooks.meets.folder={notes}")
+    assert sweep(tmp_path, "nproc=2,1", *hook) == 0
+    assert sorted(note.name for note in notes.iterdir()) == ["97,98 2", "99 1"]
+    jobs.assert_same_run(tmp_path / "nproc=2", tmp_path / "nproc=1")

@@ -34,13 +34,22 @@ class Dataset:
 
 
 def open_dataset(
-    data: DataSettings, *, seed: int, train: bool = True, classes: Sequence[str] | None = None
+    data: DataSettings,
+    *,
+    seed: int,
+    train: bool = True,
+    classes: Sequence[str] | None = None,
+    hold_out: bool = True,
 ) -> Dataset:
     """The dataset that `data` describes. Every rank may call this at once.
 
-    Labels are positions in `classes`, which by default are those of the training split.
+    Labels are positions in `classes`, which by default are those of the training split. If there is
+    no validation split, a part is held out; with `train` and `hold_out` both off, all is scored.
     """
     layout, training, validation = _find(data, train or classes is None)
+    if validation is None and not (train or hold_out):
+        training, validation = None, training
+        layout += "; no validation split, so every image is scored"
     if validation is None:
         assert training is not None
         training, validation = _hold_out(training, data.holdout, seed)

@@ -79,8 +79,10 @@ def settings(root=None, **keys):
     return DataSettings(**{"image_size": 32, "workers": 0} | where | keys)
 
 
-def opened(root, seed=0, train=True, classes=None, **keys):
-    return open_dataset(settings(root, **keys), seed=seed, train=train, classes=classes)
+def opened(root, seed=0, train=True, classes=None, hold_out=True, **keys):
+    return open_dataset(
+        settings(root, **keys), seed=seed, train=train, classes=classes, hold_out=hold_out
+    )
 
 
 def contents(dataset, split):

@@ -150,6 +150,7 @@ def test_a_folder_without_splits_holds_some_out(tmp_path, folder):
     assert contents(other, "val") != val
     assert other.fingerprint != dataset.fingerprint
     assert "20 %" in dataset.layout
+    assert sorted(contents(opened(root, train=False, hold_out=False), "val")) == sorted(train + val)
 
 
 def _download(**changes):

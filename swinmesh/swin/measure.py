@@ -77,7 +77,7 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
         "Misshapen": misshapen,
     }
     if any(faults.values()):
-        listed = "".join(f"\n  {kind}: {some(names)}" for kind, names in faults.items() if names)
+        listed = "".join(f" {kind}: {some(names)}." for kind, names in faults.items() if names)
         raise UserError(_other_size(weights, settings) + listed)
     # The sum finds NaN and infinity without a copy of each tensor.
     broken = [

@@ -39,7 +39,7 @@ def run(config: Config) -> int:
             )
         settled = restored.config
         layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
-        dataset = _open_dataset(restored)
+        dataset = _open_dataset(restored, "data.holdout" in config.given)
         folder = world.on_main(lambda: _folder(config))
         log.info(f"Data: {dataset.layout}; {len(dataset.val):,} validation images")
 
@@ -81,10 +81,12 @@ def _folder(config: Config) -> Path:
     return folder
 
 
-def _open_dataset(restored: Restored) -> Dataset:
+def _open_dataset(restored: Restored, hold_out: bool) -> Dataset:
     """The validation split, labelled with rows of the head."""
     config, held = restored.config, restored.classes
-    opened = partial(open_dataset, config.data, seed=config.seed, train=False)
+    # Our own weights may have trained on an unsplit dataset; for other people's it is a test set.
+    hold_out |= restored.weights.notes.settings is not None or config.data.kind == "digits"
+    opened = partial(open_dataset, config.data, seed=config.seed, train=False, hold_out=hold_out)
     by_position = config.eval.by_position
     whole_imagenet = len(held.names) == 1000 and held.names == imagenet()
     if config.data.kind == "imagenet" and whole_imagenet and not by_position:

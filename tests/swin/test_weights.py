@@ -160,12 +160,12 @@ def test_any_one_missing_or_misshapen_tensor_is_named_and_nothing_changes(ours, 
     before = {name: tensor.clone() for name, tensor in ours.state_dict().items()}
     whole = to_layout(randomised(create_model(NANO, 5)).state_dict(), NANO, layout)
     for name in [name for name in whole if ".blocks.1." not in name][::3]:
-        with pytest.raises(UserError, match=f"Missing: {name}$"):
+        with pytest.raises(UserError, match=f"Missing: {name}.$"):
             load_weights(ours, {key: value for key, value in whole.items() if key != name})
         with pytest.raises(UserError, match=r"(?i)misshapen") as caught:
             load_weights(ours, whole | {name: whole[name][1:]})
         assert name.removesuffix("weight") in str(caught.value)
-    with pytest.raises(UserError, match=r"Extra: absolute_pos_embed$"):
+    with pytest.raises(UserError, match=r"Extra: absolute_pos_embed.$"):
         load_weights(ours, whole | {"absolute_pos_embed": torch.zeros(1, 64, 8)})
     torch.testing.assert_close(ours.state_dict(), before, atol=0, rtol=0)
 

@@ -115,6 +115,13 @@ def test_imagenet_weights_score_on_some_of_the_wnids(kind, tmp_path):
     assert table(tmp_path / "per_class.csv")[1]["name"] == "tabby, tabby cat"
 
 
+def test_foreign_weights_score_all_of_a_folder_that_is_not_split(tmp_path):
+    model, root = foreign(tmp_path / "timm.pth", 2), photos(tmp_path / "mine", ["ant", "bee"])
+    result = score(tmp_path, tmp_path / "timm.pth", *folder(root))
+    assert_timm_score(result, model, root, ["ant", "bee"], crop_pct=0.9)
+    assert score(tmp_path, tmp_path / "timm.pth", *folder(root), "data.holdout=0.5")["count"] == 4
+
+
 def test_classes_are_matched_by_name(run, tmp_path):
     keys = *folder(tmp_path / "photos"), "eval.predictions=true"
     val = shutil.copytree(run.parent / "photos", tmp_path / "photos") / "val"

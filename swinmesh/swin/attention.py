@@ -13,29 +13,30 @@ from swinmesh.swin.recompute import recomputed
 
 
 def resolve(backend: str, device: torch.device) -> str:
+    """The back end for a pass that starts now."""
     if backend != "auto":
         return backend
-    return "sdpa" if device.type == "cuda" else "matmul"
+    if torch.compiler.is_exporting():
+        return "matmul"  # which every runtime has
+    # On a CPU, SDPA has no fused kernel that gives the bias a gradient.
+    return "sdpa" if device.type == "cuda" or not torch.is_grad_enabled() else "matmul"
 
 
-def window_attention(
-    qkv: Tensor, table: Tensor, windows: Windows, backend: str, redo: bool
-) -> Tensor:
+def window_attention(qkv: Tensor, table: Tensor, windows: Windows, redo: bool) -> Tensor:
     """[B, slots, heads * 3 * d] -> [B, slots, heads * d], with the head count of `table`.
 
     With `redo`, no back end holds the attention matrix for backward, except SDPA on a CPU.
     """
     heads, area = table.shape[1], windows.area
     bias = table.t().index_select(1, windows.offsets).view(heads, area, area)
-    backend = resolve(backend, qkv.device)
-    if backend == "triton":
+    if windows.backend == "triton":
         return fused_attention(qkv, bias, windows.regions)
     if torch.compiler.is_dynamo_compiling():
         # This view makes Inductor build the bias once, instead of reading the table for each score.
         bias = bias.as_strided(bias.shape, bias.stride())
     if windows.mask is not None:
         bias = bias + windows.mask[:, None].to(bias.dtype)  # [windows, heads, area, area]
-    if backend == "sdpa":
+    if windows.backend == "sdpa":
         return _sdpa(qkv, bias.to(qkv.dtype))
     return _matmul(qkv, bias.to(qkv.dtype), redo)
 

@@ -30,6 +30,9 @@ class Gather(NamedTuple):
 class Windows(NamedTuple):
     """One partition of a stage into windows of `area` slots."""
 
+    backend: str
+    """The attention back end that the slots are ordered for. They run window by window, except
+    that `sdpa` takes shifted windows interleaved: the first slot of each, then the second."""
     area: int
     offsets: Tensor
     """[area * area] The bias table's row for each pair of slots."""
@@ -94,14 +97,14 @@ def _windows(
     window: Size,
     table: Size,
     shift: Size | None,
-    interleave: bool,
+    backend: str,
     device: torch.device,
 ) -> Windows:
     """Pad, roll and partition `cells`, the [H, W] map of each token's place in the row."""
     cells = _padded(cells, window)
     rolled = cells if shift is None else np.roll(cells, (-shift[0], -shift[1]), (0, 1))
     slots = _partition(rolled, window)
-    row = (slots.T if interleave and shift is not None else slots).ravel()
+    row = (slots.T if backend == "sdpa" and shift is not None else slots).ravel()
     filled = row >= 0
     reorder = regions = mask = padding = None
     if shift is not None:
@@ -115,20 +118,20 @@ def _windows(
     if not filled.all():
         padding = _gather(np.where(filled, filled.cumsum() - 1, -1), device)
     offsets = torch.from_numpy(_offsets(window, table)).to(device)
-    return Windows(slots.shape[1], offsets, reorder, regions, mask, padding)
+    return Windows(backend, slots.shape[1], offsets, reorder, regions, mask, padding)
 
 
 def build(
     grids: tuple[Size, ...],
     tables: tuple[Size, ...],
     device: torch.device,
+    backend: str = "matmul",
     alike: bool = False,
-    interleave: bool = False,
 ) -> Geometry:
     """The geometry of stages of `grids` tokens whose bias tables cover windows of `tables`.
 
     With `alike`, plain windows are written as shifted by zero, so that one compiled graph serves
-    both. With `interleave`, shifted windows run slot by slot: every window's first, then second.
+    both.
     """
     windows = [(min(g[0], t[0]), min(g[1], t[1])) for g, t in zip(grids, tables, strict=True)]
     positions = [_raster_positions(g, w) for g, w in zip(grids, windows, strict=True)]
@@ -139,8 +142,8 @@ def build(
         down, across = (w // 2 if g > w else 0 for g, w in zip(grid, window, strict=True))
         shift = (down, across) if down or across else None
         still = (0, 0) if alike and shift else None
-        plain = _windows(cells, window, table, still, interleave, device)
-        shifted = _windows(cells, window, table, shift, interleave, device)
+        plain = _windows(cells, window, table, still, backend, device)
+        shifted = _windows(cells, window, table, shift, backend, device)
         merge = None
         if stage + 1 < len(grids):
             # Published weights take the four neighbours column by column.

@@ -58,9 +58,8 @@ class Attention(nn.Module):
     a smaller branch of the same form. That is what tensor parallel hands to a rank.
     """
 
-    def __init__(self, width: int, heads: int, window: Size, backend: str) -> None:
+    def __init__(self, width: int, heads: int, window: Size) -> None:
         super().__init__()
-        self.backend = backend
         self.norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.table = nn.Parameter(torch.empty((2 * window[0] - 1) * (2 * window[1] - 1), heads))
@@ -71,7 +70,7 @@ class Attention(nn.Module):
         if windows.padding is not None:
             # Padding is zero after the norm, so its q, k and v are the bias.
             qkv = reorder(qkv, windows.padding, self.qkv.bias)
-        x = window_attention(qkv, self.table, windows, self.backend, redo)  # [B, slots, heads * d]
+        x = window_attention(qkv, self.table, windows, redo)  # [B, slots, heads * d]
         if windows.padding is not None:
             x = select(x, None, windows.padding.inverse)
         return self.proj(x)
@@ -89,13 +88,23 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor, redo: bool) -> Tensor:
         x = project(self.fc1, self.norm, x, redo)
+        if self._may_overwrite():
+            # In place, the widest tensor of the network exists once instead of twice.
+            return self.fc2(torch.ops.aten.gelu_(x, approximate=self.act.approximate))
         return project(self.fc2, self.act, x, redo)
+
+    def _may_overwrite(self) -> bool:
+        """Whether nothing else needs the output of `fc1`: no backward, no tracer and no hook."""
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return False
+        watched = self.fc1._forward_hooks or self.act._forward_pre_hooks or self.act._forward_hooks
+        return type(self.act) is nn.GELU and not watched
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, window: Size, backend: str) -> None:
+    def __init__(self, width: int, heads: int, window: Size) -> None:
         super().__init__()
-        self.attn = Attention(width, heads, window, backend)
+        self.attn = Attention(width, heads, window)
         self.mlp = Mlp(width)
 
     def forward(self, x: Tensor, windows: Windows, kept: Sequence[Kept], recompute: str) -> Tensor:
@@ -163,7 +172,7 @@ class Swin(nn.Module):
         self.stages = nn.ModuleList()
         for index, (depth, heads) in enumerate(zip(settings.depths, settings.heads, strict=True)):
             width, window = settings.width << index, self.windows[index]
-            blocks = [Block(width, heads, window, settings.attention) for _ in range(depth)]
+            blocks = [Block(width, heads, window) for _ in range(depth)]
             last = index == len(settings.depths) - 1
             self.stages.append(Stage(blocks, None if last else PatchMerging(width)))
         self.norm = nn.LayerNorm(width)
@@ -224,5 +233,5 @@ class Swin(nn.Module):
             skip = self.settings.drop_mode == "skip"
             kept = iter(drop_path.plan(keep, rates, images, skip=skip, compiled=compiled))
         by_stage = [list(islice(kept, 2 * depth)) for depth in self.settings.depths]
-        interleave = resolve(self.settings.attention, images.device) == "sdpa"
-        return locate(grids, self.windows, images.device, compiled, interleave), by_stage
+        backend = resolve(self.settings.attention, images.device)
+        return locate(grids, self.windows, images.device, backend, compiled), by_stage

@@ -32,7 +32,8 @@ class ModelSettings(Settings):
     drop_mode: Literal["skip", "multiply"] = "skip"
     """Leave dropped samples out of a branch, or multiply them by zero, which keeps shapes fixed."""
     attention: Literal["auto", "sdpa", "matmul", "triton"] = "auto"
-    """The attention back end. `auto` is `sdpa` on CUDA, else `matmul`; `triton` is fused."""
+    """The attention back end. `auto` is `sdpa`, except that it trains with `matmul` on a CPU.
+    `triton` is our fused kernel for CUDA."""
     weights: str | None = None
     """Weights to start from: a file, a run directory, a checkpoint or a hub name."""
 

@@ -52,13 +52,13 @@ def test_attention_matches_its_definition(backend, redo, grid, side, shifted, al
     qkv = torch.randn(grid[0] * grid[1], HEADS, 3, DEPTH, dtype=torch.float64, requires_grad=True)
     table = torch.randn((2 * window[0] - 1) * (2 * window[1] - 1), HEADS).double().requires_grad_()
 
-    where = geometry.build((grid,), (window,), CPU, alike, backend == "sdpa")
+    where = geometry.build((grid,), (window,), CPU, backend, alike)
     windows = where.stages[0].shifted if shifted else where.stages[0].plain
     gathers = [gather for gather in (windows.shift, windows.padding) if gather]
     x = qkv.flatten(1)[None, where.patches]
     for gather in gathers:
         x = reorder(x, gather)
-    x = window_attention(x, table, windows, backend, redo)
+    x = window_attention(x, table, windows, redo)
     for gather in reversed(gathers):
         x = select(x, None, gather.inverse)
 
@@ -69,7 +69,7 @@ def test_attention_matches_its_definition(backend, redo, grid, side, shifted, al
 
 @pytest.mark.parametrize("kind", ["plain", "shifted"])
 def test_sdpa_copies_nothing_between_qkv_and_proj(kind):
-    windows = getattr(geometry.build(((8, 8),), ((4, 4),), CPU, False, True).stages[0], kind)
+    windows = getattr(geometry.build(((8, 8),), ((4, 4),), CPU, "sdpa").stages[0], kind)
     with torch.no_grad(), Operators() as seen:
-        window_attention(torch.randn(3, 64, 2 * 3 * 8), torch.randn(49, 2), windows, "sdpa", False)
+        window_attention(torch.randn(3, 64, 2 * 3 * 8), torch.randn(49, 2), windows, False)
     assert seen.copied_bytes == 2 * 16 * 16 * 4  # the bias, gathered from its table

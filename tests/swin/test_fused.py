@@ -49,7 +49,7 @@ def test_kernel_matches_sdpa(dtype, window, depth, kind, monkeypatch):
     monkeypatch.setattr(fused, "PROGRAMS", 3)  # runs of three windows, the last cut short
     torch.manual_seed(0)
     grid, area = (window[0], 2 * window[1]), window[0] * window[1]
-    windows = getattr(geometry.build((grid,), (window,), DEVICE).stages[0], kind)
+    windows = getattr(geometry.build((grid,), (window,), DEVICE, "triton").stages[0], kind)
     qkv = torch.randn(2, 2 * area, 2 * 3 * depth, device=DEVICE).to(dtype).requires_grad_()
     table = torch.randn(int(windows.offsets.max()) + 1, 2, device=DEVICE, requires_grad=True)
 
@@ -57,7 +57,7 @@ def test_kernel_matches_sdpa(dtype, window, depth, kind, monkeypatch):
     bias = table.double()[windows.offsets].t().view(2, area, area)
     bias = bias if windows.mask is None else bias + windows.mask[:, None]
     wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias).transpose(2, 3)
-    found = window_attention(qkv, table, windows, "triton", True)
+    found = window_attention(qkv, table, windows, True)
 
     upstream = torch.randn_like(found)
     results = [

@@ -74,6 +74,26 @@ def test_recomputing_honours_replaced_modules():
     assert not torch.allclose(plain[0], before)
 
 
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("act", [torch.nn.GELU(), torch.nn.GELU("tanh"), torch.nn.ReLU()])
+def test_inference_gives_the_logits_of_a_pass_with_gradients(size, act):
+    model, batch = nano(size).eval(), images(size, 3, torch.float64)
+    for block in model.blocks():
+        block.mlp.act = act
+    wanted = model(batch)
+    with torch.inference_mode():
+        assert_same(model(batch), wanted)
+
+
+def test_inference_does_not_overwrite_what_a_hook_has_seen():
+    model, seen = nano().eval(), []
+    model.blocks()[0].mlp.fc1.register_forward_hook(lambda _, args, out: seen.append(out))
+    for grad in (True, False):
+        with torch.set_grad_enabled(grad):
+            model(images(16, 2, torch.float64))
+    assert_same(*seen)
+
+
 def test_cheap_recomputing_calls_each_linear_once():
     """Under tensor parallel a linear holds a collective."""
     model, calls = nano(), []

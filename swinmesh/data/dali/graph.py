@@ -84,10 +84,10 @@ def _operate(
     """DALI turns these conditions into splits of the batch."""
     if branch == int(Branch.WARP):
         # A warp fills all channels with one value, so the fill colour is moved to zero for it.
-        centred = fn.coord_transform(images, T=[-float(v) for v in fill])
+        centred = _minus(images, [float(level) for level in fill], _FLOAT)
         matrix = fn.reshape(values[:6], shape=[2, 3])
         warped = fn.warp_affine(centred, matrix=matrix, fill_value=0.0)
-        result = fn.cast(fn.coord_transform(warped, T=[v + FLOOR for v in fill]), dtype=_UINT8)
+        result = _minus(warped, [-level - FLOOR for level in fill], _UINT8)
     elif branch == int(Branch.RECOLOR):
         result = fn.coord_transform(images, MT=fn.reshape(values, shape=[3, 4]), dtype=_UINT8)
     elif branch == int(Branch.SHARPEN):
@@ -110,3 +110,8 @@ def _operate(
     else:
         result = images + (images < types.Constant(128).uint8()) * fn.cast(values[0], dtype=_UINT8)
     return result
+
+
+def _minus(images: DataNode, colour: list[float], dtype: DALIDataType) -> DataNode:
+    """On a CPU this operator is the fastest of those that can subtract a colour."""
+    return fn.crop_mirror_normalize(images, mean=colour, output_layout="HWC", dtype=dtype)

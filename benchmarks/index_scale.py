@@ -54,12 +54,17 @@ def build(data: DataSettings, samples: int, classes: int) -> None:
         open_dataset(data, seed=0)
 
 
+def cpu_seconds() -> float:
+    main = psutil.Process()
+    return sum(sum(process.cpu_times()[:2]) for process in [main, *main.children()])
+
+
 def measure(data: DataSettings, cache: Path) -> None:
     import torch
 
     from swinmesh.data.feed import TrainFeed
 
-    began = time.perf_counter()
+    began, spent = time.perf_counter(), cpu_seconds()
     dataset = open_dataset(data, seed=0)
     opened = time.perf_counter()
     feed = TrainFeed(
@@ -77,7 +82,7 @@ def measure(data: DataSettings, cache: Path) -> None:
     with closing(feed):
         batches = feed.batches(1_000_000)
         next(batches)
-        ready = time.perf_counter()
+        ready, spent = time.perf_counter(), cpu_seconds() - spent
         all(islice(batches, 8))
         # Private and writable memory: the mapped index is in neither, and is shared by all.
         maps = [worker.memory_maps() for worker in psutil.Process().children()]
@@ -87,6 +92,7 @@ def measure(data: DataSettings, cache: Path) -> None:
     print(f"{len(dataset.train):,} samples, {len(dataset.classes):,} classes")
     print(f"opened from the cache in {opened - began:.2f} s")
     print(f"first batch of {BATCH} at step 1,000,000 after {ready - began:.2f} s")
+    print(f"CPU time until then, workers included: {spent:.2f} s")
     print(f"{size / len(dataset.train):.1f} bytes a sample")
     print(f"private memory of each worker: {private} MiB")
 

@@ -1,6 +1,7 @@
 """The one folder outside `run.dir` that swinmesh writes to."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -9,3 +10,12 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("SWINMESH_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "swinmesh"
+
+
+def hold_compiled_code() -> None:
+    """Have torch and Triton keep what they compile here, unless the user has chosen a place."""
+    with suppress(OSError):
+        (folder := cache_dir() / "compiled").mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
+            os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))

@@ -1,5 +1,6 @@
 """Watching one rank's collectives and memory, on real tensors or on fake ones."""
 
+import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -45,6 +47,8 @@ class Trace(TorchDispatchMode):
 
     def live_bytes(self) -> int:
         """What was allocated inside the trace and is still held."""
+        # Fake operators leave reference cycles, which would keep dead tensors in the count.
+        gc.collect()
         return sum(storage.nbytes() for storage in self._made)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,11 +63,13 @@ class Trace(TorchDispatchMode):
             kind = next((kind for key, kind in _KINDS.items() if key in bare), func.__name__)
             nbytes = max(tensor.numel() * tensor.element_size() for tensor in inputs + outputs)
             self.collectives.append(Collective(_group_name(args), kind, nbytes))
+        if func.is_view:
+            # A fake view of a real weight has a storage of its own, but takes no memory.
+            return result
         given = {id(tensor.untyped_storage()) for tensor in inputs}
-        for tensor in outputs:
-            if type(tensor).__name__ in ("Tensor", "FakeTensor"):
-                if id(storage := tensor.untyped_storage()) not in given:
-                    self._made.add(storage)
+        # A wrapper, such as the result of a collective in flight, has no storage of its own.
+        storages = [t.untyped_storage() for t in outputs if type(t) in (Tensor, FakeTensor)]
+        self._made.update(storage for storage in storages if id(storage) not in given)
         return result
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from swinmesh import __version__
+from swinmesh import __version__, cache
 from swinmesh.errors import UserError, explain, suggest
 from swinmesh.tools.commands import COMMANDS
 
@@ -86,6 +86,7 @@ def _dispatch(argv: list[str]) -> int | None:
     from swinmesh.tools import launch, logs
 
     logs.to_console()
+    cache.hold_compiled_code()
     # As under `python -m`, a `_target_` may name a module in the current folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

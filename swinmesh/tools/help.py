@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
@@ -94,3 +96,8 @@ def reference() -> str:
     ordered = sorted(keys(), key=lambda row: row[0].partition(".")[0] if "." in row[0] else "")
     rows = [f"| `{k}` | {f'`{d}`' if d else ''} | {m.replace('|', '/')} |" for k, d, m in ordered]
     return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows]) + "\n"
+
+
+if __name__ == "__main__":
+    page = Path(sys.argv[1])
+    page.write_text(page.read_text().partition("| Key | Default |")[0] + reference())

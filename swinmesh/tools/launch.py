@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
@@ -27,7 +28,9 @@ def torchrun(nproc: int, argv: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // nproc)))
+    from swinmesh.data.loaders import cores_per_rank
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores_per_rank() // nproc)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     flags = [
         "--standalone",
@@ -36,7 +39,9 @@ def torchrun(nproc: int, argv: list[str]) -> int:
         "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
     ]
     try:
-        run.run(run.parse_args([*flags, "-m", "--", "swinmesh", *argv]))
+        # Left to itself, torchrun leaves a folder behind for every launch.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            run.run(run.parse_args([*flags, f"--log-dir={scratch}", "-m", "--", "swinmesh", *argv]))
     except SignalException:
         return UNFINISHED
     except ChildFailedError as error:
@@ -48,7 +53,3 @@ def torchrun(nproc: int, argv: list[str]) -> int:
             "resume. If the system ran out of memory, lower train.micro_batch_size."
         ) from None
     return 0
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

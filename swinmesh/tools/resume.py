@@ -36,7 +36,17 @@ def _recipe(config: Config) -> dict[str, Any]:
     return keys | {"data.image_size": list(config.data.size)}
 
 
-def _stored_config(folder: Path) -> Config | None:
+def changes(before: Config, now: Config) -> dict[str, str]:
+    """Each key of the recipe that differs, with a clause that says how."""
+    old, new = _recipe(before), _recipe(now)
+    return {
+        key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
+        for key in sorted(old | new)
+        if old.get(key) != new.get(key)
+    }
+
+
+def stored_config(folder: Path) -> Config | None:
     file = folder / "config.yaml"
     if not file.exists():
         return None
@@ -53,28 +63,23 @@ def find_start(config: Config, dataset: Dataset) -> Path | None:
     folder = Path(config.run.dir)
     start, damaged = newest_whole(folder)
     checkpoint = Checkpoint(start) if start else None
-    before = compose.check(checkpoint.info["config"]) if checkpoint else _stored_config(folder)
+    before = compose.check(checkpoint.info["config"]) if checkpoint else stored_config(folder)
     if before is None:
         if (folder / "metrics.jsonl").exists():
             raise UserError(f"{folder} holds metrics of an unknown run. Choose another run.dir.")
         return None
 
-    old, new = _recipe(before), _recipe(config)
-    changes = {
-        key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
-        for key in sorted(old | new)
-        if old.get(key) != new.get(key)
-    }
+    differences = changes(before, config)
     if checkpoint and checkpoint.info["classes"] != list(dataset.classes):
         odd = sorted(set(checkpoint.info["classes"]) ^ set(dataset.classes))
-        changes["classes"] = f"the dataset's classes differ ({some(odd) or 'in their order'})"
+        differences["classes"] = f"the dataset's classes differ ({some(odd) or 'in their order'})"
     elif checkpoint and checkpoint.info["dataset"] != dataset.fingerprint:
-        changes["dataset"] = "the dataset's files or labels differ"
-    if changes.keys() - (set(config.run.accept) - FIXED):
-        raise UserError(_refusal(folder, changes, resumable=checkpoint is not None))
+        differences["dataset"] = "the dataset's files or labels differ"
+    if differences.keys() - (set(config.run.accept) - FIXED):
+        raise UserError(_refusal(folder, differences, resumable=checkpoint is not None))
 
     set_aside(damaged)
-    for change in changes.values():
+    for change in differences.values():
         log.warning(f"Going on with a change: {change}.")
     if checkpoint is None:
         log.warning(f"The run in {folder} ended before its first checkpoint, and starts again.")
@@ -86,13 +91,15 @@ def find_start(config: Config, dataset: Dataset) -> Path | None:
     return start
 
 
-def _refusal(folder: Path, changes: dict[str, str], *, resumable: bool) -> str:
+def _refusal(folder: Path, differences: dict[str, str], *, resumable: bool) -> str:
     ways = ["For a new run, choose another run.dir"]
     if resumable:
         ways[0] += f", with model.weights={folder} to start from these weights"
-    if not changes.keys() & FIXED:
+    if not differences.keys() & FIXED:
         ways.append(
             "To go on with this run under the change, such as for more epochs, add "
-            f"'run.accept=[{','.join(changes)}]'"
+            f"'run.accept=[{','.join(differences)}]'"
         )
-    return f"run.dir={folder} holds another run: {'; '.join(changes.values())}. {'. '.join(ways)}."
+    return (
+        f"run.dir={folder} holds another run: {'; '.join(differences.values())}. {'. '.join(ways)}."
+    )

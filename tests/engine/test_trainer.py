@@ -88,8 +88,6 @@ def test_memory_and_open_files_stay_flat_over_5000_steps(tmp_path):
     usage = jobs.lines(tmp_path, "rss")
     early, late = usage[10:20], usage[-10:]
     growth = min(line["rss"] for line in late) - min(line["rss"] for line in early)
-    print(
-        f"memory grew by {growth / 2**20:.1f} MiB; open files {early[0]['files']}, {late[-1]['files']}"
-    )
+    print(f"memory grew by {growth / 2**20:.1f} MiB, with {late[0]['files']} files open")
     assert growth < 8 * 2**20
     assert min(line["files"] for line in late) == min(line["files"] for line in early)

@@ -1,0 +1,90 @@
+"""`swinmesh doctor`: check on this machine's hardware what a CPU-only test run cannot."""
+
+import logging
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from swinmesh import __version__
+from swinmesh.cache import cache_dir
+from swinmesh.configs.schema import Config
+from swinmesh.errors import UserError
+from swinmesh.tools.doctor import checks, layouts
+from swinmesh.tools.doctor.checks import Finding, Skipped
+
+
+def _version(*names: str) -> str:
+    for name in names:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return "not installed"
+
+
+def _machine() -> Iterator[tuple[str, str]]:
+    yield "swinmesh", f"{__version__}, Python {platform.python_version()}, {platform.platform()}"
+    for name in ("torch", "torchvision", "timm", "hydra-core", "triton"):
+        yield name, _version(name)
+    yield "DALI", _version("nvidia-dali-cuda130", "nvidia-dali-cuda120")
+    yield "CUDA build", torch.version.cuda or "none"
+    nccl = dist.is_nccl_available()
+    yield "NCCL", ".".join(map(str, torch.cuda.nccl.version())) if nccl else "not available"
+    yield "CPU", f"{os.cpu_count()} cores"
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        memory = f"{gpu.total_memory / 2**30:.0f} GiB"
+        yield f"GPU {index}", f"{gpu.name}, {memory}, sm_{gpu.major}{gpu.minor}"
+    if not torch.cuda.is_available():
+        yield "GPU", "none, so the checks run in their CPU forms"
+
+
+def run(config: Config) -> None:
+    for name, value in _machine():
+        print(f"{name:<12} {value}")
+    print()
+    # The checks' own runs have nothing to tell the user.
+    logging.disable(logging.WARNING)
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    every: dict[str, Callable[[torch.device, Path], Iterator[Finding]]] = {
+        "DALI against the torch loader": checks.loaders,
+        "Triton against SDPA": checks.kernel,
+        "Mixed precision against fp32": checks.mixed_precision,
+        "Layouts against one process": layouts.check,
+    }
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
+            passed = {n: _report(n, check(device, Path(scratch))) for n, check in every.items()}
+    finally:
+        logging.disable(logging.NOTSET)
+    if failed := [name for name, good in passed.items() if not good]:
+        raise UserError(
+            f"These checks failed: {'; '.join(failed)}. Until that is mended, train without the "
+            "part at fault: data.loader=torch, model.attention=sdpa, train.precision=fp32, "
+            "or one rank."
+        )
+    print("\nNo check failed.")
+
+
+def _report(name: str, findings: Iterator[Finding]) -> bool:
+    print(name, flush=True)
+    good = True
+    try:
+        for what, gap, limit in findings:
+            good &= gap <= limit
+            verdict = "ok" if gap <= limit else "FAILED"
+            print(f"  {verdict:<8}{what}: gap {gap:.2g}, limit {limit:g}", flush=True)
+    except Skipped as reason:
+        print(f"  {'skipped':<8}{reason}")
+    except Exception as error:
+        # A broken driver or library is a finding, and the other checks still have things to say.
+        print(f"  {'FAILED':<8}{type(error).__name__}: {str(error).strip()}")
+        return False
+    return good

@@ -1,0 +1,143 @@
+"""The checks that take one device."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from swinmesh.configs.compose import load
+from swinmesh.data.dataset import open_dataset
+from swinmesh.data.feed import choose_loader
+from swinmesh.engine.precision import Precision
+from swinmesh.errors import UserError
+from swinmesh.parallel.world import World
+from swinmesh.swin.factory import create_model
+from swinmesh.tools import parts
+
+
+class Finding(NamedTuple):
+    what: str
+    gap: float
+    limit: float
+
+
+class Skipped(Exception):
+    """The check does not apply to this machine."""
+
+
+def _write_photos(root: Path, count: int) -> None:
+    """JPEGs with colour at a coarse and a fine scale, as photos have."""
+    random = np.random.default_rng(0)
+    for index in range(count):
+        width, height = map(int, random.integers(240, 480, 2))
+        coarse, fine = (
+            Image.fromarray(random.integers(0, 256, (cells, cells, 3), np.uint8)).resize(
+                (width, height), Image.Resampling.BICUBIC
+            )
+            for cells in (4, 40)
+        )
+        for split in ("train", "val"):
+            (folder := root / split / str(index % 2)).mkdir(parents=True, exist_ok=True)
+            Image.blend(coarse, fine, 0.25).save(folder / f"{index}.jpg", quality=90)
+
+
+def loaders(device: torch.device, scratch: Path) -> Iterator[Finding]:
+    try:
+        choose_loader("dali", device)
+    except UserError as error:
+        raise Skipped(error) from None
+    _write_photos(scratch / "photos", 48)
+    keys = ["data=folder", f"data.root={scratch / 'photos'}", "train.batch_size=48"]
+    # Without normalisation, so that gaps are in grey levels.
+    keys += ["data.mean=[0,0,0]", "data.std=[1,1,1]", "mixup.enabled=false", "data.workers=1"]
+    world, images = World(device=device), []
+    for loader in ("dali", "torch"):
+        config = load([*keys, f"data.loader={loader}"])
+        dataset, layout = open_dataset(config.data, seed=0), parts.check(config, 1)
+        with closing(parts.eval_feed(config, dataset, layout, world)) as scored:
+            plain = torch.cat([batch.images for batch in scored])
+        with closing(parts.train_feed(config, dataset, layout, world)) as feed:
+            batches = feed.batches(0)
+            # Held while later ones are made, which shows a buffer that is reused too early.
+            augmented = torch.cat([next(batches)[0] for _ in range(4)])
+            batches.close()
+        images.append((plain, augmented))
+    (plain, augmented) = (255 * (a - b).abs().mean((1, 2, 3)) for a, b in zip(*images, strict=True))
+    yield Finding("evaluation, mean of 255 levels", plain.mean().item(), 1.0)
+    yield Finding("full augmentation, mean of 255 levels", augmented.mean().item(), 2.0)
+    yield Finding("full augmentation, worst image", augmented.max().item(), 16.0)
+
+
+def _one_pass(precision: Precision, **model: Any) -> tuple[Tensor, Tensor]:
+    """The logits and all gradients of a two-stage model with shifted windows."""
+    size = 8 * model["window"]
+    shape = {"width": 32, "depths": (2, 1), "heads": (1, 2), "drop_path": 0.0} | model
+    net = create_model("tiny", 8, size, seed=0, **shape)
+    random = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        # At their initial size the weights make attention all but uniform, which hides faults.
+        for name, weight in net.named_parameters():
+            if name.endswith(("table", "qkv.weight")):
+                weight.normal_(0, 1 if name.endswith("table") else 0.2, generator=random)
+    images = torch.randn(2, 3, size, size, generator=random)
+    with precision.autocast():
+        logits = net.to(precision.device)(images.to(precision.device))
+    logits.float().square().sum().mul(64).backward()
+    grads = [weight.grad.flatten() for weight in net.parameters() if weight.grad is not None]
+    return logits.detach().float(), torch.cat(grads)
+
+
+def _gap(ours: tuple[Tensor, Tensor], theirs: tuple[Tensor, Tensor]) -> float:
+    gaps = [(a - b).norm() / b.norm() for a, b in zip(ours, theirs, strict=True)]
+    return torch.stack(gaps).max().item()
+
+
+def _halves(device: torch.device) -> dict[str, float]:
+    """The half precisions that the device has, and the relative gap that each may show."""
+    has_bf16 = device.type != "cuda" or Precision.choose("auto", device).name == "bf16"
+    return {"fp16": 1e-2} | ({"bf16": 5e-2} if has_bf16 else {})
+
+
+def mixed_precision(device: torch.device, scratch: Path) -> Iterator[Finding]:
+    exact = _one_pass(Precision("fp32", device), window=7)
+    for name, limit in _halves(device).items():
+        gap = _gap(_one_pass(Precision(name, device), window=7), exact)
+        yield Finding(f"{name} logits and gradients, relative", gap, limit)
+
+
+def kernel(device: torch.device, scratch: Path) -> Iterator[Finding]:
+    if find_spec("triton") is None:
+        raise Skipped("Triton is not installed.")
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        # Triton reads the variable when it is first imported, which torch may have done by now.
+        command = [sys.executable, "-m", __name__]
+        environment = os.environ | {"TRITON_INTERPRET": "1"}
+        child = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if child.returncode:
+            raise RuntimeError(child.stderr.strip().rpartition("\n")[2])
+        for line in child.stdout.splitlines():
+            what, gap, limit = line.split("\t")
+            yield Finding(f"{what} (interpreted)", float(gap), float(limit))
+        return
+    limits = {"fp32": 1e-4} | _halves(device)
+    if device.type != "cuda":
+        del limits["bf16"]  # The interpreter computes it wrongly.
+    for window in (7, 12):
+        exact = _one_pass(Precision("fp32", device), window=window, attention="sdpa")
+        for name, limit in limits.items():
+            fused = _one_pass(Precision(name, device), window=window, attention="triton")
+            yield Finding(f"window {window}, {name}, relative", _gap(fused, exact), limit)
+
+
+if __name__ == "__main__":
+    for finding in kernel(torch.device("cpu"), Path()):
+        print(*finding, sep="\t")

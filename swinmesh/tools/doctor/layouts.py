@@ -1,0 +1,75 @@
+"""The check that takes several ranks: each layout's short run against one process's."""
+
+import json
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from swinmesh.configs.compose import load
+from swinmesh.tools import train
+from swinmesh.tools.doctor.checks import Finding, Skipped
+
+RECIPE = [
+    "model=micro",
+    "model.width=32",
+    "model.depths=[2,2]",
+    "model.heads=[2,4]",
+    "data.image_size=16",
+    "data.synthetic_val=10",
+    "data.loader=torch",
+    "data.workers=0",
+    "train.batch_size=16",
+    "train.max_steps=4",
+    "train.log_every=1",
+    "train.precision=fp64",
+    "train.compile=false",
+]
+FSDP, TP = "parallel.dp_mode=fsdp", ["parallel.tp=2", "parallel.stages=[batch,heads]"]
+LAYOUTS = {
+    2: {"dp 2": [], "fsdp 2": [FSDP], "tp 2": TP},
+    4: {"dp 4": [], "fsdp 4": [FSDP], "dp 2 x tp 2": TP, "fsdp 2 x tp 2": [*TP, FSDP]},
+}
+
+
+def _train(folder: Path, keys: list[str]) -> None:
+    train.run(load([*RECIPE, *keys, f"run.dir={folder}"]))
+
+
+def _rank(rank: int, size: int, scratch: Path) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    if cuda := torch.cuda.is_available():
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "nccl" if cuda else "gloo",
+        (scratch / "store").absolute().as_uri(),
+        timedelta(seconds=120),
+        world_size=size,
+        rank=rank,
+    )
+    for name, keys in LAYOUTS[size].items():
+        _train(scratch / name, keys)
+    dist.destroy_process_group()
+
+
+def _numbers(folder: Path) -> torch.Tensor:
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    keys = ("loss", "grad_norm", "val_loss", "count")
+    return torch.tensor([r[key] for r in records for key in keys if key in r], dtype=torch.float64)
+
+
+def check(device: torch.device, scratch: Path) -> Iterator[Finding]:
+    room = torch.cuda.device_count() if device.type == "cuda" else max(2, os.cpu_count() or 1)
+    if room < 2:
+        raise Skipped("They need two GPUs or more.")
+    size = 4 if room >= 4 else 2
+    _train(scratch / "alone", [])
+    torch.multiprocessing.spawn(_rank, (size, scratch), size)
+    for name in LAYOUTS[size]:
+        gap = (_numbers(scratch / name) - _numbers(scratch / "alone")).abs().max().item()
+        yield Finding(f"{name}, losses and gradient norms in fp64", gap, 1e-9)

@@ -1,0 +1,40 @@
+import pytest
+
+from swinmesh.tools.cli import main
+from swinmesh.tools.doctor import checks, layouts
+from tests import jobs
+
+
+@pytest.mark.slow
+def test_every_check_runs_and_passes_here():
+    status, output = jobs.finish(jobs.start(["doctor"]), timeout=600)
+    assert status == 0, output
+    assert all(name in output for name in ("NCCL", "DALI", "window 12", "fp16 logits"))
+    assert output.splitlines()[-1] == "No check failed."
+
+
+def test_a_gap_or_a_crash_fails_and_the_other_checks_go_on(monkeypatch, capsys):
+    def drifts(device, scratch):
+        yield checks.Finding("a drift", float("nan"), 1)
+
+    def crashes(device, scratch):
+        yield checks.Finding("a match", 0, 1)
+        raise RuntimeError("no driver")
+
+    def skips(device, scratch):
+        yield from ()
+        raise checks.Skipped("not here")
+
+    monkeypatch.setattr(checks, "loaders", drifts)
+    monkeypatch.setattr(checks, "kernel", crashes)
+    monkeypatch.setattr(layouts, "check", skips)
+    assert main(["doctor"]) == 1
+    printed = capsys.readouterr()
+    for line in (
+        "FAILED  a drift",
+        "FAILED  RuntimeError: no driver",
+        "ok      fp16",
+        "skipped not",
+    ):
+        assert line in printed.out
+    assert "failed: DALI against the torch loader; Triton against SDPA." in printed.err

@@ -35,5 +35,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[demo,$(DALI),hf,onnx,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[demo,$(DALI),onnx,dev]'
 	touch $@ $(VENV)/.demo

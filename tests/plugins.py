@@ -89,3 +89,13 @@ class Usage(Hook):
         if trainer.logs:
             process = psutil.Process()
             trainer.report({"rss": process.memory_info().rss, "files": process.num_fds()})
+
+
+class Jump(Hook):
+    """Starts a new run as if `steps` were done."""
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_start(self, trainer):
+        trainer.step = trainer.step or self.steps

@@ -73,7 +73,7 @@ class Checkpoints(Hook):
         minutes = trainer.settings.checkpoint_minutes
         if self.best_step() == trainer.step:
             self._save(trainer)
-        elif trainer.step % every == 0 or trainer.save_requested:
+        elif trainer.step % every == 0 or trainer.save_agreed:
             # Weights that give bad steps must not push out older ones; ask again after the next.
             trainer.save_requested = True
             if not trainer.train_step.guard.streak:

@@ -91,6 +91,8 @@ def _lock(folder: Path, held: ExitStack) -> Path:
                     "Wait for it or stop it, or choose another run.dir."
                 )
             time.sleep(0.1)
+        for stale in folder.glob(".probe-*"):
+            stale.unlink()
         probe = folder / f".probe-{uuid.uuid4().hex}"
         probe.write_text("Every rank must see this file.")
     except OSError as error:

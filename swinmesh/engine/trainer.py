@@ -46,7 +46,8 @@ class Trainer:
         self.interrupted = False
         """Whether the ranks have agreed to stop for a signal."""
         self.save_requested = False
-        """A hook sets this on any rank; after the next step it is set on all, until a save."""
+        """Set on any rank, it makes `save_agreed` true on all of them after the next step."""
+        self.save_agreed = False
 
     @property
     def finished(self) -> bool:
@@ -73,7 +74,7 @@ class Trainer:
                 self.outcome = self.train_step(self.step, lr, self.images, targets)
                 self.step += 1
                 flags = self.world.largest(self.stop.requested, self.save_requested)
-                self.interrupted, self.save_requested = map(bool, flags)
+                self.interrupted, self.save_agreed = map(bool, flags)
                 self._check_health(targets)
                 for hook in self.hooks.values():
                     hook.after_step(self)

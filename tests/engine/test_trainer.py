@@ -91,3 +91,12 @@ def test_memory_and_open_files_stay_flat_over_5000_steps(tmp_path):
     print(f"memory grew by {growth / 2**20:.1f} MiB, with {late[0]['files']} files open")
     assert growth < 8 * 2**20
     assert min(line["files"] for line in late) == min(line["files"] for line in early)
+
+
+def test_a_resume_at_step_one_million_seeks(tmp_path):
+    # Replaying that many batches would outlast the test's time limit.
+    keys = ["train.max_steps=1000002", *plug("Jump", steps=999_999)]
+    whole = jobs.train(tmp_path / "whole", *keys)
+    jobs.train(tmp_path / "cut", *keys, "train.stop_at=1000000")
+    jobs.assert_same_run(jobs.train(tmp_path / "cut", *keys), whole, 0)
+    assert [line["step"] for line in jobs.lines(whole)] == [1_000_000, 1_000_001, 1_000_002]

@@ -25,7 +25,7 @@ def resolve(backend: str, device: torch.device) -> str:
 def window_attention(qkv: Tensor, table: Tensor, windows: Windows, redo: bool) -> Tensor:
     """[B, slots, heads * 3 * d] -> [B, slots, heads * d], with the head count of `table`.
 
-    With `redo`, no back end holds the attention matrix for backward, except SDPA on a CPU.
+    With `redo`, `matmul` recomputes one of its two products in backward, as fused kernels do.
     """
     heads, area = table.shape[1], windows.area
     bias = table.t().index_select(1, windows.offsets).view(heads, area, area)
@@ -71,17 +71,25 @@ class _Attend(torch.autograd.Function):
         return d_qkv.permute(1, 2, 4, 3, 0, 5), d_scores.view_as(unfolded).sum_to_size(bias.shape)
 
 
+def _joined(heads: Tensor) -> Tensor:
+    """[B, windows, heads, area, d] -> [B, slots, heads * d]"""
+    return heads.transpose(2, 3).flatten(3).flatten(1, 2)
+
+
 def _matmul(qkv: Tensor, bias: Tensor, redo: bool) -> Tensor:
     batch, slots, channels = qkv.shape
     heads, area = bias.shape[-3:-1]
-    qkv = qkv.view(batch, slots // area, area, heads, 3, channels // (3 * heads))
+    depth = channels // (3 * heads)
+    qkv = qkv.view(batch, slots // area, area, heads, 3, depth)
     if redo and not torch.compiler.is_compiling():
-        out = _Attend.apply(qkv, bias)
-    else:
-        q, k, v = (part.transpose(2, 3).contiguous() for part in qkv.unbind(4))
-        out = (recomputed(_weights, q, k, bias) if redo else _weights(q, k, bias)) @ v
-    # `out` is [B, windows, heads, area, d].
-    return out.transpose(2, 3).reshape(batch, slots, channels // 3)
+        return _joined(_Attend.apply(qkv, bias))
+    q, k, v = (part.transpose(2, 3).contiguous() for part in qkv.unbind(4))
+    if not redo:
+        return _joined(_weights(q, k, bias) @ v)
+    if area > 2 * depth:
+        return _joined(recomputed(_weights, q, k, bias) @ v)
+    # Small weights take little more room than the output, which is recomputed without a softmax.
+    return recomputed(lambda weights, v: _joined(weights @ v), _weights(q, k, bias), v)
 
 
 def _sdpa(qkv: Tensor, bias: Tensor) -> Tensor:

@@ -81,20 +81,21 @@ def plan(
             branches.append(Kept())
         elif skip and size > fewest and (alike or count < size):
             chosen = samples[: max(count, fewest)]
-            chosen = _of_any_length(chosen, size) if compiled else chosen
+            chosen = _of_any_length(chosen) if compiled else chosen
             branches.append(Kept(chosen, slots, present, scale))
         else:
             branches.append(Kept(scale=scale))
     return branches
 
 
-def _of_any_length(samples: Tensor, most: int) -> Tensor:
+def _of_any_length(samples: Tensor) -> Tensor:
     """Mark `samples` so that one graph takes them, however many they are."""
     samples = samples.detach()  # Dynamo would also guard on the tensor that this is a view of.
     if samples.is_cuda:
         torch._dynamo.maybe_mark_dynamic(samples, 0)
     else:
         # Inductor's C++ picks its way of summing by a size that it knows, and compiles again when
-        # the size crosses over. It cannot do that with an unbacked one.
-        torch._dynamo.decorators.mark_unbacked(samples, 0, hint_override=most)
+        # the size crosses over. It cannot do that with an unbacked one. A small hint has it share
+        # out tokens among the threads, rather than a few whole samples.
+        torch._dynamo.decorators.mark_unbacked(samples, 0, hint_override=3)
     return samples

@@ -215,10 +215,16 @@ def test_200_compiled_steps_with_drop_path_never_recompile():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recompute", "attention", "size"), [("cheap", "matmul", 32), ("full", "sdpa", (18, 22))]
+    ("changes", "size", "allowance"),
+    [
+        ({}, 32, 1.02),
+        # Wide heads hold their weights instead of their output: 11 shares of memory for 10.
+        ({"width": 16}, 32, 1.1),
+        ({"recompute": "full", "attention": "sdpa"}, (18, 22), 1.02),
+    ],
 )
-def test_compiled_blocks_are_exact_and_hold_no_more(recompute, attention, size):
-    changes = {"depths": (2,), "heads": (2,), "recompute": recompute, "attention": attention}
+def test_compiled_blocks_are_exact_and_hold_as_little(changes, size, allowance):
+    changes = {"depths": (2,), "heads": (2,), **changes}
     eager, compiled = (nano(size, compile=on, **changes) for on in (False, True))
     batch, keep = images(size, 6, torch.float64), masks(eager, 6)
     assert_same(outcome(compiled, batch, keep), outcome(eager, batch, keep))
@@ -227,7 +233,7 @@ def test_compiled_blocks_are_exact_and_hold_no_more(recompute, attention, size):
         pixels, everyone = batch.clone().requires_grad_(), np.ones_like(keep)
         return allocations(lambda: model(pixels, everyone), lambda _: None, batch.device)
 
-    assert held(compiled)["held_bytes"] < 1.02 * held(eager)["held_bytes"]
+    assert held(compiled)["held_bytes"] < allowance * held(eager)["held_bytes"]
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def test_the_key_reference_is_current():
 @pytest.mark.parametrize("name", PAGES)
 def test_keys_and_links_exist(name):
     text = PAGES[name].read_text()
-    known = {key for key, _, _ in reference.keys()}
+    known = {key for key, _, _ in reference.entries()}
     known |= {"optim.bias_correction", "optim.decoupled_decay"}  # arguments of Lamb
     used = re.findall(rf"`'?((?:{'|'.join(sections())})\.\w+)[`=]", text)
     files = (".json", ".jsonl", ".py", ".log", ".csv", ".tar", ".zip", ".safetensors")

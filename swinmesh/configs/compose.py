@@ -96,7 +96,7 @@ def _compose(overrides: list[str], config_dir: str | None, name: str | None) -> 
 
 def check(tree: Mapping[str, Any]) -> Config:
     """A `Config` from nested dicts. Keys that are left out take their defaults."""
-    whole = {section: {} for section in sections()} | dict(tree)
+    whole: dict[str, Any] = {section: {} for section in sections()} | dict(tree)
     try:
         # Strict, so that `true` is no number; through JSON, so that lists pass for tuples.
         return Config.model_validate_json(json.dumps(whole, default=str), strict=True)

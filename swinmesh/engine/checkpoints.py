@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from swinmesh import checkpoint_format as layout
@@ -20,6 +19,7 @@ from swinmesh.engine.run_dir import sync, write_file
 from swinmesh.engine.trainer import Trainer
 from swinmesh.errors import UserError, explain
 from swinmesh.parallel.sbp import local, whole_norms
+from swinmesh.parallel.world import host_group
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Checkpoints(Hook):
         self._keep = trainer.settings.keep_checkpoints
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
         # The background thread's collectives must not mingle with the loop's.
-        self._group = dist.new_group(backend="gloo") if trainer.world.size > 1 else None
+        self._group = host_group() if trainer.world.size > 1 else None
         trainer.world.on_main(self._tidy)
 
     def after_step(self, trainer: Trainer) -> None:

@@ -68,7 +68,7 @@ class Layout:
                     f"work with parallel.tp={' or '.join(map(str, fitting))}."
                 )
         if tp == 1:
-            stages = ("batch",) * len(stages)
+            stages = tuple("batch" for _ in stages)
         elif not split:
             log.warning(
                 f"No stage is on heads, so parallel.tp={tp} splits no weights. "

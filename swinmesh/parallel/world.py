@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -107,8 +107,13 @@ def join() -> Iterator[World]:
     dist.destroy_process_group()
 
 
+def host_group() -> dist.ProcessGroup:
+    """A new group of all ranks, whose collectives run on the host."""
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
+
+
 def _world(device: torch.device) -> World:
-    return World(dist.get_rank(), dist.get_world_size(), device, dist.new_group(backend="gloo"))
+    return World(dist.get_rank(), dist.get_world_size(), device, host_group())
 
 
 class _Alarm:

@@ -47,7 +47,7 @@ def _choices(annotation: Any) -> list[str]:
     return [choice for inner in get_args(annotation) for choice in _choices(inner)]
 
 
-def keys() -> Iterator[tuple[str, str, str]]:
+def entries() -> Iterator[tuple[str, str, str]]:
     """Every key with its default and its meaning."""
     defaults = dict(flatten(load().plain())) | {"run.dir": "", "data.image_size": None}
     for key, field in fields().items():
@@ -83,7 +83,7 @@ def command_help(name: str, config_dir: str | None = None) -> str:
     if shown := [g for g in GROUPS if g in used or (g == "experiment" and "model" in used)]:
         lines += ["", "Groups:"]
         lines += [row(f"{g}=NAME", f"{GROUPS[g]}: {', '.join(options[g])}") for g in shown]
-    every = list(keys())
+    every = list(entries())
     for index, wanted in enumerate(command.keys):
         rows = [row(f"{k}={d}", m) for k, d, m in every if wanted in (k, k.partition(".")[0])]
         lines += ["", "Keys, with their defaults:"] if index == 0 else [""] * (len(rows) > 1)
@@ -93,7 +93,7 @@ def command_help(name: str, config_dir: str | None = None) -> str:
 
 def reference() -> str:
     """The table of all keys in docs/configuration.md."""
-    ordered = sorted(keys(), key=lambda row: row[0].partition(".")[0] if "." in row[0] else "")
+    ordered = sorted(entries(), key=lambda row: row[0].partition(".")[0] if "." in row[0] else "")
     rows = [f"| `{k}` | {f'`{d}`' if d else ''} | {m.replace('|', '/')} |" for k, d, m in ordered]
     return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows]) + "\n"
 

@@ -91,7 +91,9 @@ def _nbytes(tensors: Iterable[Any]) -> int:
 
 def _trace(step: TrainStep, plan: Plan) -> None:
     model, layout, module = step.model, plan.layout, step.model.module
-    trace, starts, held = Trace(), [], []
+    trace = Trace()
+    starts: list[int] = []  # how many collectives came before each pass
+    held: list[int] = []  # the bytes alive at the end of each forward
 
     def note(name: str, mode: str, x: Tensor) -> None:
         if len(starts) == 1:

@@ -80,8 +80,7 @@ def loaders(device: torch.device, scratch: Path) -> Iterator[Finding]:
 def _one_pass(precision: Precision, **model: Any) -> tuple[Tensor, Tensor]:
     """The logits and all gradients of a two-stage model with shifted windows."""
     size = 8 * model["window"]
-    shape = {"width": 32, "depths": (2, 1), "heads": (1, 2), "drop_path": 0.0} | model
-    net = create_model("tiny", 8, size, seed=0, **shape)
+    net = create_model("tiny", 8, size, 0.0, seed=0, width=32, depths=(2, 1), heads=(1, 2), **model)
     random = torch.Generator().manual_seed(0)
     with torch.no_grad():
         # At their initial size the weights make attention all but uniform, which hides faults.
@@ -125,8 +124,8 @@ def kernel(device: torch.device, scratch: Path) -> Iterator[Finding]:
         if child.returncode:
             raise RuntimeError(child.stderr.strip().rpartition("\n")[2])
         for line in child.stdout.splitlines():
-            what, gap, limit = line.split("\t")
-            yield Finding(f"{what} (interpreted)", float(gap), float(limit))
+            what, *numbers = line.split("\t")
+            yield Finding(f"{what} (interpreted)", *map(float, numbers))
         return
     limits = {"fp32": 1e-4} | _halves(device)
     if device.type != "cuda":

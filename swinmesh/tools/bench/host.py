@@ -4,9 +4,9 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +15,10 @@ from torch import Tensor
 
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.feed import TrainFeed
-from swinmesh.data.plan import Plan
-from swinmesh.data.reader import Reader
+from swinmesh.data.plan import draw_plans
+from swinmesh.data.reader import Batch, Task
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
-from swinmesh.data.source import ArraySource, Pixels
+from swinmesh.data.source import ArraySource
 from swinmesh.data.workers import Workers
 from swinmesh.engine.checkpoints import Checkpoints
 from swinmesh.engine.history import History
@@ -53,14 +53,10 @@ class _Hollow(Swin):
         return self.head.bias.expand(len(images), -1)
 
 
-class _Blank(Reader):
-    """Draws every sample's plan, and follows none."""
-
-    def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> None:
-        return None
-
-    def collate(self, prepared: list[Any]) -> Tensor:
-        return torch.zeros(len(prepared), *SIZE, 3, dtype=torch.uint8)
+def _blank(augment: AugmentSettings, seed: int, task: Task) -> Batch:
+    """Draw every sample's plan, and follow none."""
+    plans = draw_plans(augment, seed, task.epoch, task.samples)
+    return Batch(task, task.samples, {}, torch.zeros(len(plans), *SIZE, 3, dtype=torch.uint8))
 
 
 class _BlankFeed(TrainFeed):
@@ -80,7 +76,7 @@ class _BlankFeed(TrainFeed):
             device=torch.device("cpu"),
             dtype=torch.float32,
         )
-        self._loader = Workers(_Blank(source, data, augment, seed), lambda batch: batch, 0)
+        self._loader = Workers(partial(_blank, augment, seed), lambda batch: batch, 0)
 
 
 class _Laps(Hook):

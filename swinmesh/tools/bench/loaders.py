@@ -27,7 +27,7 @@ BATCH = 64
 
 
 class _Pictures(torch.utils.data.Dataset):
-    """A source as timm's loader takes it."""
+    """A source as timm's loader takes it. A small one repeats, to keep epoch ends out of a turn."""
 
     transform: Any
 
@@ -35,9 +35,10 @@ class _Pictures(torch.utils.data.Dataset):
         self.source = source
 
     def __len__(self) -> int:
-        return len(self.source)
+        return max(len(self.source), 100_000)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
+        index %= len(self.source)
         try:
             content = self.source.read(index)
             encoded = isinstance(content, bytes)

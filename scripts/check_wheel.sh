@@ -13,6 +13,9 @@ cd "$scratch"
 packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 env/bin/python -m pip install --quiet --no-deps dist/*.whl
 packages "$python" >"$(packages env/bin/python)/borrowed.pth"
+# The base install has none of these, so they must not be importable.
+echo 'import sys; sys.modules.update(dict.fromkeys(["nvidia.dali", "onnx", "transformers"]))' \
+    >>"$(packages env/bin/python)/borrowed.pth"
 
 installed=$(env/bin/python -c 'import swinmesh; print(swinmesh.__path__[0])')
 [[ $installed -ef $(packages env/bin/python)/swinmesh && -f $installed/py.typed ]]
@@ -20,4 +23,6 @@ export SWINMESH_CACHE=$scratch/cache CUDA_VISIBLE_DEVICES=
 env/bin/swinmesh train experiment=digits train.max_steps=4 train.stop_at=2 run.dir=run
 env/bin/swinmesh train experiment=digits train.max_steps=4 nproc=2 run.dir=run
 env/bin/swinmesh eval checkpoint=run
+refusal=$(env/bin/swinmesh train experiment=digits data.loader=dali 2>&1) && exit 1
+[[ $refusal == *"pip install '.[dali"* ]]
 echo "The wheel works."

@@ -56,6 +56,7 @@ def explain(error: BaseException) -> str | None:
         return (
             "Out of memory. Lower train.micro_batch_size, which leaves the run the same, or set "
             "train.recompute=full or parallel.dp_mode=fsdp. `swinmesh plan` with the same keys "
+            "and world_size=RANKS "
             f"shows what a rank needs. ({text.splitlines()[0] if text else 'MemoryError'})"
         )
     if isinstance(error, OSError) and error.errno in _DISK_ADVICE:
@@ -63,4 +64,14 @@ def explain(error: BaseException) -> str | None:
         return f"{error.strerror}{where}. {_DISK_ADVICE[error.errno]}"
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", text):
         return "Another rank has died. Run the same command again to resume."
+    if isinstance(error, RuntimeError) and "connectFullMesh" in text:
+        return (
+            "The ranks cannot reach each other over gloo, which they use beside NCCL too. Set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins the hosts."
+        )
+    if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
+        return (
+            f"Compiling the model failed: {text.strip().splitlines()[0]} It needs a C and C++ "
+            "compiler. To train without it, set train.compile=false."
+        )
     return None

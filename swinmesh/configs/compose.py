@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -56,7 +57,10 @@ def load(
     if isinstance(data := tree.get("data"), dict) and data.get("image_size") is None:
         data["image_size"] = check(tree).model.native_size
     config = check(tree)
-    folder = Path(config.run.dir or _default_dir(config, parsed, command, config_name)).expanduser()
+    if config.run.accept and not config.run.dir:
+        raise UserError("run.accept changes a run that exists. Name its folder with run.dir.")
+    chosen = config.run.dir or _default_dir(config, parsed, command, config_name)
+    folder = Path(os.path.expanduser(chosen))
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
     config._given = frozenset(override.key for override in parsed)
     return config
@@ -132,6 +136,8 @@ def _default_dir(config: Config, given: list[Override], command: str, name: str 
     if command == "train":
         keys = {"model", "data", "data.root"}
         typed = {k: v for k, v in typed.items() if k in keys or in_recipe(k)}
+        # A dataset that has moved keeps its name.
+        typed["data.root"] = Path(typed.get("data.root") or "").name
     digest = hashlib.sha256(json.dumps([name, sorted(typed.items())]).encode()).hexdigest()[:6]
     label = typed.get("experiment") or name or f"{config.model.name}-{config.data.kind}"
     return f"runs/{label if command == 'train' else command}-{digest}"

@@ -49,8 +49,8 @@ class Config(Settings):
     """The file to write."""
     format: Literal["safetensors", "timm", "torchvision", "official", "hf", "onnx"] = "safetensors"
     """The layout to export to."""
-    world_size: PositiveInt = 1
-    """The number of ranks to plan for."""
+    world_size: PositiveInt | None = None
+    """The number of ranks to plan for. By default, `nproc`."""
     run: RunSettings
     model: ModelSettings
     data: DataSettings

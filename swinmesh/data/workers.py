@@ -25,7 +25,7 @@ from typing import IO, Any
 
 from swinmesh.errors import UserError
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _ALIGNMENT = 64
 
 

@@ -160,8 +160,12 @@ class Checkpoints(Hook):
                 link.unlink(missing_ok=True)
                 continue
             draft.unlink(missing_ok=True)
-            draft.symlink_to(target, target_is_directory=True)
-            os.replace(draft, link)
+            try:
+                draft.symlink_to(target, target_is_directory=True)
+            except OSError as error:
+                log.warning(f"{link} cannot be a link ({error.strerror}). It would be {target}.")
+            else:
+                os.replace(draft, link)
 
     def _prune(self, best: int) -> None:
         for old in layout.saved(self.folder.parent)[: -self._keep] if self._keep else []:

@@ -68,10 +68,16 @@ def evaluate(
     batches = iter(feed)
     with model.evaluating() as module, terminal.progress() as bar:
         for _ in bar.track(range(rounds), description="Scoring"):
-            batch = next(batches, None)
+            batch, problem = None, ""
+            try:
+                batch = next(batches, None)
+            except UserError as error:
+                problem = str(error)
             images = blank if batch is None else batch.images
             skipped += [] if batch is None else batch.skipped
-            stop, widest = world.largest(should_stop(), len(images))
+            failed, stop, widest = world.largest(bool(problem), should_stop(), len(images))
+            if failed:
+                raise UserError(max(world.gather(problem)))
             if stop:
                 raise Interrupted
             # A sharded model needs every rank in every pass; the filler's logits are cut off.

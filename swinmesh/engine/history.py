@@ -59,9 +59,7 @@ class History(Hook):
         self._writes = trainer.world.is_main
         if not self._writes:
             return
-        step = self._newest[0]["step"] if self._newest else trainer.step and trainer.step + 1
         self._lines = self._files.enter_context((self.run_dir / "metrics.jsonl").open("a+b"))
-        cut_from(self._lines, step)
 
         # Written here and now, unlike by SummaryWriter's thread, so that a kill loses no event
         # from before the checkpoint and a full disk raises in the loop.
@@ -70,7 +68,14 @@ class History(Hook):
         name = f"events.out.tfevents.{time.time():.6f}.swinmesh"
         self._events = self._files.enter_context((board / name).open("wb"))
         self._event(file_version="brain.Event:2")
-        # TensorBoard drops what earlier files hold from this step on.
+        self._rewrite(
+            self._newest[0]["step"] if self._newest else trainer.step and trainer.step + 1
+        )
+
+    def _rewrite(self, step: int) -> None:
+        """Replace the history from `step` on with the newest records."""
+        cut_from(self._lines, step)
+        # TensorBoard drops what it has read from this step on.
         self._event(step=step, session_log=SessionLog(status=SessionLog.START))
         for record in self._newest:
             self._write(record)
@@ -82,8 +87,13 @@ class History(Hook):
 
     def on_record(self, trainer: Trainer, record: Record) -> None:
         record = {"step": trainer.step} | record
-        self._newest = [r for r in self._newest if r["step"] == record["step"]] + [record]
-        if self._writes:
+        same_step = [old for old in self._newest if old["step"] == record["step"]]
+        # A step that is scored anew, on other data, keeps only the new score.
+        kept = [old for old in same_step if not ("top1" in old and "top1" in record)]
+        self._newest = [*kept, record]
+        if self._writes and len(kept) < len(same_step):
+            self._rewrite(record["step"])
+        elif self._writes:
             self._write(record)
 
     def close(self) -> None:

@@ -99,13 +99,16 @@ def load_optimizer_state(
 ) -> None:
     """Put saved state in place. `load_state_dict` would cast NAdam's `mu_product` on the way."""
     on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+
+    def beside(parameter: Tensor, value: Any) -> Any:
+        if not isinstance(value, Tensor) or not (value.ndim or on_device):
+            return value
+        # Moments follow a change between fp32 and fp64; counters keep their type.
+        follows = value.ndim and value.dtype in (torch.float32, torch.float64)
+        return value.to(parameter.device, parameter.dtype if follows else value.dtype)
+
     for name, state in saved["state"].items():
         parameter = parameters[name]
-        optimizer.state[parameter] = {
-            slot: value.to(parameter.device)
-            if isinstance(value, Tensor) and (value.ndim or on_device)
-            else value
-            for slot, value in state.items()
-        }
+        optimizer.state[parameter] = {slot: beside(parameter, v) for slot, v in state.items()}
     for group, state in zip(optimizer.param_groups, saved["groups"], strict=False):
         group.update(state)

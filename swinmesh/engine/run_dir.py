@@ -123,8 +123,10 @@ def newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
             damaged[checkpoint] = str(error)
         else:
             return checkpoint, damaged
-    had_one = any((folder / "checkpoints").glob("[!.]*")) or (folder / "result.json").exists()
-    if had_one:
+    # The folder of checkpoints is made before the first step, so metrics without it mean a loss.
+    store, metrics = folder / "checkpoints", folder / "metrics.jsonl"
+    lost = not store.is_dir() and metrics.exists() and metrics.stat().st_size
+    if lost or any(store.glob("[!.]*")) or (folder / "result.json").exists():
         verdict = (
             f"run.dir={folder} holds earlier work, but no whole checkpoint to resume from. "
             "Restore one, or choose another run.dir to start over."

@@ -12,7 +12,7 @@ _INSISTENT_AFTER = 5.0
 
 
 class StopRequest:
-    """While entered, SIGTERM, SIGUSR1 and Ctrl-C only set `requested`. A later Ctrl-C aborts."""
+    """While entered, a stop signal or a hang-up only sets `requested`. A later Ctrl-C aborts."""
 
     def __init__(self) -> None:
         self.requested = False
@@ -21,7 +21,10 @@ class StopRequest:
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            # Under nohup, a hang-up stays ignored.
+            hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+            numbers = [*STOP_SIGNALS, *[signal.SIGHUP] * hangs_up]
+            self._previous = {number: signal.signal(number, self._note) for number in numbers}
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():

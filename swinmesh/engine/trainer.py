@@ -45,6 +45,8 @@ class Trainer:
         self.stop = StopRequest()
         self.interrupted = False
         """Whether the ranks have agreed to stop for a signal."""
+        self.failure: Exception | None = None
+        """What cut the run short, if it was no signal. It is raised once the run is saved."""
         self.save_requested = False
         """Set on any rank, it makes `save_agreed` true on all of them after the next step."""
         self.save_agreed = False
@@ -80,6 +82,8 @@ class Trainer:
                     hook.after_step(self)
             for hook in self.hooks.values():
                 hook.on_end(self)
+        if self.failure:
+            raise self.failure
 
     def report(self, record: Record) -> None:
         """Hand a line of metrics to every hook."""

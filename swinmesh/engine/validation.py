@@ -8,13 +8,18 @@ from swinmesh.engine.ema import Ema
 from swinmesh.engine.evaluation import Feed, Interrupted, Score, evaluate
 from swinmesh.engine.hook import Hook
 from swinmesh.engine.trainer import Trainer
+from swinmesh.errors import UserError
 
 
 class Validation(Hook):
-    """Scores `whole` at the end, and `sample`, which may be the same feed, along the way."""
+    """Scores `whole` at the end, and `sample`, which may be the same feed, along the way.
 
-    def __init__(self, whole: Feed, sample: Feed, ema: Ema | None) -> None:
-        self.whole, self.sample, self.ema = whole, sample, ema
+    `basis` stands for what a score depends on, beside the weights. Saved scores of another basis
+    are dropped.
+    """
+
+    def __init__(self, whole: Feed, sample: Feed, ema: Ema | None, basis: dict[str, Any]) -> None:
+        self.whole, self.sample, self.ema, self.basis = whole, sample, ema, basis
         self.scored_step = 0
         self.best_step, self.best_top1 = 0, -1.0
         self.result: dict[str, Any] = {}
@@ -35,6 +40,9 @@ class Validation(Hook):
                 self._validate(trainer)
             except Interrupted:
                 trainer.interrupted = True
+            except UserError as error:
+                # All ranks raise this one together, so they can still save what they have trained.
+                trainer.interrupted, trainer.failure = True, error
 
     def _validate(self, trainer: Trainer) -> None:
         def score(feed: Feed) -> Score:
@@ -63,7 +71,10 @@ class Validation(Hook):
         trainer.report({"step": trainer.step} | scores | averaged)
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: vars(self)[key] for key in ("scored_step", "best_step", "best_top1", "result")}
+        keys = ("basis", "scored_step", "best_step", "best_top1", "result")
+        return {key: getattr(self, key) for key in keys}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.scored_step, self.best_step = state["scored_step"], state["best_step"]
+        if all(self.basis.get(key) == value for key, value in state["basis"].items()):
+            self.best_top1, self.result = state["best_top1"], state["result"]

@@ -47,7 +47,7 @@ class Layout:
             raise UserError(
                 f"parallel.tp={tp} does not divide the number of ranks, {ranks}. Use parallel.tp="
                 f"{' or '.join(map(str, _divisors(ranks)))}, or start a multiple of {tp} ranks "
-                f"(nproc={tp})."
+                f"(nproc={tp}; for plan, world_size={tp})."
             )
         auto = _auto(model, size, tp)
         would_work = f"parallel.stages=auto gives [{','.join(auto)}]"

@@ -102,4 +102,4 @@ def _dispatch(argv: list[str]) -> int | None:
         if preflight := getattr(import_module(module), "preflight", None):
             preflight(config, config.nproc)
         return launch.torchrun(config.nproc, argv)
-    return import_module(module).run(config)
+    return launch.tell_launcher(import_module(module).run(config) or 0)

@@ -3,12 +3,22 @@
 import logging
 import os
 import tempfile
+from pathlib import Path
 
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
 
 UNFINISHED = os.EX_TEMPFAIL
 """The exit status, 75, of a run that saved and stopped for a signal."""
+
+_STATUS_FILE = "SWINMESH_STATUS_FILE"
+
+
+def tell_launcher(status: int) -> int:
+    """After a signal, torchrun does not say how the ranks ended, so rank 0 leaves word."""
+    if _STATUS_FILE in os.environ and os.environ.get("RANK") == "0":
+        Path(os.environ[_STATUS_FILE]).write_text(str(status))
+    return status
 
 
 def is_needed(config: Config) -> bool:
@@ -38,12 +48,15 @@ def torchrun(nproc: int, argv: list[str]) -> int:
         f"--nproc-per-node={nproc}",
         "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
     ]
+    # Left to itself, torchrun leaves a folder behind for every launch.
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ[_STATUS_FILE] = str(report := Path(scratch.name, "status"))
     try:
-        # Left to itself, torchrun leaves a folder behind for every launch.
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            run.run(run.parse_args([*flags, f"--log-dir={scratch}", "-m", "--", "swinmesh", *argv]))
-    except SignalException:
-        return UNFINISHED
+        run.run(
+            run.parse_args([*flags, f"--log-dir={scratch.name}", "-m", "--", "swinmesh", *argv])
+        )
+    except SignalException as stopped:
+        return int(report.read_text()) if report.exists() else 128 + stopped.sigval
     except ChildFailedError as error:
         if (status := max(failure.exitcode for failure in error.failures.values())) > 0:
             return status
@@ -52,4 +65,7 @@ def torchrun(nproc: int, argv: list[str]) -> int:
             f"Rank {rank} was killed by {failure.signal_name()}. Run the same command again to "
             "resume. If the system ran out of memory, lower train.micro_batch_size."
         ) from None
+    finally:
+        del os.environ[_STATUS_FILE]
+        scratch.cleanup()
     return 0

@@ -18,8 +18,12 @@ class _Console(logging.Handler):
             return
         warns = record.levelno > logging.INFO
         # The streams are looked up now, because a progress bar replaces them while it shows.
-        print("Warning: " * warns + record.getMessage(), file=sys.stderr if warns else sys.stdout)
-        sys.stdout.flush()
+        stream = sys.stderr if warns else sys.stdout
+        try:
+            print("Warning: " * warns + record.getMessage(), file=stream, flush=True)
+        except OSError:
+            # The reader is gone, as `tee` is after Ctrl-C. The run still has to save.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _File(logging.FileHandler):

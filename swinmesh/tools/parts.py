@@ -78,7 +78,10 @@ def check(config: Config, ranks: int) -> Layout:
     layout.pass_size(config.train.batch_size, config.train.micro_batch_size)
     trial = [{"params": [torch.zeros(2, 2, requires_grad=True)]}]
     construct(_target(config.optim, "optim"), config.optim, trial)
-    _instance(config.schedule, "schedule")
+    if not callable(_instance(config.schedule, "schedule")):
+        raise UserError(
+            f"schedule._target_={config.schedule.target} needs a method __call__(time, length)."
+        )
     return layout
 
 

@@ -46,7 +46,8 @@ class Plan:
 
 
 def make_plan(config: Config) -> Plan:
-    layout = parts.check(config, config.world_size)
+    ranks = config.world_size or config.nproc
+    layout = parts.check(config, ranks)
     kind = config.data.kind
     classes = config.plan.classes or CLASSES.get(kind, 1000)
     if kind == "synthetic":
@@ -62,8 +63,8 @@ def make_plan(config: Config) -> Plan:
         module = parts.initial_model(config, [""] * classes)
     # Memory that is never written takes no room, so the weights may be real. DDP needs that.
     module.to_empty(device="cpu")
-    with pretend_ranks(config.world_size):
-        step = parts.train_step(config, module, layout, World(size=config.world_size))
+    with pretend_ranks(ranks):
+        step = parts.train_step(config, module, layout, World(size=ranks))
         size = layout.pass_size(train.batch_size, train.micro_batch_size)
         widest = max(map(len, step.shares))
         plan = Plan(layout, precision, classes, passes=-(-widest // size))
@@ -73,6 +74,8 @@ def make_plan(config: Config) -> Plan:
             ddp.register_comm_hook(ddp.process_group, _reduce_bucket)
         with FakeTensorMode(allow_non_fake_inputs=True):
             _trace(step, plan)
+    if config.ema.enabled:
+        plan.memory["EMA"] = plan.memory["weights"]
     return plan
 
 
@@ -163,7 +166,8 @@ def run(config: Config) -> None:
     print(
         f"{config.model.name} at {height} x {width} px with {plan.classes:,} classes, "
         f"{plan.precision}, recompute {config.train.recompute}\n"
-        f"{config.world_size:,} ranks as {plan.layout}; batch {config.train.batch_size:,} in "
+        f"{plan.layout.dp * plan.layout.tp:,} ranks as {plan.layout}; "
+        f"batch {config.train.batch_size:,} in "
         f"{plan.passes} forward {'pass' if plan.passes == 1 else 'passes'} a step"
     )
     _show("Parameters", "name|[dp, tp]|whole shape|local shape", plan.parameters)

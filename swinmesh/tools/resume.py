@@ -17,8 +17,11 @@ from swinmesh.errors import UserError, some
 log = logging.getLogger(__name__)
 
 # The saved tensors depend on these, so not even run.accept can change them.
-FIXED = {"classes", "data.image_size", "optim._target_", "optim.freeze_stages"} | {
-    f"model.{key}" for key in ("name", "width", "depths", "heads", "patch", "window")
+FIXED = {
+    "classes",
+    "data.image_size",
+    *(f"optim.{key}" for key in ("_target_", "amsgrad", "freeze_stages")),
+    *(f"model.{key}" for key in ("name", "width", "depths", "heads", "patch", "window")),
 }
 
 
@@ -29,6 +32,15 @@ def describe(config: Config, dataset: Dataset) -> dict[str, Any]:
         "classes": list(dataset.classes),
         "dataset": dataset.fingerprint,
     }
+
+
+def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
+    """What a validation score depends on, beside the weights."""
+    keys = {
+        key: value for key, value in _recipe(config).items() if key.startswith(("data.", "ema."))
+    }
+    limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
+    return keys | {"dataset": dataset.fingerprint, "limit": limit}
 
 
 def _recipe(config: Config) -> dict[str, Any]:

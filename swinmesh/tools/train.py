@@ -61,7 +61,7 @@ def run(config: Config) -> int:
         step = parts.train_step(config, module, layout, world)
 
         ema = Ema(config.ema.decay) if config.ema.enabled else None
-        validation = Validation(whole, sample, ema)
+        validation = Validation(whole, sample, ema, resume.scoring_basis(config, dataset))
         info = resume.describe(config, dataset)
         hooks: dict[str, Hook | None] = {
             "history": History(folder, config.data.mean, config.data.std),

@@ -34,6 +34,7 @@ def test_keys_and_groups_combine_with_no_prefix():
         ("model.heads=[5,6,12,24]", "5 heads do not divide the 96 channels of stage 1"),
         ("seed=0,1", "swinmesh sweep"),
         ("seed=[0", "cannot be read"),
+        ("run.accept=[seed]", "Name its folder with run.dir"),
         ("seed", "Write key=value"),
         ("seed=${nothing}", "nothing"),
     ],

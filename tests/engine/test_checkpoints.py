@@ -1,6 +1,8 @@
 """Checkpoints under damage, full disks and kills."""
 
+import errno
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -64,6 +66,8 @@ def test_with_no_whole_checkpoint_it_never_starts_over(stopped, capsys):
     for folder in saved(stopped):
         shutil.rmtree(folder)
     assert "no whole checkpoint" in jobs.refusal(capsys, stopped, *KEYS)
+    shutil.rmtree(stopped / "checkpoints")
+    assert "no whole checkpoint" in jobs.refusal(capsys, stopped, *KEYS)
     assert (stopped / "metrics.jsonl").read_bytes() == metrics
 
 
@@ -121,4 +125,15 @@ def test_a_really_full_disk(runs, tmp_path, capsys, room):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_short_soak_of_kills(ranks):
     soak = [sys.executable, "scripts/soak.py", "--kills=6", f"--ranks={ranks}"]
-    assert "bit for bit" in subprocess.check_output(soak, cwd=jobs.ROOT, text=True)
+    report = subprocess.check_output(soak, cwd=jobs.ROOT, text=True)
+    assert re.match(r"6 kills, [1-6] of them during a save.*bit for bit", report)
+
+
+def test_a_file_system_without_links_only_warns(runs, tmp_path, capsys, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    jobs.train(tmp_path, *KEYS, "train.stop_at=3")
+    jobs.assert_same_run(jobs.train(tmp_path, *KEYS), runs / "whole", 0)
+    assert "It would be step-00000006" in capsys.readouterr().err

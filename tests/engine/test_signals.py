@@ -1,3 +1,6 @@
+import os
+import signal
+
 import pytest
 
 from swinmesh.checkpoint_format import Checkpoint
@@ -34,3 +37,19 @@ def test_a_signal_to_one_rank_saves_on_all_and_exits_75(
     jobs.assert_same_run(jobs.train(run, *keys, ranks=2), unbroken, 0)
     assert jobs.result(run) == jobs.result(unbroken)
     assert (run / "checkpoints/best").readlink() == (unbroken / "checkpoints/best").readlink()
+
+
+def _with_nobody_reading(argv):
+    reader, writer = os.pipe()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    os.close(reader)
+    os.dup2(writer, 1)
+    return main(argv)
+
+
+def test_a_hang_up_saves_although_the_output_is_gone(tmp_path):
+    hang_up = plug("Mishap", what="SIGHUP", step=1, once=tmp_path / "once")
+    assert jobs.on_ranks(1, _with_nobody_reading, jobs.arguments(tmp_path / "run", *hang_up)) == [
+        75
+    ]
+    assert Checkpoint.open(tmp_path / "run").step == 2

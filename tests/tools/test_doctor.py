@@ -1,4 +1,7 @@
+from importlib.util import find_spec
+
 import pytest
+import torch
 
 from swinmesh.tools.cli import main
 from swinmesh.tools.doctor import checks, layouts
@@ -9,7 +12,9 @@ from tests import jobs
 def test_every_check_runs_and_passes_here():
     status, output = jobs.finish(jobs.start(["doctor"]), timeout=600)
     assert status == 0, output
-    assert all(name in output for name in ("NCCL", "DALI", "window 12", "fp16 logits"))
+    assert all(name in output for name in ("NCCL", "fp16 logits", "one process, stopped"))
+    for package, line in [("nvidia.dali", "full augmentation"), ("triton", "window 12")]:
+        assert (line in output) == (find_spec(package) is not None)
     assert output.splitlines()[-1] == "No check failed."
 
 
@@ -38,3 +43,9 @@ def test_a_gap_or_a_crash_fails_and_the_other_checks_go_on(monkeypatch, capsys):
     ):
         assert line in printed.out
     assert "failed: DALI against the torch loader; Triton against SDPA." in printed.err
+
+
+@pytest.mark.slow
+def test_the_check_of_compiled_blocks_in_its_cpu_form(tmp_path):
+    (finding,) = checks.compiled(torch.device("cpu"), tmp_path)
+    assert finding.gap <= finding.limit

@@ -98,7 +98,7 @@ def test_a_branch_reduces_once_each_way_and_replicated_gradients_once_a_step():
 
 
 def test_the_report_needs_no_dataset(capsys):
-    keys = [*jobs.SMALL[:7], "data=imagenet", "world_size=1024", "train.batch_size=8192"]
+    keys = [*jobs.SMALL[:7], "data=imagenet", "nproc=1024", "train.batch_size=8192"]
     assert main(["plan", *keys, *MIXED, "parallel.dp_mode=fsdp", "optim=lamb"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert "1,024 ranks as fsdp 512 x tp 2 [batch,heads]" in printed

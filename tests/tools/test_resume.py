@@ -1,5 +1,6 @@
 """Which launches a run directory accepts."""
 
+import os
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from PIL import Image
 
 from swinmesh.checkpoint_format import Checkpoint
+from swinmesh.tools.cli import main
 from tests import jobs
 
 KEYS = ["train.max_steps=2"]
@@ -64,19 +66,50 @@ def test_someone_elses_files_are_not_overwritten(tmp_path, capsys, name):
     assert (tmp_path / name).read_text() == "theirs"
 
 
-def test_a_dataset_may_move_but_not_change(tmp_path, capsys):
+@pytest.fixture
+def photos(tmp_path):
     noise = np.random.default_rng(0)
     for index in range(16):
         folder = tmp_path / "here" / ("train" if index < 12 else "val") / "ab"[index % 2]
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(noise.integers(0, 256, (9, 9, 3), np.uint8)).save(folder / f"{index}.png")
-    run, keys = tmp_path / "run", ["data=folder", "train.batch_size=4", "train.max_steps=3"]
-    jobs.train(run, *keys, f"data.root={tmp_path / 'here'}", "train.stop_at=1")
-    moved = (tmp_path / "here").rename(tmp_path / "there")
-    keys.append(f"data.root={moved}")
+    return tmp_path / "here"
+
+
+FOLDER = ["data=folder", "train.batch_size=4", "train.max_steps=3"]
+
+
+def test_a_dataset_may_move_but_not_change(tmp_path, photos, capsys):
+    run = jobs.train(tmp_path / "run", *FOLDER, f"data.root={photos}", "train.stop_at=1")
+    moved = photos.rename(tmp_path / "there")
+    keys = [*FOLDER, f"data.root={moved}"]
     jobs.train(run, *keys, "train.stop_at=2")
 
     (moved / "train/a/0.png").unlink()
     assert "the dataset's files or labels differ" in jobs.refusal(capsys, run, *keys)
     jobs.train(run, *keys, "run.accept=[dataset]")
     assert jobs.result(run)["step"] == 3
+
+
+def test_a_finished_run_is_scored_anew_when_its_data_changes(tmp_path, photos):
+    keys = [*FOLDER, f"data.root={photos}"]
+    run = jobs.train(tmp_path / "run", *keys)
+    (photos / "val/a/12.png").unlink()
+    jobs.train(run, *keys, "run.accept=[dataset]")
+    assert [line["count"] for line in jobs.lines(run, "top1")] == [jobs.result(run)["count"]] == [3]
+    assert [line["step"] for line in jobs.lines(run)] == [1, 2, 3]
+
+
+def test_an_evaluation_that_fails_on_one_rank_keeps_the_training(tmp_path, photos):
+    os.truncate(photos / "val/a/12.png", 50)
+    run, keys = tmp_path / "run", [*FOLDER, f"data.root={photos}"]
+    assert jobs.on_ranks(2, main, jobs.arguments(run, *keys, "data.bad_files=error")) == [1, 1]
+    assert Checkpoint.open(run).step == 3
+    assert jobs.result(jobs.train(run, *keys))["count"] == 3
+
+
+@pytest.mark.parametrize(("before", "after"), [("fp64", "fp32"), ("fp32", "fp64")])
+def test_the_precision_may_change_on_the_way(tmp_path, original, before, after):
+    jobs.train(tmp_path, *KEYS, f"train.precision={before}", "train.stop_at=1")
+    jobs.train(tmp_path, *KEYS, f"train.precision={after}")
+    assert jobs.result(tmp_path)["loss"] == pytest.approx(jobs.result(original)["loss"], abs=1e-4)

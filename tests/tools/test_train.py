@@ -45,6 +45,7 @@ def test_a_run_directory_and_the_lines_on_the_console(tmp_path, capsys):
         (["schedule.warmup_step=3"], "Did you mean schedule.warmup_steps?"),
         (["schedule.end_factor=2"], "schedule.end_factor=2 is not valid"),
         (["hooks.mine._target_=fractions.Fraction"], "subclass of swinmesh.engine.Hook"),
+        (["schedule._target_=argparse.Namespace"], "__call__"),
         (["data.image_size=1"], "smaller than one patch"),
         (["checkpoint=somewhere"], "model.weights=somewhere"),
     ],

@@ -58,6 +58,9 @@ def run(config: Config) -> None:
         "Mixed precision against fp32": checks.mixed_precision,
         "Layouts against one process": layouts.check,
     }
+    if device.type == "cuda":
+        # It is the default there. On a CPU it is not, and takes longer than all the rest.
+        every["Compiled against eager"] = checks.compiled
     cache_dir().mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
@@ -68,7 +71,7 @@ def run(config: Config) -> None:
         raise UserError(
             f"These checks failed: {'; '.join(failed)}. Until that is mended, train without the "
             "part at fault: data.loader=torch, model.attention=sdpa, train.precision=fp32, "
-            "or one rank."
+            "train.compile=false or one rank."
         )
     print("\nNo check failed.")
 

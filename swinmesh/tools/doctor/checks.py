@@ -113,6 +113,13 @@ def mixed_precision(device: torch.device, scratch: Path) -> Iterator[Finding]:
         yield Finding(f"{name} logits and gradients, relative", gap, limit)
 
 
+def compiled(device: torch.device, scratch: Path) -> Iterator[Finding]:
+    precision = Precision.choose("auto", device)
+    limit = _halves(device).get(precision.name, 1e-4)
+    gap = _gap(_one_pass(precision, window=7, compile=True), _one_pass(precision, window=7))
+    yield Finding(f"{precision.name} logits and gradients, relative", gap, limit)
+
+
 def kernel(device: torch.device, scratch: Path) -> Iterator[Finding]:
     if find_spec("triton") is None:
         raise Skipped("Triton is not installed.")

@@ -37,7 +37,8 @@ LAYOUTS = {
 
 
 def _train(folder: Path, keys: list[str]) -> None:
-    train.run(load([*RECIPE, *keys, f"run.dir={folder}"]))
+    for leg in (["train.stop_at=2"], []):
+        train.run(load([*RECIPE, *keys, *leg, f"run.dir={folder}"]))
 
 
 def _rank(rank: int, size: int, scratch: Path) -> None:
@@ -51,6 +52,7 @@ def _rank(rank: int, size: int, scratch: Path) -> None:
         timedelta(seconds=120),
         world_size=size,
         rank=rank,
+        device_id=torch.device("cuda", rank) if cuda else None,
     )
     for name, keys in LAYOUTS[size].items():
         _train(scratch / name, keys)
@@ -65,11 +67,16 @@ def _numbers(folder: Path) -> torch.Tensor:
 
 def check(device: torch.device, scratch: Path) -> Iterator[Finding]:
     room = torch.cuda.device_count() if device.type == "cuda" else max(2, os.cpu_count() or 1)
+    train.run(load([*RECIPE, f"run.dir={scratch / 'unbroken'}"]))
+
+    def finding(name: str) -> Finding:
+        gap = (_numbers(scratch / name) - _numbers(scratch / "unbroken")).abs().max().item()
+        return Finding(f"{name}, stopped and resumed, in fp64", gap, 1e-9)
+
+    _train(scratch / "one process", [])
+    yield finding("one process")
     if room < 2:
-        raise Skipped("They need two GPUs or more.")
+        raise Skipped("The other layouts need two GPUs or more.")
     size = 4 if room >= 4 else 2
-    _train(scratch / "alone", [])
     torch.multiprocessing.spawn(_rank, (size, scratch), size)
-    for name in LAYOUTS[size]:
-        gap = (_numbers(scratch / name) - _numbers(scratch / "alone")).abs().max().item()
-        yield Finding(f"{name}, losses and gradient norms in fp64", gap, 1e-9)
+    yield from map(finding, LAYOUTS[size])

@@ -164,6 +164,12 @@ def test_a_mistake_in_any_trial_starts_none(tmp_path, capsys, overrides, message
     assert not (tmp_path / "sweep").exists()
 
 
+def test_under_torchrun_it_points_to_nproc(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert sweep(tmp_path, "seed=0,1") == 1
+    assert "Use nproc=N" in capsys.readouterr().err
+
+
 def test_more_ranks_than_gpus_are_refused(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 3,-1")

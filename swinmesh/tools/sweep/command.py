@@ -6,16 +6,11 @@ import os
 import shlex
 import signal
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from swinmesh.configs import compose
-from swinmesh.configs.schema import Config, flatten, in_recipe
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError, some
 from swinmesh.parallel.world import World
-from swinmesh.tools import parts, train
+from swinmesh.tools import parts, resume, train
 from swinmesh.tools.launch import UNFINISHED
 from swinmesh.tools.sweep import grid, processes, report
 from swinmesh.tools.sweep.grid import Trial, describe
@@ -25,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def run(overrides: list[str], config_dir: str | None = None, config_name: str | None = None) -> int:
-    if "LOCAL_RANK" in os.environ:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError("sweep starts each trial's ranks itself. Use nproc=N instead of torchrun.")
     trials = grid.expand(overrides, config_dir, config_name)
     root, gpus = trials[0].folder.parent, processes.visible_gpus()
@@ -64,33 +59,14 @@ def _check(trial: Trial, gpus: int) -> None:
     parts.user_hooks(config)
     if 0 < gpus < config.nproc:
         raise UserError(f"nproc={config.nproc} needs a GPU for each rank, and there are {gpus}.")
-    changes = _changes(trial) or {}
-    if refused := [key for key in changes if in_recipe(key) and key not in config.run.accept]:
+    before = resume.stored_config(trial.folder)
+    changes = resume.changes(before, config) if before else {}
+    if changes.keys() - (set(config.run.accept) - resume.FIXED):
+        accept = f", or go on under the change with 'run.accept=[{','.join(changes)}]'"
         raise UserError(
-            f"{trial.folder} holds another run: {'; '.join(changes[key] for key in refused)}. "
-            "Choose another run.dir, or to go on under the change, such as for more epochs, add "
-            f"'run.accept=[{','.join(refused)}]'."
+            f"{trial.folder} holds another run: {'; '.join(changes.values())}. "
+            f"Choose another run.dir{'' if changes.keys() & resume.FIXED else accept}."
         )
-
-
-def _keys(config: Config) -> dict[str, Any]:
-    keys = dict(flatten(config.plain())) | {"data.image_size": list(config.data.size)}
-    # Another data.root may be a copy or other images, which only the trial itself can tell.
-    return {key: value for key, value in keys.items() if in_recipe(key) or key == "data.root"}
-
-
-def _changes(trial: Trial) -> dict[str, str] | None:
-    """How the run in the trial's folder differs from the one asked for; None if there is none."""
-    try:
-        stored = yaml.safe_load((trial.folder / "config.yaml").read_text(encoding="utf-8"))
-        old, new = _keys(compose.check(stored)), _keys(trial.config)
-    except (OSError, ValueError, TypeError, yaml.YAMLError):
-        return None
-    return {
-        key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
-        for key in sorted(old | new)
-        if old.get(key) != new.get(key)
-    }
 
 
 def _scores(trial: Trial) -> dict[str, float]:
@@ -103,7 +79,10 @@ def _scores(trial: Trial) -> dict[str, float]:
 
 
 def _earlier(trial: Trial) -> Result:
-    scores = _scores(trial) if _changes(trial) == {} else {}
+    before, now = resume.stored_config(trial.folder), trial.config
+    # Another data.root may hold a copy or other images, which only the trial itself can tell.
+    same = before and before.data.root == now.data.root and not resume.changes(before, now)
+    scores = _scores(trial) if same else {}
     return Result(trial.values, trial.folder, "finished" if scores else "waiting", scores)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -15,10 +16,11 @@ from swinmesh.tools.sweep.grid import describe
 from swinmesh.tools.sweep.results import Result, by_setting
 
 LONGEST_LABEL = 80
+MOST_POINTS = 100
 DASHES = ("-", "--", ":", "-.")
 
 
-def _curve(result: Result, key: str) -> tuple[list[int], list[float]]:
+def _curve(result: Result, key: str) -> tuple[list[float], list[float]]:
     steps, values = [], []
     # A trial that never started has no file, and one that was killed may have a torn last line.
     with suppress(FileNotFoundError, ValueError), (result.folder / "metrics.jsonl").open() as lines:
@@ -26,6 +28,10 @@ def _curve(result: Result, key: str) -> tuple[list[int], list[float]]:
             if record.get(key) is not None:
                 steps.append(record["step"])
                 values.append(record[key])
+    if len(steps) > MOST_POINTS:
+        # Single batches are too noisy to tell the trials apart.
+        runs = np.array_split(np.stack([steps, values], 1), MOST_POINTS)
+        return [run[:, 0].mean() for run in runs], [run[:, 1].mean() for run in runs]
     return steps, values
 
 

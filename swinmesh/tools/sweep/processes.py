@@ -105,8 +105,9 @@ class Runner:
                     self._reap(job)
                     bar.advance(task)
                 if self._running and terminal.interactive():
-                    news = last_line(self._running[0].trial).split("  ")[:5]
-                    bar.update(task, news="  ".join(news)[: terminal.console.width // 2])
+                    line = last_line(self._running[0].trial)
+                    news = line.split("  ")[:3] if line.startswith("step ") else []
+                    bar.update(task, news="  ".join(news))
 
     def _free_gpus(self) -> list[str]:
         return [gpu for gpu in self.gpus if all(gpu not in job.gpus for job in self._running)]
@@ -117,6 +118,8 @@ class Runner:
 
     def _start(self, trial: Trial) -> None:
         ranks, environment = trial.config.nproc, dict(os.environ)
+        # Under a launcher of one rank, a trial would take its own ranks for started.
+        environment.pop("LOCAL_RANK", None)
         if gpus := self._free_gpus()[:ranks]:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if self.jobs > 1:

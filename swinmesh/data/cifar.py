@@ -103,7 +103,9 @@ def find_cifar(root: Path, kind: str, train: bool) -> Splits | None:
 
 
 def _holds(folder: Path, release: Release) -> bool:
-    return any((folder / name).is_file() for name in (release.meta, release.test))
+    """Any dataset may have a file called `meta` or `test`, so one of them alone proves nothing."""
+    found = [(folder / name).is_file() for name in (release.meta, release.test)]
+    return any(found) if folder.name == release.folder else all(found)
 
 
 def _split(folder: Path, release: Release, title: str, files: tuple[str, ...]) -> Split:

@@ -12,7 +12,7 @@ from swinmesh import randomness
 from swinmesh.data import builtin, cifar
 from swinmesh.data.files import Entry, Scan, is_image, read_entry
 from swinmesh.data.index import indexed
-from swinmesh.data.layouts.detect import find_splits, starting_point
+from swinmesh.data.layouts.detect import NoImages, find_splits, starting_point
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.source import Source, Split, Splits, View, digest_of
 from swinmesh.errors import UserError, some, suggest
@@ -76,7 +76,7 @@ def _find(data: DataSettings, train: bool) -> Splits:
             )
         return builtin.digits() if data.kind == "digits" else builtin.synthetic(data)
     if data.root:
-        root = Path(data.root).expanduser()
+        root = Path(os.path.expanduser(data.root))
     elif data.kind in cifar.RELEASES:
         root = cifar.downloaded(data.kind)
     else:
@@ -86,8 +86,7 @@ def _find(data: DataSettings, train: bool) -> Splits:
             near = suggest(root.name, os.listdir(root.parent)) if root.parent.is_dir() else ""
             raise UserError(
                 f"data.root={data.root} does not exist.{near} Set it to the dataset's folder, "
-                "archive or list file"
-                + (", or leave it out to download CIFAR." if data.kind in cifar.RELEASES else ".")
+                f"archive or list file.{_download_advice(data)}"
             )
         root = Path(os.path.abspath(root))
         folder, file = starting_point(root)
@@ -96,11 +95,20 @@ def _find(data: DataSettings, train: bool) -> Splits:
         imagenet = data.kind == "imagenet"
         find = partial(find_splits, given=root, file=file, train=train, imagenet=imagenet)
         return indexed(folder, f"{root} {train} {imagenet}", find)
+    except NoImages as error:
+        raise UserError(f"{error}{_download_advice(data)}") from None
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or root}: {error.strerror or error}. "
             "Check data.root, and that you may read all that is under it."
         ) from error
+
+
+def _download_advice(data: DataSettings) -> str:
+    """A root that is given never starts a download, or a typo would swap the dataset."""
+    if data.kind not in cifar.RELEASES:
+        return ""
+    return f" Or leave data.root out, and {cifar.RELEASES[data.kind].url} is downloaded."
 
 
 def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
@@ -162,7 +170,7 @@ class _Unlabelled(Source):
 
 def image_files(path: Path) -> Source:
     """One file, or the images under a folder. Their names start with `path` as it is given."""
-    path = path.expanduser()
+    path = Path(os.path.expanduser(path))
     try:
         if not path.is_dir():
             return _Unlabelled([Entry("", str(path), path.stat().st_size)])

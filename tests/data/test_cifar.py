@@ -139,3 +139,17 @@ def test_a_failed_download_is_a_message_and_is_not_kept(served):
         opened(None, kind="cifar10")
     served.write_bytes(whole)
     assert len(opened(None, kind="cifar10").val) == 4
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent", "does not exist"), ("empty", "no images")])
+def test_a_root_without_cifar_says_how_to_get_it(served, tmp_path, name, cause):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(UserError, match=rf"{cause}.*leave data\.root out.*{served.name}"):
+        opened(tmp_path / name, kind="cifar10")
+    assert not (tmp_path / "cache/downloads").exists()
+    assert not list((tmp_path / name).glob("*"))
+
+
+@pytest.mark.parametrize("name", ["meta", "test"])
+def test_one_stray_file_does_not_make_a_dataset_cifar(tmp_path, name):
+    assert len(opened(write(tmp_path, class_folders() | {name: "notes"})).train) == 12

@@ -11,13 +11,17 @@ from swinmesh.data.layouts.folders import Unlabelled, gather, is_archive, label_
 from swinmesh.data.layouts.lists import LISTS, NotAList, by_position, read_list
 from swinmesh.data.layouts.names import TRAIN, VALIDATION, is_validation, split_folders, split_word
 from swinmesh.data.store import unpacked
-from swinmesh.errors import UserError
+from swinmesh.errors import UserError, some
 
 _KAGGLE = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
 _MOST_FOLDERS_TO_TRY = 20
 
 Readers = dict[str, Callable[[], Listing | None]]
 """A way to list each split, by its word. The word is "" for a dataset that is not split."""
+
+
+class NoImages(UserError):
+    """There is nothing to read in `data.root`."""
 
 
 def starting_point(root: Path) -> tuple[Path, Path | None]:
@@ -48,7 +52,7 @@ def find_splits(
     val = _first(scan, readers, VALIDATION)
     listings = Listings(_first(scan, readers, TRAIN) if train or val is None else None, val)
     if not any(listings):
-        raise UserError(
+        raise NoImages(
             f"data.root={given} holds no images. It needs train/ and val/ with one folder per "
             "class, or another of the layouts in docs/data.md."
         )
@@ -111,11 +115,17 @@ class _Finder:
         readers: Readers = {}
         for word in TRAIN + VALIDATION:
             places = [[folder / splits[word]]] if word in splits else []
-            places += _series([path for path in archives if split_word(path.name) == word])[:1]
+            places += _series([path for path in archives if split_word(path.name) == word])
             named = [path for path in lists if split_word(path.name) == word]
             if places or named:
                 named.sort(key=lambda path: len(path.stem))
                 readers[word] = partial(self._split, word, named, places, folders)
+        alone = len(splits) == 1 < len(folders) and readers.keys() <= set(TRAIN)
+        if alone and not lists:
+            scan.warnings.append(
+                f"{folder} has no validation split, and of its folders only the training split is "
+                f"read, not {some(p.name for p in folders if p.name not in splits.values())}."
+            )
         # In a competition's layout, a list such as labels.csv has the labels of a flat train/.
         flat = "train" in splits and self._has_images(folder / splits["train"])
         if readers and not flat:
@@ -172,11 +182,22 @@ class _Finder:
                 continue
             if len(listings) > 1:
                 raise UserError(f"{path} has a column of splits. Set data.root={path} to use it.")
+            self._pass_over(word, path, lists[lists.index(path) + 1 :])
             return self._labelled(path, word, *listings.values())
-        for series in places:
+        for later, series in enumerate(places, 1):
             if listing := label_files(self._scan, series[0], gather(self._scan, series)):
+                if not series[0].is_dir():  # A folder is most likely those archives, unpacked.
+                    self._pass_over(word, series[0], [p for s in places[later:] for p in s])
                 return listing
         return None
+
+    def _pass_over(self, word: str, used: Path, others: list[Path]) -> None:
+        if others:
+            self._scan.warnings.append(
+                f"The {word} split is read from {used.name}, and not from "
+                f"{some((path.name for path in others), 3)}. If these are parts of it, join the "
+                f"lists into one, or number the archives: {word}-0, {word}-1."
+            )
 
     def _usable(self, lists: list[Path], folders: list[Path]) -> Iterator[tuple[Path, Readers]]:
         for path in lists:

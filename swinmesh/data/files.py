@@ -105,7 +105,7 @@ class Scan:
             return ""
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 
-    def entries(self, path: Path) -> Iterator[Entry]:
+    def entries(self, path: Path) -> list[Entry]:
         """Every file under a folder or in an archive. A tar in a tar counts as a folder."""
         container = self.relative(path)
         try:
@@ -115,11 +115,18 @@ class Scan:
                 found = _zip_entries(self.watch(path), container)
             else:
                 found = _tar_entries(self.watch(path), container)
+            # An archive may hold a name many times. As in unpacking, the last one stays.
+            last: dict[str, Entry] = {}
+            repeats = 0
             for entry in found:
                 self.tick()
-                yield entry
+                repeats += entry.name in last
+                last[entry.name] = entry
         except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
             raise damaged_archive(path, error) from error
+        if repeats:
+            self.warnings.append(f"{path} repeats {repeats} names. Each counts once, as the last.")
+        return list(last.values())
 
     def _list(self, folder: Path) -> list[os.DirEntry[str]]:
         with os.scandir(self.watch(folder)) as children:

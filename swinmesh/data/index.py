@@ -164,13 +164,18 @@ def _write(folder: Path, scan: Scan, listings: Listings) -> None:
     (folder / "scan.json").write_text(json.dumps(record))
 
 
+def _class_name(name: str) -> str:
+    """One printable spelling, whatever the locale, and however macOS or a list writes accents."""
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text)
+
+
 def _write_split(folder: Path, listing: Listing) -> None:
-    # macOS spells the accents in a folder's name in another way than a list does.
-    spelling = {name: unicodedata.normalize("NFC", name) for name in set(listing.labels)}
+    spelling = {name: _class_name(name) for name in set(listing.labels)}
     if listing.classes is None:
         classes = class_order(set(spelling.values()))
     else:
-        classes = tuple(unicodedata.normalize("NFC", name) for name in listing.classes)
+        classes = tuple(map(_class_name, listing.classes))
     position = {name: label for label, name in enumerate(classes)}
     labels = np.array([position[spelling[name]] for name in listing.labels], dtype=np.int32)
 

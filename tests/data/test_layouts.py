@@ -112,6 +112,7 @@ def test_a_class_may_be_called_train(tmp_path):
     assert opened(write(tmp_path / "a", files)).classes == ("bus", "train")
     files = {f"{name}/{n}.jpg": jpeg(n) for name in names for n in range(3)}
     assert opened(write(tmp_path / "b", files)).classes == names
+    assert opened(write(tmp_path / "c", {"a.tar": tar(files)}) / "a.tar").classes == names
 
 
 def test_a_missing_validation_class_shifts_no_label(tmp_path):
@@ -209,6 +210,43 @@ def test_data_root_is_needed_or_refused(tmp_path):
         opened(tmp_path, kind="synthetic")
 
 
+def test_an_unknown_home_folder_is_a_missing_root():
+    with pytest.raises(UserError, match="does not exist"):
+        opened("~no-such-user/photos")
+
+
+@pytest.mark.parametrize(
+    ("extra", "left_out"),
+    [
+        ({"val-a.tar": tar({"ant/1.jpg": b""}), "val-b.tar": tar({"bee/1.jpg": b""})}, "val-b.tar"),
+        ({"val1.csv": "train/ant/ant0.jpg,ant", "val2.csv": "train/bee/bee0.jpg,bee"}, "val2.csv"),
+        ({"val/ant/1.jpg": b"", "val/bee.tar": tar({"1.jpg": b""})}, "bee.tar"),
+    ],
+)
+def test_a_part_of_a_split_that_is_not_read_is_named(tmp_path, caplog, extra, left_out):
+    assert len(opened(write(tmp_path, under("train", only("train")) | extra)).val) == 1
+    assert left_out in caplog.text
+
+
+def test_a_folder_beside_a_lone_training_split_is_named(tmp_path, caplog):
+    assert "held out" in opened(write(tmp_path, renamed(val="dev"))).layout
+    assert "not dev." in caplog.text
+
+
+def test_numbered_parts_of_class_folders_are_not_classes(tmp_path):
+    files = list(only("train").items())
+    parts = {f"train/part{n}.tar": tar(dict(files[n::2])) for n in range(2)}
+    ours = opened(write(tmp_path / "a", parts | under("val", only("val"))))
+    assert ours.fingerprint == opened(write(tmp_path / "b", FOLDERS)).fingerprint
+
+
+def test_a_name_that_an_archive_repeats_counts_once(tmp_path, caplog):
+    files = FOLDERS | {"./val/ant/ant0.jpg": b"newer"}
+    dataset = opened(write(tmp_path, {"all.tar": tar(files)}) / "all.tar")
+    assert (len(dataset.val), dataset.val.read(0)) == (6, b"newer")
+    assert "repeats 1 names" in caplog.text
+
+
 def test_what_is_left_out_is_said_on_every_opening(tmp_path, caplog):
     root = write(tmp_path, FOLDERS | {"train/stray.jpg": "", "train/ant/phone.HEIC": ""})
     for _ in range(2):
@@ -220,11 +258,13 @@ def test_what_is_left_out_is_said_on_every_opening(tmp_path, caplog):
 
 def test_a_name_that_is_not_utf8_is_read_and_printable(tmp_path):
     try:
-        root = write(tmp_path, FOLDERS | {os.fsdecode(b"val/ant/\xe9.jpg"): b"it"})
+        names = b"val/ant/\xe9.jpg", b"train/\xe8/1.jpg", b"train/\xe9/1.jpg"
+        root = write(tmp_path, FOLDERS | dict.fromkeys(map(os.fsdecode, names), b"it"))
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
     source = opened(root).val
     assert (source.read(2), source.name(2)) == (b"it", "val/ant/\ufffd.jpg")
+    assert opened(root).classes[:2] == (r"\xe8", r"\xe9")
 
 
 def test_image_files(tmp_path):

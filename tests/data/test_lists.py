@@ -92,6 +92,7 @@ def test_whatever_a_csv_writer_writes(texts, delimiter, quoting, header):
         (CLEAN.replace("émeu", '"émeu'), "line 3: .*quote"),
         (CLEAN + "pics/a.jpg,dog\n", "line 5: pics/a.jpg is 'dog' here and 'tabby cat' in line 2"),
         (CLEAN + "Total,3\n", "line 5: 'Total' is not an image"),
+        ("# " + lines("{1},{0}"), "line 1: is this a comment, or is '# tabby cat' a value"),
         (lines("{},{},red"), "line 1: the label could be 'tabby cat' or 'red'"),
         (lines("{0},{0},{1}"), "Columns 1 and 2"),
         (lines("{}"), "has no labels"),

@@ -1,7 +1,6 @@
 """Labels from the files themselves: class folders, `.cls` files, or ImageNet's names."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from swinmesh.data.files import Entry, Scan, is_image
@@ -27,16 +26,38 @@ def is_archive(name: str) -> bool:
 def gather(scan: Scan, places: list[Path]) -> list[Entry]:
     """The files in some folders and archives. A folder without images stands for its archives."""
     entries = [entry for place in places for entry in _entries(scan, place)]
-    if not any(is_image(entry.name) for entry in entries) and places[0].is_dir():
-        for archive in [e for e in entries if is_archive(e.name)]:
-            # Its name counts as a folder, since ImageNet's training split is one tar per class.
-            folder = re.sub(r"(?i)\.(tar\.\w+|\w+)$", "", archive.name)
-            for entry in _entries(scan, scan.root / archive.container / archive.name):
-                entries.append(entry._replace(within=f"{folder}/"))
+    archives = [entry for entry in entries if is_archive(entry.name)]
+    if not archives:
+        return entries
+    if places[0].is_dir() and not any(is_image(entry.name) for entry in entries):
+        return entries + _from_archives(scan, archives)
+    folders = {entry.name.rpartition("/")[0] for entry in entries}
+    if packed := [archive.name for archive in archives if _stem(archive) not in folders]:
+        scan.warnings.append(
+            f"{places[0]} has archives beside its images, which are left out: {some(packed, 3)}. "
+            "Unpack or remove them."
+        )
     return entries
 
 
-def _entries(scan: Scan, place: Path) -> Iterator[Entry]:
+def _from_archives(scan: Scan, archives: list[Entry]) -> list[Entry]:
+    """An archive counts as a folder, since ImageNet's training split is one tar per class.
+
+    But numbered parts such as `part1.tar` that hold folders are no classes: those folders are.
+    """
+    found = [(_stem(a), entry) for a in archives for entry in _entries(scan, scan.root / a.path)]
+    series, *others = {re.sub(r"\d+", "", _stem(archive)) for archive in archives}
+    parts = not others and len(series) > 1 and "/" not in series  # Not 7.tar or n01440764.tar.
+    if parts and all("/" in entry.name for _, entry in found if is_image(entry.name)):
+        return [entry for _, entry in found]
+    return [entry._replace(within=f"{stem}/") for stem, entry in found]
+
+
+def _stem(archive: Entry) -> str:
+    return re.sub(r"(?i)\.(tar\.\w+|\w+)$", "", archive.name)
+
+
+def _entries(scan: Scan, place: Path) -> list[Entry]:
     packed = place.name.lower().endswith(COMPRESSED_TARS) and place.is_file()
     return scan.entries(unpacked(scan.watch(place)) if packed else place)
 
@@ -83,7 +104,13 @@ def splits_within(entries: list[Entry]) -> tuple[dict[str, list[Entry]], int]:
     images, depth = [entry for entry in entries if is_image(entry.name)], 0
     while True:
         top = {_folder(image, depth) for image in images}
-        if splits := split_folders(top):
+        splits = split_folders(top)
+        if len(splits) == 1 < len(top - {""}):
+            # Beside bus/ and car/, a train/ that is full of images is a class.
+            (name,) = splits.values()
+            if not any(_folder(e, depth + 1) for e in images if _folder(e, depth) == name):
+                splits = {}
+        if splits:
             return {
                 word: [entry for entry in entries if _folder(entry, depth) == name]
                 for word, name in splits.items()

@@ -223,6 +223,12 @@ def _locate(
             entry = Entry(scan.relative(place.path), on_disk(name), 0)
         body.append(row)
         entries.append(entry)
+    marked = [row for row in body if column and row.cells[0].startswith("#")]
+    if 0 < len(marked) < len(body):
+        raise UserError(
+            f"{path}, line {marked[0].line}: is this a comment, or is {marked[0].cells[0]!r} a "
+            "value? Remove the line, or put the paths in the first column."
+        )
     if in_folder:
         for folder in {posixpath.dirname(entry.name) for entry in entries}:
             scan.watch(place.path / folder)

@@ -40,8 +40,9 @@ class Auditor:
             content = read(self.source, sample)
             if isinstance(content, bytes):
                 image = read_header(content, self.data)
-                remarks = tuple(self._remarks(self.source.name(sample), image, content))
+                # First, since a look at a PNG's EXIF decodes it and hides what went wrong.
                 decode(image, self.data)
+                remarks = tuple(self._remarks(self.source.name(sample), image, content))
             else:
                 content = content.tobytes()
         except BadImage as error:

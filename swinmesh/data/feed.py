@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # In a large dataset, the share of damaged files is judged on no fewer images than this.
 _FAIR_SAMPLE = 10_000
+_BAD_SHARE = 0.1
+_FEW_FILES = 20
 
 
 class Unmixed(NamedTuple):
@@ -120,10 +122,13 @@ class TrainFeed:
         self._seen += len(batch.samples) + len(batch.bad)
         _warn(self._source, batch, self._bad, "Another image takes its place.")
         judged = min(len(self._source), max(self._seen, _FAIR_SAMPLE))
-        if len(self._bad) > self._data.max_bad_share * judged:
+        limit = self._data.max_bad_share
+        if limit is None:
+            limit = max(_BAD_SHARE, min(_FEW_FILES / judged, 1 / 3))
+        if len(self._bad) / judged > limit:
             raise UserError(
                 f"At least {len(self._bad)} of {judged} training images are damaged, more than "
-                f"data.max_bad_share={self._data.max_bad_share}: "
+                f"data.max_bad_share={limit:.3g}: "
                 f"{some(map(self._source.name, sorted(self._bad)), 3)}. Mend or remove them "
                 "(`swinmesh check-data` lists them all), or raise data.max_bad_share."
             )

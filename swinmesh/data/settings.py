@@ -50,8 +50,9 @@ class DataSettings(Settings):
     the rank's share of the cores, up to 16."""
     bad_files: Literal["skip", "error"] = "skip"
     """A damaged file is replaced in training and left out of evaluation (skip), or is an error."""
-    max_bad_share: Fraction = 0.1
-    """Training stops once more than this share of the images is damaged."""
+    max_bad_share: Fraction | None = None
+    """Training stops once more than this share of the images is damaged. By default 0.1, but a
+    small dataset may have 20 damaged files, if they are no more than a third of it."""
     max_pixels: PositiveInt = 100_000_000
     """An image with more pixels counts as damaged, and is never decoded."""
     synthetic_train: PositiveInt = 2048

@@ -126,7 +126,7 @@ def test_workers_outlast_the_stop_signals():
     with train_feed(settings(workers=2)) as feed:
         batches = feed.batches(0)
         next(batches)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             for worker in workers():
                 worker.send_signal(number)
         assert len(list(islice(batches, 10))) == 10

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin
 
+from swinmesh.data.audit import Auditor
 from swinmesh.data.dataset import image_files, open_dataset
 from swinmesh.data.settings import AugmentSettings, MixupSettings
 from swinmesh.errors import UserError
@@ -159,6 +160,37 @@ def test_pillow_never_decodes_a_clean_jpeg_for_dali(tmp_path, monkeypatch):
     assert set(decoded) == {"CMYK"}
 
 
+@needs_dali
+@pytest.mark.parametrize("failure", [RuntimeError, ValueError, IndexError])
+def test_a_file_that_only_dali_fails_on_is_used_and_named(tmp_path, monkeypatch, caplog, failure):
+    from nvidia.dali import Pipeline
+
+    run, picky = Pipeline.run, ODD["progressive.jpg"][0]
+
+    def fussy(self, **inputs):
+        if any(content.tobytes() == picky for content in inputs["content"]):
+            raise failure("no such stream")
+        return run(self, **inputs)
+
+    monkeypatch.setattr(Pipeline, "run", fussy)
+    found = squashed(write(tmp_path, {"fine.jpg": WHOLE, "picky.jpg": picky}), loader="dali")
+    assert (found["picky.jpg"] - pixels(COLOUR)).abs().mean() < 1.0
+    (warning,) = caplog.messages
+    assert "picky.jpg (no such stream)" in warning
+    assert "fine.jpg" not in warning
+
+
+def test_the_audit_finds_all_that_a_loader_refuses(tmp_path):
+    png = encode(COLOUR, "PNG")
+    start = png.index(b"IDAT") + 4
+    files = {name: content for name, (content, _) in DAMAGED.items() if name != "gone.jpg"}
+    files["stream.png"] = png[:start] + b"\xff" * 8 + png[start + 8 :]
+    source, data = image_files(write(tmp_path, files)), settings(**LIMITS)
+    assert len(evaluated(source, data)[1]) == len(files)
+    findings = Auditor(source, data)(range(len(source)))
+    assert [source.name(n) for n, finding in enumerate(findings) if finding.checksum] == []
+
+
 @each_loader
 def test_evaluation_leaves_damaged_files_out(tmp_path, loader, caplog):
     data, dataset = spoilt(tmp_path / "bad", loader=loader)
@@ -211,6 +243,21 @@ def test_training_stops_when_too_much_is_damaged(tmp_path):
     data, dataset = spoilt(tmp_path, max_bad_share=0.25)
     with pytest.raises(UserError, match=r"of 20 training images.*max_bad_share=0\.25.*train/ant"):
         train_batches(data, 5, dataset=dataset)
+
+
+@pytest.mark.parametrize(("whole", "most"), [(12, 6), (100, 20), (270, 30)])
+def test_by_default_a_few_damaged_files_stop_no_dataset(tmp_path, whole, most):
+    dot = ODD["dot.jpg"][0]
+    files = {f"train/{n % 2}/{n}.jpg": dot for n in range(whole)} | {"val/0/0.jpg": dot}
+
+    def one_epoch(bad):
+        damaged = {f"train/0/bad{n}.jpg": b"" for n in range(bad)}
+        data = settings(write(tmp_path / str(bad), files | damaged), image_size=8)
+        return train_batches(data, 1, batch_size=whole + bad, mixup=MixupSettings(enabled=False))
+
+    assert one_epoch(most)[0].shape[1] == whole + most
+    with pytest.raises(UserError, match=rf"{most + 1} of {whole + most + 1} .*max_bad_share"):
+        one_epoch(most + 1)
 
 
 def test_training_stops_when_the_dataset_has_gone(tmp_path):

@@ -1,5 +1,6 @@
 """Run the pipeline on a reader's batches, and get past a file that it fails on."""
 
+import logging
 import threading
 from dataclasses import replace
 from itertools import pairwise
@@ -14,8 +15,13 @@ from torch import Tensor
 from swinmesh.data.dali.graph import define, input_names
 from swinmesh.data.dali.reader import DaliReader
 from swinmesh.data.reader import Batch
+from swinmesh.errors import some
+
+log = logging.getLogger(__name__)
 
 Inputs = dict[str, NDArray[Any]]
+# An operator's std::invalid_argument and std::out_of_range arrive as the last two.
+_FAILURES = RuntimeError, ValueError, IndexError
 
 
 class Runner:
@@ -39,20 +45,29 @@ class Runner:
         with self._turn:
             try:
                 return batch._replace(images=self._run(batch.images, slice(None)))
-            except RuntimeError:
+            except _FAILURES as error:
+                reason = " ".join(str(error).rpartition("encountered:")[2].split())[:200]
                 # DALI seldom names the file, so each goes through alone.
                 rows = enumerate(batch.samples.tolist())
                 failing = {sample for row, sample in rows if self._fails(batch.images, row)}
                 if failing <= refused:
                     raise
         # Pillow has the last word on those files: it decodes them, or says what is wrong.
-        refused = refused | failing
-        return self(replace(self._reader, refused=refused)(batch.task), refused)
+        again = replace(self._reader, refused=refused | failing)(batch.task)
+        batch = self(again, refused | failing)
+        if rescued := sorted(failing - refused - batch.bad.keys()):
+            log.warning(
+                "DALI failed on %s (%s), so Pillow decoded in its place, which is slow. "
+                "If this happens often, set data.loader=torch.",
+                some(map(self._reader.source.name, rescued), 3),
+                reason,
+            )
+        return batch
 
     def _fails(self, inputs: Inputs, row: int) -> bool:
         try:
             self._run(inputs, slice(row, row + 1))
-        except RuntimeError:
+        except _FAILURES:
             return True
         return False
 
@@ -75,5 +90,7 @@ class Runner:
         self._pipeline = pipeline
         if self._gpu is None:
             return torch.from_dlpack(images.as_tensor())
+        # A run without a stream ends on the host, so any stream may read the result. When the
+        # tensor is dropped, DALI waits for the device in a thread before it reuses the memory.
         with torch.cuda.device(self._gpu):
             return torch.from_dlpack(images.as_tensor())

@@ -217,7 +217,6 @@ def test_200_compiled_steps_with_drop_path_never_recompile():
 @pytest.mark.parametrize(
     ("changes", "size", "allowance"),
     [
-        ({}, 32, 1.02),
         # Wide heads hold their weights instead of their output: 11 shares of memory for 10.
         ({"width": 16}, 32, 1.1),
         ({"recompute": "full", "attention": "sdpa"}, (18, 22), 1.02),

@@ -107,7 +107,7 @@ def test_ddp_is_reported(tmp_path):
 
 @pytest.mark.slow
 def test_compiled_contenders_are_reported(tmp_path):
-    train = by_name(bench(tmp_path, "bench.parts=[train]", "model.depths=[1]")["train"])
+    train = by_name(bench(tmp_path, "bench.parts=[train]")["train"])
     for name in (OURS, *PEERS):
         eager, compiled = train[name], train[f"{name}, compiled"]
         assert (compiled["flops"], compiled["recompiles"]) == (eager["flops"], 0)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from swinmesh.configs.schema import Config
 from swinmesh.engine.precision import Precision
+from swinmesh.errors import UserError
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.model import Swin
 from swinmesh.tools.bench import counts
@@ -66,6 +67,8 @@ class Setup:
                 num_classes=CLASSES,
                 drop_path_rate=size.drop_path,
             )
+        elif sum(size.depths) == 1:
+            raise UserError("torchvision builds no Swin of one block. Raise model.depths.")
         else:
             model = torchvision.models.SwinTransformer(
                 patch_size=[size.patch] * 2,

@@ -169,7 +169,7 @@ class Checkpoint:
         self._state = json.loads((path / STATE).read_bytes())
         self.step: int = self._state["step"]
         self.info: dict[str, Any] = self._state["info"]
-        """`config` (resolved), `classes` and `dataset` (its fingerprint)."""
+        """The run's `config`, `classes`, `dataset` (a fingerprint), `root` and `held_out`."""
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:

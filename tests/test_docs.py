@@ -82,7 +82,7 @@ def shrink(command, photos, weights):
             ranks = min(int(value), 4 if name != "sweep" else 1)
         elif key in ("data.root", "images"):
             given.append(f"{key}={photos}")
-        elif key in ("checkpoint", "model.weights") and value.startswith("timm/"):
+        elif key in ("checkpoint", "model.weights") and value.startswith(("timm/", "WEIGHTS")):
             given.append(f"{key}={weights}")
         elif name == "sweep" and "," in value and "[" not in value:
             given.append(f"{key}={value.partition(',')[0] if swept else value}")
@@ -117,6 +117,9 @@ def test_the_commands_run(tmp_path, stand_ins, name):
         if command[1] in ("bench", "doctor"):
             command = [*command, "--cfg", "job"]  # Their own tests run them.
         ranks, argv = shrink(command, *stand_ins)
+        if argv[0] == "plan":
+            assert main(argv) == 0, command  # It makes a process group of its own.
+            continue
         assert jobs.on_ranks(ranks, _run_in, tmp_path, argv) == [0] * ranks, command
     if name == "training.md":
         assert jobs.lines(tmp_path / "runs/mine", "largest_norm")[-1]["largest_norm"] > 0

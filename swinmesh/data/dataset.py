@@ -31,6 +31,8 @@ class Dataset:
     """What was found, in words."""
     fingerprint: str
     """Of the names, labels and sizes. Moving or copying the dataset leaves it as it is."""
+    held_out: str | None = None
+    """A digest of the validation images, if they were held out of the training split."""
 
 
 def open_dataset(
@@ -50,9 +52,11 @@ def open_dataset(
     if validation is None and not (train or hold_out):
         training, validation = None, training
         layout += "; no validation split, so every image is scored"
+    held_out = None
     if validation is None:
         assert training is not None
         training, validation = _hold_out(training, data.holdout, seed)
+        held_out = validation.source.digest()
         layout += f"; {100 * data.holdout:g} % of each class held out for validation"
     if train and training is None:
         raise NoTrainingSplit(
@@ -64,7 +68,7 @@ def open_dataset(
     train_source = _relabel(training, names, "training", owner) if train and training else None
     val_source = _relabel(validation, names, "validation", owner)
     digests = [source.digest() for source in (train_source, val_source) if source is not None]
-    return Dataset(train_source, val_source, names, layout, digest_of(*names, *digests))
+    return Dataset(train_source, val_source, names, layout, digest_of(*names, *digests), held_out)
 
 
 def _find(data: DataSettings, train: bool) -> Splits:

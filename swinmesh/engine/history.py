@@ -86,7 +86,6 @@ class History(Hook):
             self._event(step=0, summary=Summary(value=[image]))
 
     def on_record(self, trainer: Trainer, record: Record) -> None:
-        record = {"step": trainer.step} | record
         same_step = [old for old in self._newest if old["step"] == record["step"]]
         # A step that is scored anew, on other data, keeps only the new score.
         kept = [old for old in same_step if not ("top1" in old and "top1" in record)]

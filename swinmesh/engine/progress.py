@@ -54,7 +54,6 @@ class StepRecords(Hook):
         batch, skipped = trainer.settings.batch_size, int(trainer.train_step.guard.skipped)
         trainer.report(
             {
-                "step": trainer.step,
                 "epoch": (trainer.step - 1) // trainer.epoch_steps + 1,
                 "loss": sum(losses),
                 "lr": trainer.outcome.lr,

@@ -86,7 +86,8 @@ class Trainer:
             raise self.failure
 
     def report(self, record: Record) -> None:
-        """Hand a line of metrics to every hook."""
+        """Hand a line of metrics for this step to every hook."""
+        record = {"step": self.step} | record
         for hook in self.hooks.values():
             hook.on_record(self, record)
 

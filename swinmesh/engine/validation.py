@@ -68,7 +68,7 @@ class Validation(Hook):
         if feed is self.whole:
             self.result = own._asdict() | averaged | {"step": trainer.step}
         scores = {"top1": own.top1, "top5": own.top5, "val_loss": own.loss, "count": own.count}
-        trainer.report({"step": trainer.step} | scores | averaged)
+        trainer.report(scores | averaged)
 
     def state_dict(self) -> dict[str, Any]:
         keys = ("basis", "scored_step", "best_step", "best_top1", "result")

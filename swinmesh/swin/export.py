@@ -37,9 +37,10 @@ def export(
     format: str,
     preprocessing: Mapping[str, Any],
     classes: Sequence[str] | None,
+    held_out: Mapping[str, Any] | None = None,
 ) -> None:
     """Write `model` to `out`, whole or not at all. `preprocessing` holds keys of `data`."""
-    folder = format == "hf" and out.suffix not in _EITHER
+    folder = format == "hf" and out.suffix not in (*_EITHER, ".bin", ".pt", ".onnx")
     _check_target(out, format, folder)
     if cause := difference(format, model.settings, model.image_size):
         height, width = model.image_size
@@ -50,7 +51,7 @@ def export(
             f"data.image_size={side}."
         )
 
-    description = describe(model.settings, preprocessing, classes)
+    description = describe(model.settings, preprocessing, classes, held_out)
     with _staging(out if folder else out.parent) as staging:
         if format == "onnx":
             write_onnx(model, staging / out.name, {DESCRIPTION: description})
@@ -68,7 +69,8 @@ def _check_target(out: Path, format: str, folder: bool) -> None:
     suffixes = _SUFFIXES.get(format, _EITHER)
     if not folder and (out.suffix not in suffixes or out.is_dir()):
         raise UserError(
-            f"out={out}: format={format} writes a file whose name ends in {' or '.join(suffixes)}."
+            f"out={out}: format={format} writes a file whose name ends in {' or '.join(suffixes)}. "
+            "Change out, or choose format=safetensors, timm, torchvision, official, hf or onnx."
         )
     if folder and out.is_dir():
         others = sorted(path.name for path in out.iterdir() if path.name not in _HF_FILES)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,16 +34,21 @@ class Notes:
     config: dict[str, Any] | None = None
     """The whole config of the run that one of our checkpoints comes from."""
     step: int | None = None
+    held_out: dict[str, Any] | None = None
+    """If the weights trained on an unsplit dataset: the held-out `share`, `seed` and `digest`."""
 
 
 def refuse_v2(source: str) -> UserError:
     return UserError(f"{source} is a Swin V2 model; swinmesh implements Swin V1 only.")
 
 
-def describe(settings: ModelSettings, preprocessing: Mapping[str, Any], classes: Any) -> str:
+def describe(
+    settings: ModelSettings, preprocessing: Mapping[str, Any], classes: Any, held_out: Any
+) -> str:
     """The description that an export carries, which `of_file` reads back."""
     model = settings.model_dump(mode="json", include=set(_DESCRIBED))
-    return json.dumps({"model": model, "preprocessing": dict(preprocessing), "classes": classes})
+    stated = {"preprocessing": dict(preprocessing), "classes": classes, "held_out": held_out}
+    return json.dumps({"model": model} | stated)
 
 
 _DESCRIBED = ("name", "width", "depths", "heads", "patch", "window", "native_size", "drop_path")
@@ -53,7 +59,11 @@ def of_run(info: Mapping[str, Any], step: int) -> Notes:
     settings = ModelSettings(**config["model"] | {"weights": None})
     preprocessing = {key: config["data"][key] for key in PREPROCESSING}
     preprocessing["image_size"] = preprocessing["image_size"] or settings.native_size
-    return Notes(preprocessing, "the checkpoint", tuple(info["classes"]), settings, config, step)
+    # The path as it was typed may be relative to another folder than today's.
+    if (root := info.get("root")) and os.path.exists(root):
+        config = config | {"data": config["data"] | {"root": root}}
+    classes, held_out = tuple(info["classes"]), info.get("held_out")
+    return Notes(preprocessing, "the checkpoint", classes, settings, config, step, held_out)
 
 
 def of_file(content: Mapping[str, Any], source: str) -> Notes:
@@ -61,7 +71,8 @@ def of_file(content: Mapping[str, Any], source: str) -> Notes:
     if isinstance(content.get(DESCRIPTION), str):
         stated = json.loads(content[DESCRIPTION])
         classes = tuple(stated["classes"]) if stated["classes"] else None
-        return Notes(stated["preprocessing"], "the file", classes, ModelSettings(**stated["model"]))
+        settings, held_out = ModelSettings(**stated["model"]), stated["held_out"]
+        return Notes(stated["preprocessing"], "the file", classes, settings, held_out=held_out)
 
     config, arguments = content.get("config"), content.get("args")
     if isinstance(config, Mapping):

@@ -97,7 +97,7 @@ def _from_repository(
         raise UserError(
             f"{source} is no file or folder here, and neither the Hugging Face Hub nor its local "
             f"cache gave {' or '.join(candidates)} for it. Check the name, the connection and "
-            "HF_HUB_OFFLINE."
+            "HF_HUB_OFFLINE, or give a local file as checkpoint= or, to train, model.weights=."
         )
     weights = _from_content(files.read(path), source, ema)
     return replace(weights, notes=stated) if config and not weights.notes.settings else weights

@@ -2,26 +2,21 @@
 
 import logging
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from swinmesh.checkpoint_format import is_ours, saved
 from swinmesh.configs.schema import Config
-from swinmesh.data.dataset import Dataset, open_dataset
-from swinmesh.data.source import View
+from swinmesh.data.dataset import Dataset
 from swinmesh.engine import run_dir
 from swinmesh.engine.evaluation import Feed, evaluate
 from swinmesh.engine.precision import Precision
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join
-from swinmesh.swin.classes import imagenet
 from swinmesh.tools import parts
+from swinmesh.tools.eval_data import open_validation
 from swinmesh.tools.eval_reports import Predictions, write_csv, write_reports
 from swinmesh.tools.restore import Restored, chooses_data, preprocessing, restore
 
@@ -39,7 +34,7 @@ def run(config: Config) -> int:
             )
         settled = restored.config
         layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
-        dataset = _open_dataset(restored, "data.holdout" in config.given)
+        dataset = open_validation(restored, "data.holdout" in config.given)
         folder = world.on_main(lambda: _folder(config))
         log.info(f"Data: {dataset.layout}; {len(dataset.val):,} validation images")
 
@@ -69,7 +64,9 @@ def _sources(config: Config) -> list[str]:
 
 def _folder(config: Config) -> Path:
     folder = Path(config.run.dir)
-    # A training run's own result stays as it is.
+    # A training run's own result stays as it is, and its checkpoints may be pruned.
+    inside = (above.parent for above in (folder, *folder.parents) if above.name == "checkpoints")
+    folder = next((above for above in inside if (above / "metrics.jsonl").exists()), folder)
     while is_ours(folder) or (folder / "config.yaml").exists():
         folder /= "eval"
     try:
@@ -79,46 +76,6 @@ def _folder(config: Config) -> Path:
             f"run.dir={folder} cannot be made: {error.strerror}. Choose another."
         ) from None
     return folder
-
-
-def _open_dataset(restored: Restored, hold_out: bool) -> Dataset:
-    """The validation split, labelled with rows of the head."""
-    config, held = restored.config, restored.classes
-    # Our own weights may have trained on an unsplit dataset; for other people's it is a test set.
-    hold_out |= restored.weights.notes.settings is not None or config.data.kind == "digits"
-    opened = partial(open_dataset, config.data, seed=config.seed, train=False, hold_out=hold_out)
-    by_position = config.eval.by_position
-    whole_imagenet = len(held.names) == 1000 and held.names == imagenet()
-    if config.data.kind == "imagenet" and whole_imagenet and not by_position:
-        return opened(classes=held.names)  # Spares a scan of the training split.
-
-    dataset = opened()
-    found, rows = dataset.classes, {name: row for row, name in enumerate(held.names)}
-    same_count, strays = len(found) == len(held.names), [n for n in found if n not in rows]
-    # Numbers may be mere positions, so a part of them is no part of the same classes.
-    numbers = [all(map(str.isdecimal, names)) for names in (found, held.names)]
-    if not by_position and not strays and (same_count or not any(numbers)):
-        if not same_count:
-            log.info(f"The data has {len(found)} of the {len(rows)} classes; all of them compete.")
-        labels = np.array([rows[name] for name in found], np.int32)[dataset.val.labels]
-        return replace(dataset, val=View(dataset.val, labels), classes=held.names)
-
-    source = restored.weights.source
-    if not same_count:
-        raise UserError(
-            f"{source} has {len(held.names)} classes ({some(held.names, 3)}), but the data has "
-            f"{len(found)} ({some(strays or found, 3)}). Score it on its own classes, or fine-tune "
-            f"it first: swinmesh train model.weights={source} ..."
-        )
-    unrelated = len(strays) == len(found) and (any(numbers) or not held.stated)
-    if not by_position and not unrelated:
-        raise UserError(
-            f"The data has classes that {source} does not: {some(strays)}; it knows "
-            f"{some(held.names)}. Rename the folders, or if they are its classes in the same "
-            "order, set eval.by_position=true."
-        )
-    log.info(f"Taking the head's rows to be the data's classes, in order: {some(found)}.")
-    return dataset
 
 
 def _score(

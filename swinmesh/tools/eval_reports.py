@@ -50,6 +50,9 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object
 def write_reports(
     rows: list[Prediction], dataset: Dataset, settings: EvalSettings, folder: Path
 ) -> None:
+    # An earlier evaluation's reports would pass for this one's.
+    for name in ("predictions.csv", "per_class.csv", "confusion.csv", "confusion.png"):
+        (folder / name).unlink(missing_ok=True)
     classes = dataset.classes
     if settings.predictions:
         write_csv(

@@ -27,11 +27,16 @@ def run(config: Config) -> int:
         if len({path.parent if path.name == "model.safetensors" else path for path in paths}) == 1:
             raise UserError(f"out={out} would replace the weights being read. Choose another name.")
     model, weights, _, settled = restore(config)
-    export(model.float(), out, config.format, preprocessing(settled), weights.notes.classes)
+    format = "onnx" if out.suffix == ".onnx" and "format" not in config.given else config.format
+    framing, verb = preprocessing(settled), "Replaced" if out.is_file() else "Wrote"
+    export(model.float(), out, format, framing, weights.notes.classes, weights.notes.held_out)
     size = settled.model
     log.info(
-        f"Wrote {out} in format {config.format}: Swin {size.name} with width {size.width}, depths "
+        f"{verb} {out} in format {format}: Swin {size.name} with width {size.width}, depths "
         f"{list(size.depths)}, heads {list(size.heads)}, patch {size.patch}, window {size.window} "
         f"and {model.num_classes} classes."
     )
+    if out.suffix == ".pth" and format != "official":
+        keys = " ".join(f"data.{key}={str(v).replace(' ', '')}" for key, v in framing.items())
+        log.info(f"A bare state dict holds no class names or preprocessing. Its own is: {keys}")
     return 0

@@ -1,6 +1,7 @@
 """Building the parts of a training run from a config."""
 
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
@@ -25,7 +26,10 @@ from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.model import Swin
+from swinmesh.swin.sources import open_weights
 from swinmesh.swin.weights import load_weights
+
+log = logging.getLogger(__name__)
 
 BUILT_IN_HOOKS = ("history", "console", "ema", "profile", "steps", "validation", "checkpoints")
 
@@ -104,7 +108,15 @@ def initial_model(config: Config, classes: Sequence[str], *, with_weights: bool 
     if config.train.precision == "fp64":
         model.double()
     if config.model.weights and with_weights:
-        load_weights(model, config.model.weights, classes=classes)
+        weights = open_weights(config.model.weights)
+        load_weights(model, weights, classes=classes)
+        for key in ("mean", "std"):
+            ours, theirs = getattr(config.data, key), weights.notes.preprocessing.get(key)
+            if theirs and tuple(theirs) != ours:
+                log.warning(
+                    f"{weights.source} was trained with data.{key}={list(theirs)}, and this run "
+                    f"has {list(ours)}. Set it to keep the weights' own."
+                )
     freeze(model, config.optim.freeze_stages)
     return model
 

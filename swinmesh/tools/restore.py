@@ -40,13 +40,19 @@ def restore(config: Config, checkpoint: str | None = None) -> Restored:
         raise UserError(
             "checkpoint is not set. Give checkpoint= a run directory, a weights file or a hub name."
         )
+    for key, meant in {"ema.enabled": "eval.ema", "model.weights": "checkpoint"}.items():
+        if key in config.given and (config.ema.enabled if "ema" in key else config.model.weights):
+            raise UserError(f"{key} is a key of train, and would be ignored here. Use {meant}.")
     weights = open_weights(checkpoint, config.eval.ema)
     classes = classes_of(weights)
     tree = config.plain()
     tree["model"] = _model(config, weights)
     tree["data"] = _dataset(config, weights) | _preprocessing(config, weights)
-    if weights.notes.config and "seed" not in config.given:
-        tree["seed"] = weights.notes.config["seed"]  # It decides which images were held out.
+    if held_out := weights.notes.held_out:
+        if "seed" not in config.given:
+            tree["seed"] = held_out["seed"]
+        if "data.holdout" not in config.given:
+            tree["data"]["holdout"] = held_out["share"]
     config = check(tree)
 
     model = create_model(config.model, len(classes.names), config.data.size, seed=0).eval()
@@ -101,6 +107,7 @@ def _preprocessing(config: Config, weights: Weights) -> dict[str, Any]:
         "from the command line": _given(config, "data"),
         f"from {weights.notes.origin}": weights.notes.preprocessing,
         f"from data={config.data.kind}": of_dataset,
+        "a guess from the window": {"image_size": measure(weights).native_size},
         f"usual for {weights.layout} weights": usual(weights.layout, measure(weights)),
     }
     values, told = {}, defaultdict(list)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,14 @@ FIXED = {
 
 def describe(config: Config, dataset: Dataset) -> dict[str, Any]:
     """What a checkpoint records about its run."""
+    root = config.data.root
+    held_out = {"seed": config.seed, "share": config.data.holdout, "digest": dataset.held_out}
     return {
         "config": config.plain(),
         "classes": list(dataset.classes),
         "dataset": dataset.fingerprint,
+        "root": root and os.path.abspath(os.path.expanduser(root)),
+        "held_out": held_out if dataset.held_out else None,
     }
 
 

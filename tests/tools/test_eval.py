@@ -66,6 +66,36 @@ def test_held_out_images_are_the_runs_own(tmp_path):
         score(tmp_path / "out", run, "eval.ema=true")
 
 
+def test_no_training_image_is_ever_scored_as_held_out(tmp_path):
+    root = photos(tmp_path / "unsplit", ["ant", "bee"], each=10)
+    run = trained_run(tmp_path, f"data.root={root}", "seed=5", "data.holdout=0.3")
+    out, export = tmp_path / "out", tmp_path / "weights.safetensors"
+    assert main(["export", f"checkpoint={run}", f"out={export}"]) == 0
+    assert_same_score(score(out, export, *folder(root), "eval.per_class=true"), result_of(run))
+
+    shutil.copy(next(root.glob("bee/*")), root / "ant/new.png")
+    for source in (run, export):
+        with pytest.raises(UserError, match=r"could have images that it trained on"):
+            score(out, source, *folder(root))
+    assert score(out, run, "eval.every_image=true")["count"] == 21
+    assert not (out / "per_class.csv").exists()
+
+
+def test_a_run_with_its_own_split_scores_all_of_a_new_folder(run, tmp_path):
+    fresh = photos(tmp_path / "fresh", ["ant", "bee", "cat"], each=5)
+    assert score(tmp_path, run, *folder(fresh))["count"] == 15
+
+
+@pytest.mark.parametrize(("order", "rows"), [("text", "1 10 2"), ("natural", "1 2 10")])
+def test_numbered_folders_take_the_order_of_the_library_that_trained(tmp_path, caplog, order, rows):
+    model, root = foreign(tmp_path / "timm.pth", 3), photos(tmp_path / "mine", rows.split())
+    result = score(tmp_path, tmp_path / "timm.pth", *folder(root), f"eval.class_order={order}")
+    assert_timm_score(result, model, root, rows.split(), crop_pct=0.9)
+    assert "order these names differently" not in caplog.text
+    score(tmp_path, tmp_path / "timm.pth", *folder(root))
+    assert "order these names differently" in caplog.text
+
+
 def test_a_training_runs_files_are_left_alone(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run", symlinks=True)
     before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
@@ -175,6 +205,8 @@ def test_reports_agree_with_timm_and_leave_out_a_damaged_file(tmp_path):
         (["data=synthetic", "data.synthetic_classes=7"], "has 5 classes.*the data has 7"),
         (["data=synthetic", "model=micro"], r"but the model is micro.*Use model.width=8"),
         (["data=synthetic", "eval.all_checkpoints=true"], "to be a run directory"),
+        (["ema.enabled=true"], "Use eval.ema"),
+        (["model.weights=other.pth"], "Use checkpoint"),
         (["checkpoint=null"], "checkpoint is not set"),
     ],
 )

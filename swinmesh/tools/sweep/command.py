@@ -58,7 +58,10 @@ def _check(trial: Trial, gpus: int) -> None:
     train.preflight(config, config.nproc)
     parts.user_hooks(config)
     if 0 < gpus < config.nproc:
-        raise UserError(f"nproc={config.nproc} needs a GPU for each rank, and there are {gpus}.")
+        raise UserError(
+            f"nproc={config.nproc} needs a GPU for each rank, and there are {gpus}. Lower nproc; "
+            "the results stay the same."
+        )
     before = resume.stored_config(trial.folder)
     changes = resume.changes(before, config) if before else {}
     if changes.keys() - (set(config.run.accept) - resume.FIXED):

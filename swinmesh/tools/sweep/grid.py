@@ -48,7 +48,9 @@ def describe(values: Mapping[str, str]) -> str:
 
 def folder_name(values: Mapping[str, str]) -> str:
     """One path component that depends on the values alone, so that a wider sweep reuses it."""
-    pairs = [[urllib.parse.quote(os.fsencode(w), safe="") for w in p] for p in values.items()]
+    pairs = [
+        [urllib.parse.quote(os.fsencode(w), safe="") for w in p] for p in sorted(values.items())
+    ]
     name = ",".join(map("=".join, pairs)) or "base"
     if len(name) > LONGEST_NAME:
         name = f"{name[: LONGEST_NAME - 13]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"

@@ -66,8 +66,8 @@ class _Attend(torch.autograd.Function):
         weights, d_out = unfolded.flatten(0, 2), d_out.flatten(0, 2)
         torch.bmm(weights.mT, d_out, out=d_v)
         d_scores = torch._softmax_backward_data(torch.bmm(d_out, v.mT), weights, -1, weights.dtype)
-        d_q.baddbmm_(d_scores, k, beta=0, alpha=scale)
-        d_k.baddbmm_(d_scores.mT, q, beta=0, alpha=scale)
+        torch.baddbmm(d_q, d_scores, k, beta=0, alpha=scale, out=d_q)
+        torch.baddbmm(d_k, d_scores.mT, q, beta=0, alpha=scale, out=d_k)
         return d_qkv.permute(1, 2, 4, 3, 0, 5), d_scores.view_as(unfolded).sum_to_size(bias.shape)
 
 

@@ -126,7 +126,7 @@ def host(setup: Setup) -> list[Row]:
             "history": History(folder, config.data.mean, config.data.std),
             "console": Console(),
             "steps": StepRecords(),
-            "validation": Validation([], [], None),
+            "validation": Validation([], [], None, {}),
             "checkpoints": Checkpoints(folder, {}, lambda: 0),
             "laps": laps,
         }

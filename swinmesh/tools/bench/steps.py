@@ -14,7 +14,7 @@ from swinmesh.swin.attention import resolve
 from swinmesh.swin.settings import Recompute
 from swinmesh.tools import parts
 from swinmesh.tools.bench.contenders import OURS, PEERS, Setup, Step, label
-from swinmesh.tools.bench.timing import Row, compare, product_rate, race, warm_up
+from swinmesh.tools.bench.timing import Row, Work, compare, race, square_product, warm_up
 
 
 def _entries(setup: Setup, libraries: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
@@ -38,10 +38,12 @@ def _race_steps(setup: Setup, models: dict[str, nn.Module], peers: Iterable[str]
         recompiles[name] += _graphs() - before
 
     costs = {name: step.costs() for name, step in steps.items()}
-    contenders = {name: partial(watched, name) for name in steps}
-    times = race(contenders, setup.config.bench.rounds, World(device=setup.device))
+    contenders: dict[str, Work] = {name: partial(watched, name) for name in steps}
+    # The product takes turns too, so that its best is not that of one unlucky moment.
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(setup.precision.name)
-    rate = product_rate(setup.device, half or setup.precision.dtype)
+    contenders["product"], flops = square_product(setup.device, half or setup.precision.dtype)
+    times = race(contenders, setup.config.bench.rounds, World(device=setup.device))
+    rate = flops / min(times.pop("product").wall)
     rows = compare({name: own.wall for name, own in times.items()}, setup.batch_size, peers)
     for row in rows:
         row |= costs[row["name"]] | {"recompiles": recompiles[row["name"]], "product_rate": rate}

@@ -75,7 +75,7 @@ def history(folder: Path) -> list[tuple]:
 
 def soak(root: Path, kills: int, ranks: int, seed: int) -> int:
     """Return how many of the kills fell during a save."""
-    chance, steps, folder = random.Random(seed), STEPS_PER_KILL * (kills + 2), root / "killed"
+    chance, steps, folder = random.Random(seed), STEPS_PER_KILL * (kills + 6), root / "killed"
 
     def saving() -> bool:
         return any(folder.glob("checkpoints/.step-*"))

@@ -1,10 +1,13 @@
 """`plan` against real ranks, which are measured by other means than its trace."""
 
 import math
+import time
 from collections import Counter
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from swinmesh.configs.compose import load
 from swinmesh.parallel.sbp import local
@@ -34,6 +37,43 @@ OPERATORS = {
 }
 
 
+class HoldBuffers(TorchDispatchMode):
+    """The profiler misses what gloo's threads free, so this one is the last to let go."""
+
+    def __init__(self):
+        super().__init__()
+        self.held = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if "c10d" in func.namespace:
+            self.held.append((args, result))
+        return result
+
+
+def _left_by_a_forward_pass(step, batch):
+    """The bytes that the allocator has handed out and not got back, in a step's first pass."""
+    forward, left = step.model.module.forward, []
+
+    def measured(*args):
+        if left:
+            return forward(*args)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            with HoldBuffers() as buffers:
+                logits = forward(*args)
+            time.sleep(0.5)
+            buffers.held.clear()
+        events = profile.profiler.kineto_results.events()
+        left.append(sum(event.nbytes() for event in events if event.name() == "[memory]"))
+        return logits
+
+    step.model.module.forward = measured
+    step(3, 1e-3, *batch)
+    return left[0]
+
+
 def _measure(overrides):
     config = load([*BASE, *overrides])
     with join() as world:
@@ -43,12 +83,7 @@ def _measure(overrides):
     for warm_up in range(2):
         step(warm_up, 1e-3, *batch)
 
-    def marked(*args, **kwargs):
-        with torch.profiler.record_function("pass"):
-            return forward(*args, **kwargs)
-
-    forward, step.model.wrapped.forward = step.model.wrapped.forward, marked
-    with torch.profiler.profile(record_shapes=True, profile_memory=True) as profile:
+    with torch.profiler.profile(record_shapes=True) as profile:
         step(2, 1e-3, *batch)
     events = profile.profiler.kineto_results.events()
     traffic = Counter()
@@ -60,11 +95,8 @@ def _measure(overrides):
             traffic["all-gather"] += 4 * math.prod(event.shapes()[0]) * config.parallel.tp
     # Gloo carries out a reduce-scatter as an all-reduce.
     traffic["all-reduce"] -= traffic["reduce-scatter"]
-    first = min((e for e in events if e.name() == "pass"), key=lambda e: e.start_ns())
-    during = [e for e in events if first.start_ns() <= e.start_ns() <= first.end_ns()]
-    activations = sum(event.nbytes() for event in during if event.name() == "[memory]")
     weights = sum(local(parameter).nbytes for parameter in module.parameters())
-    return +traffic, weights, activations
+    return +traffic, weights, _left_by_a_forward_pass(step, batch)
 
 
 def _measure_all():

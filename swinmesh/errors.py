@@ -72,6 +72,7 @@ def explain(error: BaseException) -> str | None:
     if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
         return (
             f"Compiling the model failed: {text.strip().splitlines()[0]} It needs a C and C++ "
-            "compiler. To train without it, set train.compile=false."
+            "compiler. If an earlier compile was killed, delete compiled/ in swinmesh's cache. "
+            "To train without compiling, set train.compile=false."
         )
     return None

@@ -277,7 +277,7 @@ def test_a_size_at_which_the_source_library_differs_gets_a_warning(theirs, caplo
 
 def test_a_window_that_is_not_square_is_not_mistaken_for_its_transpose(caplog):
     wide = randomised(create_model(NANO, 5, (12, 16)))
-    description = describe(NANO, {"image_size": [12, 16]}, None)
+    description = describe(NANO, {"image_size": [12, 16]}, None, None)
     tall = create_model(NANO, 5, (16, 12))
     load_weights(tall, {"model": wide.state_dict(), "swinmesh": description})
     assert "stage 2 from 3x4 to 4x3" in caplog.text
@@ -323,7 +323,8 @@ def test_rows_of_the_head_follow_class_names(held, wanted, rows, caplog):
         for place, row in enumerate(rows)
     ]
     expected = torch.stack(expected)
-    source = {"model": trained.state_dict(), "swinmesh": describe(NANO, {}, held and list(held))}
+    description = describe(NANO, {}, held and list(held), None)
+    source = {"model": trained.state_dict(), "swinmesh": description}
     with caplog.at_level(logging.WARNING):
         load_weights(ours, source, classes=list(wanted))
     assert torch.equal(ours.head.weight, expected)

@@ -22,6 +22,11 @@ from swinmesh.errors import UserError, suggest
 
 SHIPPED = Path(str(files("swinmesh") / "configs"))
 
+# Without that line, Hydra puts the file's groups and keys under a key `experiment`.
+_NO_HEADER = (
+    "An experiment's file needs `# @package _global_` as its first line, even before a `---`."
+)
+
 
 def groups(config_dir: str | None = None) -> dict[str, list[str]]:
     """Each config group and its options, the user's among them."""
@@ -94,7 +99,11 @@ def _compose(overrides: list[str], config_dir: str | None, name: str | None) -> 
         cause = str(error).partition("Config search path")[0].partition("object_type=")[0]
         detail = f" {error.__cause__}" if error.__cause__ else ""
         words = " ".join(f"{cause}{detail}".split())
+        if "@experiment." in words:
+            raise UserError(_NO_HEADER) from None
         raise UserError(f"The config cannot be composed: {words}") from None
+    if "experiment" in tree:
+        raise UserError(_NO_HEADER)
     return tree
 
 

@@ -78,6 +78,17 @@ def test_a_users_own_folder_adds_groups_and_primary_configs(tmp_path):
         load(["experiment=torn"], config_dir=folder)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["seed: 1\n", "defaults:\n  - override /model: small\n", "---\n# @package _global_\nseed: 1\n"],
+)
+def test_an_experiment_without_hydras_header_is_told_of_it(tmp_path, text):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(text)
+    with pytest.raises(UserError, match="`# @package _global_` as its first line"):
+        load(["experiment=mine"], config_dir=str(tmp_path))
+
+
 def test_a_resolved_config_loads_again_as_itself(tmp_path):
     config = load(["experiment=digits", "optim=lamb"])
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.plain()))

@@ -18,7 +18,7 @@ from swinmesh.errors import UserError, some
 log = logging.getLogger(__name__)
 
 # The saved tensors depend on these, so not even run.accept can change them.
-FIXED = {
+_FIXED = {
     "classes",
     "data.image_size",
     *(f"optim.{key}" for key in ("_target_", "amsgrad", "freeze_stages")),
@@ -92,8 +92,7 @@ def find_start(config: Config, dataset: Dataset) -> Path | None:
         differences["classes"] = f"the dataset's classes differ ({some(odd) or 'in their order'})"
     elif checkpoint and checkpoint.info["dataset"] != dataset.fingerprint:
         differences["dataset"] = "the dataset's files or labels differ"
-    if differences.keys() - (set(config.run.accept) - FIXED):
-        raise UserError(_refusal(folder, differences, resumable=checkpoint is not None))
+    check_accepted(config, differences, has_weights=checkpoint is not None)
 
     set_aside(damaged)
     for change in differences.values():
@@ -108,15 +107,18 @@ def find_start(config: Config, dataset: Dataset) -> Path | None:
     return start
 
 
-def _refusal(folder: Path, differences: dict[str, str], *, resumable: bool) -> str:
-    ways = ["For a new run, choose another run.dir"]
-    if resumable:
+def check_accepted(config: Config, differences: dict[str, str], *, has_weights: bool) -> None:
+    """Refuse to go on in `run.dir` under differences that `run.accept` does not cover."""
+    if not differences.keys() - (set(config.run.accept) - _FIXED):
+        return
+    folder, ways = config.run.dir, ["For a new run, choose another run.dir"]
+    if has_weights:
         ways[0] += f", with model.weights={folder} to start from these weights"
-    if not differences.keys() & FIXED:
+    if not differences.keys() & _FIXED:
         ways.append(
             "To go on with this run under the change, such as for more epochs, add "
             f"'run.accept=[{','.join(differences)}]'"
         )
-    return (
+    raise UserError(
         f"run.dir={folder} holds another run: {'; '.join(differences.values())}. {'. '.join(ways)}."
     )

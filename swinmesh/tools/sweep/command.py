@@ -62,14 +62,8 @@ def _check(trial: Trial, gpus: int) -> None:
             f"nproc={config.nproc} needs a GPU for each rank, and there are {gpus}. Lower nproc; "
             "the results stay the same."
         )
-    before = resume.stored_config(trial.folder)
-    changes = resume.changes(before, config) if before else {}
-    if changes.keys() - (set(config.run.accept) - resume.FIXED):
-        accept = f", or go on under the change with 'run.accept=[{','.join(changes)}]'"
-        raise UserError(
-            f"{trial.folder} holds another run: {'; '.join(changes.values())}. "
-            f"Choose another run.dir{'' if changes.keys() & resume.FIXED else accept}."
-        )
+    if before := resume.stored_config(trial.folder):
+        resume.check_accepted(config, resume.changes(before, config), has_weights=False)
 
 
 def _scores(trial: Trial) -> dict[str, float]:

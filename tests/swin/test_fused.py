@@ -10,6 +10,7 @@ import torch
 from swinmesh import UserError
 from swinmesh.swin import fused, geometry
 from swinmesh.swin.attention import window_attention
+from tests import jobs
 from tests.swin.peers import images
 from tests.swin.test_model import assert_same, masks, nano, outcome
 
@@ -87,6 +88,18 @@ def test_kernel_trains_a_model(recompute, traced):
         module.compile(backend="aot_eager", dynamic=False, fullgraph=True)
     batch, keep = images((6, 14), 3).to(DEVICE), masks(plain, 3)
     assert_same(*(outcome(m.to(DEVICE), batch, keep) for m in (model, plain)), 1e-4)
+
+
+@pytest.mark.slow
+def test_tensor_parallel_takes_the_operator(tmp_path):
+    keys = ["data.image_size=8", "train.batch_size=4", "train.max_steps=2", "optim=sgd"]
+    keys.append("train.precision=fp32")
+    split = ["model.attention=triton", "parallel.tp=2", "parallel.stages=[heads,heads]"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = jobs.arguments(tmp_path / "split", *keys, *split, "nproc=2")
+    status, output = jobs.finish(jobs.start(command, env=environment))
+    assert status == 0, output
+    jobs.assert_same_run(tmp_path / "split", jobs.train(tmp_path / "plain", *keys), 1e-5)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter takes CPU tensors")

@@ -18,19 +18,21 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from contextlib import closing
 from typing import IO, Any
 
 from swinmesh.errors import UserError
 
 _STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _ALIGNMENT = 64
+_FINISHED_AHEAD = 2
+"""A finished batch may be in a GPU's memory, so their number does not grow with the workers'."""
 
 
 class Workers:
-    """Computes `finish(job(task))`: `job` in a worker, and `finish` in that worker's thread.
+    """Computes `finish(job(task))`: `job` in a worker, and `finish` in a thread, task by task.
 
     Workers start when they are first needed. With `count` 0, the caller's thread does it all.
     """
@@ -39,6 +41,7 @@ class Workers:
         self._job, self._finish, self._count = job, finish, count
         self._children: list[tuple[subprocess.Popen, socket.socket]] = []
         self._threads = ThreadPoolExecutor(max(count, 1), "swinmesh-loader")
+        self._finisher = ThreadPoolExecutor(1, "swinmesh-finisher")
         self._own = threading.local()
         self._starting = threading.Lock()
         self._packed_job: IO[bytes] | None = None
@@ -49,21 +52,17 @@ class Workers:
         if not self._count:
             yield from (self._finish(self._job(task)) for task in tasks)
             return
-        submitted = (self._threads.submit(self._run, task) for task in tasks)
-        pending: deque[Future] = deque(islice(submitted, self._count + 1))
-        try:
-            while pending:
-                result = pending.popleft().result()
-                pending.extend(islice(submitted, 1))
-                yield result
-        finally:
-            for future in pending:
-                future.cancel()
+        jobs = _ahead((self._threads.submit(self._run, task) for task in tasks), self._count - 1)
+        finishing = (self._finisher.submit(lambda j: self._finish(j.result()), job) for job in jobs)
+        with closing(jobs), closing(_ahead(finishing, _FINISHED_AHEAD)) as results:
+            for result in results:
+                yield result.result()
 
     def close(self) -> None:
         with self._starting:
             self._end_children()
         self._threads.shutdown(cancel_futures=True)
+        self._finisher.shutdown(cancel_futures=True)
         for _, channel in self._children:
             channel.close()
         if self._packed_job:
@@ -82,7 +81,7 @@ class Workers:
             ) from None
         if isinstance(result, Exception):
             raise result
-        return self._finish(result)
+        return result
 
     def _start(self) -> None:
         # A child inherits this thread's mask, so no stop signal reaches it even while it starts.
@@ -106,6 +105,21 @@ class Workers:
                     env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 )
             self._children.append((self._own.process, self._own.channel))
+
+
+def _ahead(futures: Iterator[Future], count: int) -> Generator[Future, None, None]:
+    """Yield each once `count` more are submitted; those are cancelled if nobody takes them."""
+    pending: deque[Future] = deque()
+    try:
+        for future in futures:
+            pending.append(future)
+            if len(pending) > count:
+                yield pending.popleft()
+        while pending:
+            yield pending.popleft()
+    finally:
+        for future in pending:
+            future.cancel()
 
 
 def _end(children: list[tuple[subprocess.Popen, socket.socket]]) -> None:

@@ -3,6 +3,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from contextlib import closing
 from itertools import islice
 
 import psutil
@@ -11,6 +13,7 @@ import torch
 
 from swinmesh.data.dataset import open_dataset
 from swinmesh.data.settings import AugmentSettings, MixupSettings
+from swinmesh.data.workers import Workers
 from swinmesh.errors import UserError
 from tests.data.samples import (
     RAW,
@@ -120,6 +123,17 @@ def test_evaluation_keeps_its_workers_and_may_be_abandoned(root, loader):
         assert workers() == [worker]
         assert not any("libtorch" in mapped.path for mapped in worker.memory_maps())
     assert not worker.is_running()
+
+
+def test_few_results_are_finished_ahead_however_many_workers_there_are():
+    finished = []
+    with closing(Workers(abs, finished.append, 4)) as workers:
+        results = workers.map(range(20))
+        next(results)
+        time.sleep(1)
+        assert set(finished) <= {0, 1, 2}
+        assert len(list(results)) == 19
+    assert finished == list(range(20))
 
 
 def test_workers_outlast_the_stop_signals():

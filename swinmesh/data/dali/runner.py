@@ -1,7 +1,6 @@
 """Run the pipeline on a reader's batches, and get past a file that it fails on."""
 
 import logging
-import threading
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -27,7 +26,7 @@ _FAILURES = RuntimeError, ValueError, IndexError
 class Runner:
     """Each run takes one batch and gives that batch, so a failure is never another batch's.
 
-    The loader's threads call it ahead of the training step, which is where prefetching comes from.
+    The loader's thread calls it ahead of the training step, which is where prefetching comes from.
     """
 
     def __init__(
@@ -36,22 +35,20 @@ class Runner:
         self._reader, self._batch_size, self._threads = reader, batch_size, threads
         self._gpu = device.index if device.type == "cuda" else None
         self._pipeline: Pipeline | None = None
-        self._turn = threading.Lock()
 
     def __call__(self, batch: Batch, refused: frozenset[int] = frozenset()) -> Batch:
         if not len(batch.samples):
             size = self._reader.data.size
             return batch._replace(images=torch.empty((0, *size, 3), dtype=torch.uint8))
-        with self._turn:
-            try:
-                return batch._replace(images=self._run(batch.images, slice(None)))
-            except _FAILURES as error:
-                reason = " ".join(str(error).rpartition("encountered:")[2].split())[:200]
-                # DALI seldom names the file, so each goes through alone.
-                rows = enumerate(batch.samples.tolist())
-                failing = {sample for row, sample in rows if self._fails(batch.images, row)}
-                if failing <= refused:
-                    raise
+        try:
+            return batch._replace(images=self._run(batch.images, slice(None)))
+        except _FAILURES as error:
+            reason = " ".join(str(error).rpartition("encountered:")[2].split())[:200]
+            # DALI seldom names the file, so each goes through alone.
+            rows = enumerate(batch.samples.tolist())
+            failing = {sample for row, sample in rows if self._fails(batch.images, row)}
+            if failing <= refused:
+                raise
         # Pillow has the last word on those files: it decodes them, or says what is wrong.
         again = replace(self._reader, refused=refused | failing)(batch.task)
         batch = self(again, refused | failing)

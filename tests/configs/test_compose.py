@@ -15,6 +15,13 @@ def test_keys_and_groups_combine_with_no_prefix():
     assert load(["data.image_size=[200,264]", "++seed=3"]).data.size == (200, 264)
 
 
+def test_another_augmentation_replaces_the_experiments():
+    assert load(["experiment=cifar10_micro"]).augment.padding == 4
+    for name in ("none", "basic", "swin"):
+        chosen = f"augment={name}"
+        assert load(["experiment=cifar10_micro", chosen]).augment == load([chosen]).augment
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -3,10 +3,8 @@
 defaults:
   - override /model: micro
   - override /data: cifar10
-  - override /augment: basic
+  - override /augment: padded
 
-augment:
-  padding: 4
 mixup:
   enabled: false
 train:

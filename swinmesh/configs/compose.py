@@ -142,8 +142,10 @@ def explain(error: ValidationError, section: str = "") -> str:
 def _default_dir(config: Config, given: list[Override], command: str, name: str | None) -> str:
     """Named after what was typed, less the layout, so that the same command finds its run again."""
     typed = {key: value for _, key, value in given}
-    if command == "train":
+    if command == "train" or command.startswith("sweep"):
         keys = {"model", "data", "data.root"}
+        if command != "train":
+            keys |= {"train.precision", "data.loader"}  # A table must not mix them.
         typed = {k: v for k, v in typed.items() if k in keys or in_recipe(k)}
         # A dataset that has moved keeps its name.
         typed["data.root"] = Path(typed.get("data.root") or "").name

@@ -95,10 +95,12 @@ def test_each_value_has_a_plain_folder_name_of_its_own(values):
         assert not set(name) & set("/\\ $'\"\n\0")
 
 
-def test_the_default_folder_is_found_again_with_more_seeds_and_ranks():
-    narrow, wide = grid.expand(["seed=0,1"]), grid.expand(["seed=0,1,2", "nproc=2"])
+def test_the_default_folder_is_found_again_with_more_seeds_and_another_layout():
+    layout = ["nproc=2", "sweep.jobs=1", "train.micro_batch_size=8", "train.stop_at=5"]
+    narrow, wide = grid.expand(["seed=0,1"]), grid.expand(["seed=0,1,2", *layout])
     assert [trial.folder for trial in narrow] == [trial.folder for trial in wide[:2]]
-    assert grid.expand(["seed=0,1", "model=micro"])[0].folder != narrow[0].folder
+    for change in ("model=micro", "optim.lr=0.1", "train.precision=bf16"):
+        assert grid.expand(["seed=0,1", change])[0].folder != narrow[0].folder
 
 
 def results(scores):

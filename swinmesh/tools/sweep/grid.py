@@ -129,8 +129,8 @@ def expand(
     def values_of(chosen: Sequence[Override]) -> dict[str, str]:
         return {key: _label(value) for _, key, value in chosen if key in swept}
 
-    # The default folder stays the same for more values, more ranks and more trials at once.
-    first = [axis[0] for axis in axes if axis[0].key not in ("nproc", "sweep.jobs")]
+    # The default folder stays the same for more values.
+    first = [axis[0] for axis in axes]
     root = Path(load(first, values_of(first), "-".join(["sweep", *swept])[:LONGEST_NAME]).run.dir)
     flags = [f"--config-dir={config_dir}"] * bool(config_dir)
     flags += [f"--config-name={config_name}"] * bool(config_name)

@@ -14,6 +14,7 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.all
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile
+	$(BIN)/python -m pytest -q -m gpu
 
 test-slow: $(VENV)/.all
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m slow

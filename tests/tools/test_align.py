@@ -175,7 +175,7 @@ def test_it_says_what_timm_has_no_twin_for(tmp_path, capsys):
 def test_a_size_that_needs_padding_is_refused_with_one_that_does_not(failure):
     message = failure("data.image_size=18")
     assert "stage 1 has 9 x 9 tokens" in message
-    assert message.endswith("such as 8.")
+    assert message.endswith("such as 16.")
 
 
 def test_without_a_length_it_takes_the_first_steps_of_the_whole_schedule(tmp_path):

@@ -21,6 +21,7 @@ from swinmesh.engine import schedules
 from swinmesh.engine.lamb import Lamb
 from swinmesh.engine.schedules import Schedule
 from swinmesh.errors import UserError
+from swinmesh.swin import limits
 
 
 @contextmanager
@@ -35,17 +36,13 @@ def _in_fp64() -> Iterator[None]:
 
 
 def check_size(config: Config) -> None:
-    model, (height, width) = config.model, config.data.size
-    for stage, grid in enumerate(model.grids((height, width))):
-        padded = any(side > model.window and side % model.window for side in grid)
-        if padded and model.depths[stage] > 1:
-            fitting = model.patch * model.window << len(model.depths) - 1
-            raise UserError(
-                f"At data.image_size=[{height},{width}], stage {stage + 1} has {grid[0]} x "
-                f"{grid[1]} tokens, which windows of {model.window} do not tile. There we pad and "
-                "then shift, as torchvision does, and timm shifts and then pads, which is another "
-                f"function. Align at a size that needs no padding, such as {fitting}."
-            )
+    model, size = config.model, config.data.size
+    if how := limits.difference("timm", model, size):
+        nearest = limits.nearest_size("timm", model, size)
+        raise UserError(
+            f"At data.image_size=[{size[0]},{size[1]}], timm computes another function: {how}. "
+            f"Align at a size where the two agree, such as {nearest}."
+        )
 
 
 def model(config: Config, classes: int) -> SwinTransformer:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from swinmesh.configs.compose import load
 from swinmesh.data.dataset import open_dataset
-from swinmesh.data.feed import choose_loader
+from swinmesh.data.loaders import choose_loader
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
@@ -77,19 +77,20 @@ def loaders(device: torch.device, scratch: Path) -> Iterator[Finding]:
     yield Finding("full augmentation, worst image", augmented.max().item(), 16.0)
 
 
-def _one_pass(precision: Precision, **model: Any) -> tuple[Tensor, Tensor]:
-    """The logits and all gradients of a two-stage model with shifted windows."""
+def _one_pass(precision: Precision, batch: int = 2, **model: Any) -> tuple[Tensor, Tensor]:
+    """The logits and all gradients of a two-stage model with shifted windows and drop path."""
     size = 8 * model["window"]
-    net = create_model("tiny", 8, size, 0.0, seed=0, width=32, depths=(2, 1), heads=(1, 2), **model)
+    net = create_model("tiny", 8, size, 0.2, seed=0, width=32, depths=(2, 1), heads=(1, 2), **model)
     random = torch.Generator().manual_seed(0)
     with torch.no_grad():
         # At their initial size the weights make attention all but uniform, which hides faults.
         for name, weight in net.named_parameters():
             if name.endswith(("table", "qkv.weight")):
                 weight.normal_(0, 1 if name.endswith("table") else 0.2, generator=random)
-    images = torch.randn(2, 3, size, size, generator=random)
+    images = torch.randn(batch, 3, size, size, generator=random)
+    keep = [np.arange(batch) != branch - 2 for branch in range(len(net.drop_rates))]
     with precision.autocast():
-        logits = net.to(precision.device)(images.to(precision.device))
+        logits = net.to(precision.device)(images.to(precision.device), keep)
     logits.float().square().sum().mul(64).backward()
     grads = [weight.grad.flatten() for weight in net.parameters() if weight.grad is not None]
     return logits.detach().float(), torch.cat(grads)
@@ -116,7 +117,8 @@ def mixed_precision(device: torch.device, scratch: Path) -> Iterator[Finding]:
 def compiled(device: torch.device, scratch: Path) -> Iterator[Finding]:
     precision = Precision.choose("auto", device)
     limit = _halves(device).get(precision.name, 1e-4)
-    gap = _gap(_one_pass(precision, window=7, compile=True), _one_pass(precision, window=7))
+    # Of fewer than three samples, a compiled branch skips none.
+    gap = _gap(*(_one_pass(precision, 4, window=7, compile=on) for on in (True, False)))
     yield Finding(f"{precision.name} logits and gradients, relative", gap, limit)
 
 

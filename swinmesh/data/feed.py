@@ -13,7 +13,7 @@ from torch import Tensor
 
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.device import Normalizer, erase, noise_bank, staged
-from swinmesh.data.loaders import choose_loader, open_loader
+from swinmesh.data.loaders import open_loader
 from swinmesh.data.mixup import Mix, apply_mixes, draw_mixes, soft_targets
 from swinmesh.data.order import step_samples
 from swinmesh.data.plan import draw_erasures
@@ -21,8 +21,6 @@ from swinmesh.data.reader import Batch, Task
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.source import Source
 from swinmesh.errors import UserError, some
-
-__all__ = ["EvalBatch", "EvalFeed", "TrainFeed", "Unmixed", "choose_loader"]
 
 log = logging.getLogger(__name__)
 

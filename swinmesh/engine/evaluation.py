@@ -103,11 +103,17 @@ def evaluate(
     return Score(100 * top1 / count_, 100 * top5 / count_, loss / count_, int(count_), skipped)
 
 
-def _tally(logits: Tensor, labels: Tensor) -> Tensor:
+def verdicts(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each image: right at top-1, right at top-5, and wrong because its logits are broken."""
     # A class may be ruled out with -inf; NaN and +inf mean that the model has broken down.
     sound = logits.amax(1).isfinite()
     first = (logits.argmax(1) == labels) & sound
     among = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) & sound
+    return first, first | among, ~sound
+
+
+def _tally(logits: Tensor, labels: Tensor) -> Tensor:
+    top1, top5, broken = verdicts(logits, labels)
     loss = F.cross_entropy(logits.double(), labels, reduction="none")
-    columns = [torch.ones_like(loss), first, first | among, loss, ~sound]
+    columns = [torch.ones_like(loss), top1, top5, loss, broken]
     return torch.stack([column.double() for column in columns]).sum(1)

@@ -56,6 +56,17 @@ def to_json(values: dict[str, Any], indent: int | None = None) -> str:
     return json.dumps(finite, indent=indent) + "\n"
 
 
+def make(folder: Path) -> Path:
+    """For a command that only leaves results in `folder`, and so needs no lock."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"run.dir={folder} cannot be made: {error.strerror}. Choose another."
+        ) from None
+    return folder
+
+
 @contextmanager
 def claim(folder: Path, world: World) -> Iterator[None]:
     """Hold `folder` for this job alone, once it has proved writable and shared by all ranks."""

@@ -25,6 +25,7 @@ from swinmesh.data.order import shuffled, step_samples
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.source import Source, View
 from swinmesh.data.workers import Workers
+from swinmesh.engine import run_dir
 from swinmesh.errors import UserError, some
 from swinmesh.terminal import console, progress
 
@@ -48,8 +49,7 @@ def run(config: Config) -> None:
         dataset = open_dataset(config.data, seed=config.seed)
     except NoTrainingSplit:
         dataset = open_dataset(config.data, seed=config.seed, train=False)
-    folder = Path(config.run.dir)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = run_dir.make(Path(config.run.dir))
     splits = {"train": dataset.train, "val": dataset.val}
     audits = {name: _audit(name, s, config.data) for name, s in splits.items() if s is not None}
     classes = dataset.classes

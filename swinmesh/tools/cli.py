@@ -67,7 +67,7 @@ def _dispatch(argv: list[str]) -> int | None:
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job"])
-    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg always resolves
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("--config-name", "-cn")
     args = parser.parse_intermixed_args(argv[1:])

@@ -37,6 +37,7 @@ def run(config: Config) -> int:
         dataset = open_validation(restored, "data.holdout" in config.given)
         folder = world.on_main(lambda: _folder(config))
         log.info(f"Data: {dataset.layout}; {len(dataset.val):,} validation images")
+        log.info("Loader: {loader}; {precision}".format(**parts.arithmetic(settled, world.device)))
 
         results = []
         with closing(parts.eval_feed(settled, dataset, layout, world)) as feed:
@@ -69,13 +70,7 @@ def _folder(config: Config) -> Path:
     folder = next((above for above in inside if (above / "metrics.jsonl").exists()), folder)
     while is_ours(folder) or (folder / "config.yaml").exists():
         folder /= "eval"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"run.dir={folder} cannot be made: {error.strerror}. Choose another."
-        ) from None
-    return folder
+    return run_dir.make(folder)
 
 
 def _score(
@@ -94,6 +89,7 @@ def _score(
         "step": weights.notes.step,
         "ema": config.eval.ema,
         "preprocessing": preprocessing(config),
+        **parts.arithmetic(config, world.device),
     }
     log.info(f"Swin {config.model.name}{', EMA weights' * config.eval.ema}: {score}")
     if world.is_main:

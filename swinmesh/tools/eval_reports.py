@@ -13,6 +13,7 @@ from torch import Tensor
 from swinmesh.configs.inference import EvalSettings
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.feed import EvalBatch
+from swinmesh.engine.evaluation import verdicts
 from swinmesh.swin.classes import readable
 
 _MOST_TICKS = 50
@@ -34,11 +35,8 @@ class Predictions:
         self.rows: list[Prediction] = []
 
     def add(self, batch: EvalBatch, logits: Tensor) -> None:
-        # As in the score, an image whose logits are not finite counts as wrong.
-        sound, predicted = logits.amax(1).isfinite(), logits.argmax(1)
-        top1 = (predicted == batch.labels) & sound
-        among = (logits.topk(min(5, logits.shape[1])).indices == batch.labels[:, None]).any(1)
-        columns = batch.labels, predicted, logits.softmax(1).amax(1), top1, top1 | among & sound
+        top1, top5, _ = verdicts(logits, batch.labels)
+        columns = batch.labels, logits.argmax(1), logits.softmax(1).amax(1), top1, top5
         self.rows += map(Prediction, batch.indices.tolist(), *(c.tolist() for c in columns))
 
 

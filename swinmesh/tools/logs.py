@@ -3,9 +3,10 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from logging.handlers import MemoryHandler
 from pathlib import Path
+from typing import Self
 
 _root = logging.getLogger("swinmesh")
 
@@ -37,18 +38,26 @@ def to_console() -> None:
         _root.addHandler(_Console(logging.INFO))
 
 
-@contextmanager
-def to_file(path: Path) -> Iterator[None]:
-    """Append what is logged meanwhile to `path`, and the error that ends it, if one does."""
-    handler = _File(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    _root.addHandler(handler)
-    try:
-        yield
-    except Exception as error:
-        handler.handle(_root.makeRecord(_root.name, logging.ERROR, "", 0, "%s", (error,), None))
-        raise
-    finally:
-        _root.removeHandler(handler)
-        with suppress(OSError):
-            handler.close()
+class Transcript(MemoryHandler):
+    """What is logged, and the error that ends it. It is held until there is a file to append to."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=1)
+
+    def write_to(self, path: Path) -> None:
+        file = _File(path, encoding="utf-8")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.setTarget(file)
+        self.flush()
+
+    def __enter__(self) -> Self:
+        _root.addHandler(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self.handle(_root.makeRecord(_root.name, logging.ERROR, "", 0, "%s", (error,), None))
+        _root.removeHandler(self)
+        if self.target:
+            with suppress(OSError):
+                self.target.close()

@@ -13,6 +13,7 @@ from swinmesh.configs.compose import explain
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.feed import EvalFeed, TrainFeed
+from swinmesh.data.loaders import choose_loader
 from swinmesh.engine.evaluation import shard
 from swinmesh.engine.hook import Hook
 from swinmesh.engine.optimizers import build_optimizer, construct, freeze
@@ -95,8 +96,17 @@ def schedule(config: Config, epoch_steps: int) -> Schedule:
     return Schedule(decay, config.schedule, config.optim.lr, length, epoch_steps)
 
 
-def initial_model(config: Config, classes: Sequence[str], *, with_weights: bool = True) -> Swin:
-    """The whole model as a run starts: drawn from the seed, then loaded from `model.weights`."""
+def initial_model(
+    config: Config,
+    classes: Sequence[str],
+    *,
+    with_weights: bool = True,
+    held_out: str | None = None,
+) -> Swin:
+    """The whole model as a run starts: drawn from the seed, then loaded from `model.weights`.
+
+    `held_out` is the digest of the validation images, if they were drawn from the training ones.
+    """
     model = create_model(
         config.model,
         len(classes),
@@ -110,8 +120,16 @@ def initial_model(config: Config, classes: Sequence[str], *, with_weights: bool 
     if config.model.weights and with_weights:
         weights = open_weights(config.model.weights)
         load_weights(model, weights, classes=classes)
+        notes = weights.notes
+        redrawn = held_out and notes.held_out and notes.held_out["digest"] != held_out
+        if redrawn and set(classes) & set(notes.classes or ()):
+            log.warning(
+                f"{weights.source} trained on these classes with other images held out. If it saw "
+                "the ones that are held out now, the score will be too high: put unseen images "
+                "in val/."
+            )
         for key in ("mean", "std"):
-            ours, theirs = getattr(config.data, key), weights.notes.preprocessing.get(key)
+            ours, theirs = getattr(config.data, key), notes.preprocessing.get(key)
             if theirs and tuple(theirs) != ours:
                 log.warning(
                     f"{weights.source} was trained with data.{key}={list(theirs)}, and this run "
@@ -124,6 +142,14 @@ def initial_model(config: Config, classes: Sequence[str], *, with_weights: bool 
 def compiles(config: Config, device: torch.device) -> bool:
     wanted = config.train.compile
     return device.type == "cuda" if wanted == "auto" else wanted
+
+
+def arithmetic(config: Config, device: torch.device) -> dict[str, str]:
+    """The choices outside the recipe that show in the numbers, with `auto` resolved."""
+    return {
+        "precision": Precision.choose(config.train.precision, device).name,
+        "loader": choose_loader(config.data.loader, device)[0],
+    }
 
 
 def train_step(config: Config, module: Swin, layout: Layout, world: World) -> TrainStep:

@@ -53,6 +53,9 @@ def restore(config: Config, checkpoint: str | None = None) -> Restored:
             tree["seed"] = held_out["seed"]
         if "data.holdout" not in config.given:
             tree["data"]["holdout"] = held_out["share"]
+    trained_in = (weights.notes.config or {}).get("train", {}).get("precision")
+    if config.train.precision == "auto" and trained_in in ("fp32", "fp64"):
+        tree["train"]["precision"] = "fp32"  # on a GPU too
     config = check(tree)
 
     model = create_model(config.model, len(classes.names), config.data.size, seed=0).eval()

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from swinmesh.checkpoint_format import Checkpoint
@@ -14,19 +15,21 @@ from swinmesh.configs.schema import Config, flatten, in_recipe
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine.run_dir import newest_whole, set_aside
 from swinmesh.errors import UserError, some
+from swinmesh.tools import parts
 
 log = logging.getLogger(__name__)
 
-# The saved tensors depend on these, so not even run.accept can change them.
+# The saved tensors or an honest score depend on these, so not even run.accept can change them.
 _FIXED = {
     "classes",
+    "held_out",
     "data.image_size",
     *(f"optim.{key}" for key in ("_target_", "amsgrad", "freeze_stages")),
     *(f"model.{key}" for key in ("name", "width", "depths", "heads", "patch", "window")),
 }
 
 
-def describe(config: Config, dataset: Dataset) -> dict[str, Any]:
+def describe(config: Config, dataset: Dataset, device: torch.device) -> dict[str, Any]:
     """What a checkpoint records about its run."""
     root = config.data.root
     held_out = {"seed": config.seed, "share": config.data.holdout, "digest": dataset.held_out}
@@ -36,6 +39,7 @@ def describe(config: Config, dataset: Dataset) -> dict[str, Any]:
         "dataset": dataset.fingerprint,
         "root": root and os.path.abspath(os.path.expanduser(root)),
         "held_out": held_out if dataset.held_out else None,
+        "arithmetic": parts.arithmetic(config, device),
     }
 
 
@@ -75,7 +79,7 @@ def stored_config(folder: Path) -> Config | None:
         ) from None
 
 
-def find_start(config: Config, dataset: Dataset) -> Path | None:
+def find_start(config: Config, dataset: Dataset, device: torch.device) -> Path | None:
     """The checkpoint to resume from, or None for a new run. A refusal changes nothing."""
     folder = Path(config.run.dir)
     start, damaged = newest_whole(folder)
@@ -92,6 +96,12 @@ def find_start(config: Config, dataset: Dataset) -> Path | None:
         differences["classes"] = f"the dataset's classes differ ({some(odd) or 'in their order'})"
     elif checkpoint and checkpoint.info["dataset"] != dataset.fingerprint:
         differences["dataset"] = "the dataset's files or labels differ"
+    held_out = checkpoint and (checkpoint.info.get("held_out") or {}).get("digest")
+    if checkpoint and dataset.held_out not in (None, held_out):
+        differences["held_out"] = (
+            "other images would be held out, so it would be scored on some that it has trained "
+            "on, unless you give it unseen ones in val/"
+        )
     check_accepted(config, differences, has_weights=checkpoint is not None)
 
     set_aside(damaged)
@@ -99,11 +109,10 @@ def find_start(config: Config, dataset: Dataset) -> Path | None:
         log.warning(f"Going on with a change: {change}.")
     if checkpoint is None:
         log.warning(f"The run in {folder} ended before its first checkpoint, and starts again.")
-    elif (before.train.precision, before.data.loader) != (
-        config.train.precision,
-        config.data.loader,
-    ):
-        log.warning("With another train.precision or data.loader, the run differs in its rounding.")
+        return None
+    for key, now in parts.arithmetic(config, device).items():
+        if (was := checkpoint.info.get("arithmetic", {}).get(key, now)) != now:
+            log.warning(f"The {key} was {was}, and is now {now}, so the rounding differs.")
     return start
 
 
@@ -112,7 +121,7 @@ def check_accepted(config: Config, differences: dict[str, str], *, has_weights: 
     if not differences.keys() - (set(config.run.accept) - _FIXED):
         return
     folder, ways = config.run.dir, ["For a new run, choose another run.dir"]
-    if has_weights:
+    if has_weights and ("held_out" not in differences or "classes" in differences):
         ways[0] += f", with model.weights={folder} to start from these weights"
     if not differences.keys() & _FIXED:
         ways.append(

@@ -10,7 +10,7 @@ import yaml
 from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset, open_dataset
-from swinmesh.data.feed import choose_loader
+from swinmesh.data.loaders import choose_loader
 from swinmesh.engine import run_dir
 from swinmesh.engine.checkpoints import Checkpoints
 from swinmesh.engine.ema import Ema
@@ -43,6 +43,7 @@ def preflight(config: Config, ranks: int) -> Layout:
 def run(config: Config) -> int:
     folder = Path(config.run.dir)
     with join() as world, ExitStack() as stack:
+        transcript = stack.enter_context(logs.Transcript()) if world.is_main else None
         layout = preflight(config, world.size)
         own_hooks = parts.user_hooks(config)
         dataset = open_dataset(config.data, seed=config.seed)
@@ -56,13 +57,15 @@ def run(config: Config) -> int:
             stack.callback(sample.close)
 
         stack.enter_context(run_dir.claim(folder, world))
-        start = world.on_main(lambda: resume.find_start(config, dataset))
-        module = parts.initial_model(config, dataset.classes, with_weights=start is None)
+        start = world.on_main(lambda: resume.find_start(config, dataset, world.device))
+        module = parts.initial_model(
+            config, dataset.classes, with_weights=start is None, held_out=dataset.held_out
+        )
         step = parts.train_step(config, module, layout, world)
 
         ema = Ema(config.ema.decay) if config.ema.enabled else None
         validation = Validation(whole, sample, ema, resume.scoring_basis(config, dataset))
-        info = resume.describe(config, dataset)
+        info = resume.describe(config, dataset, world.device)
         hooks: dict[str, Hook | None] = {
             "history": History(folder, config.data.mean, config.data.std),
             "console": Console(),
@@ -84,13 +87,13 @@ def run(config: Config) -> int:
                 f"{trainer.length} now asked for. Raise train.epochs or train.max_steps."
             )
 
-        if world.is_main:
+        if transcript:
             run_dir.write_file(
                 folder / "config.yaml", yaml.safe_dump(info["config"], sort_keys=False)
             )
             if not trainer.finished:
                 (folder / "result.json").unlink(missing_ok=True)
-            stack.enter_context(logs.to_file(folder / "train.log"))
+            transcript.write_to(folder / "train.log")
             _introduce(config, dataset, trainer)
         trainer.run(feed.batches)
 

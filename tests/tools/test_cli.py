@@ -52,3 +52,11 @@ def test_cfg_job_prints_the_resolved_config(capsys):
 def test_a_wrong_command_or_flag(capsys, argv, message):
     assert main(argv) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["train", "sweep", "align", "bench", "check-data"])
+def test_a_file_in_the_place_of_run_dir_is_named_and_kept(tmp_path, capsys, command):
+    (file := tmp_path / "notes.txt").write_text("mine")
+    assert main([command, *jobs.SMALL, f"run.dir={file}"]) == 1
+    assert f"run.dir={file}" in capsys.readouterr().err.splitlines()[-1]
+    assert file.read_text() == "mine"

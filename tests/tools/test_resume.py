@@ -91,6 +91,19 @@ def test_a_dataset_may_move_but_not_change(tmp_path, photos, capsys):
     assert jobs.result(run)["step"] == 3
 
 
+def test_a_run_is_never_scored_on_images_that_it_trained_on(tmp_path, photos, capsys):
+    unsplit = (photos / "train").rename(tmp_path / "unsplit")
+    keys = [*FOLDER, f"data.root={unsplit}", "data.holdout=0.4"]
+    run = jobs.train(tmp_path / "run", *keys, "train.stop_at=1")
+    shutil.copy(photos / "val/a/12.png", unsplit / "a/!.png")
+    message = jobs.refusal(capsys, run, *keys, "run.accept=[dataset,held_out]")
+    assert "scored on some that it has trained on" in message
+    assert "model.weights" not in message
+
+    again = jobs.train(tmp_path / "again", *keys, f"model.weights={run}")
+    assert "the score will be too high" in (again / "train.log").read_text()
+
+
 def test_a_finished_run_is_scored_anew_when_its_data_changes(tmp_path, photos):
     keys = [*FOLDER, f"data.root={photos}"]
     run = jobs.train(tmp_path / "run", *keys)
@@ -113,3 +126,4 @@ def test_the_precision_may_change_on_the_way(tmp_path, original, before, after):
     jobs.train(tmp_path, *KEYS, f"train.precision={before}", "train.stop_at=1")
     jobs.train(tmp_path, *KEYS, f"train.precision={after}")
     assert jobs.result(tmp_path)["loss"] == pytest.approx(jobs.result(original)["loss"], abs=1e-4)
+    assert f"precision was {before}, and is now {after}" in (tmp_path / "train.log").read_text()

@@ -16,6 +16,7 @@ from rich.table import Column, Table
 
 from swinmesh import terminal
 from swinmesh.configs.schema import Config
+from swinmesh.engine import run_dir
 from swinmesh.engine.run_dir import write_file
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
@@ -61,8 +62,7 @@ def run(config: Config) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with join() as world:
         setup = Setup(config, world.device)
-    path = Path(config.run.dir) / "bench.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = run_dir.make(Path(config.run.dir)) / "bench.json"
     report = _conditions(setup)
     log.info(
         "Swin {model} at {image_size[0]} x {image_size[1]} px, batch {batch_size}, {precision}, "

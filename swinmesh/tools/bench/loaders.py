@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from swinmesh.data.dataset import open_dataset
-from swinmesh.data.feed import TrainFeed, choose_loader
+from swinmesh.data.feed import TrainFeed
+from swinmesh.data.loaders import choose_loader
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.source import Source
 from swinmesh.errors import UserError

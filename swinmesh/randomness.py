@@ -6,11 +6,13 @@ are integers or integer arrays that broadcast together, such as an epoch and a b
 
 import hashlib
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
 @lru_cache(maxsize=1024)
@@ -21,14 +23,14 @@ def _key(seed: int, purpose: str) -> np.uint64:
 
 def bits(seed: int, purpose: str, *counters: ArrayLike) -> NDArray[np.uint64]:
     """64 random bits for each element of the broadcast counters."""
-    state = np.asarray(_key(seed, purpose))
+    state: Any = _key(seed, purpose)
     with np.errstate(over="ignore"):
         for counter in counters:
             # Jump to element `counter` of the SplitMix64 stream that starts at `state`.
-            state = state + (np.asarray(counter).astype(np.uint64) + np.uint64(1)) * _GOLDEN
-            state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-            state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-            state = state ^ (state >> np.uint64(31))
+            state = state + (np.asarray(counter).astype(np.uint64) + 1) * _GOLDEN
+            state = (state ^ state >> 30) * _MULTIPLIERS[0]
+            state = (state ^ state >> 27) * _MULTIPLIERS[1]
+            state ^= state >> 31
     return np.asarray(state)
 
 

@@ -1,5 +1,6 @@
-"""Which samples a step takes. Nothing is stored, so any step costs the same to reach."""
+"""Which samples a step takes. No permutation is stored, so any step costs the same to reach."""
 
+from functools import lru_cache
 from math import isqrt
 
 import numpy as np
@@ -10,6 +11,14 @@ from swinmesh import randomness
 _ROUNDS = 8
 
 
+@lru_cache(maxsize=4)
+def _moves(seed: int, epoch: int, side: int) -> NDArray[np.int64]:
+    """[rounds, 2, side] How far a round moves each column along itself, and then each row."""
+    keys = randomness.bits(seed, "order", epoch, np.arange(2 * _ROUNDS)).reshape(_ROUNDS, 2, 1)
+    lines = np.arange(side, dtype=np.uint64)
+    return (randomness.bits(seed, "order round", lines ^ keys) >> 8).view(np.int64)
+
+
 def shuffled(seed: int, epoch: int, positions: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     """The samples at `positions` of this epoch's permutation of range(count).
 
@@ -18,20 +27,13 @@ def shuffled(seed: int, epoch: int, positions: NDArray[np.int64], count: int) ->
     """
     rows = isqrt(count - 1) + 1
     columns = -(-count // rows)
-    keys = randomness.bits(seed, "order", epoch, np.arange(2 * _ROUNDS)).reshape(_ROUNDS, 2)
-
-    def stir(key: np.uint64, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        return (randomness.bits(seed, "order round", values.astype(np.uint64) ^ key) >> 8).view(
-            np.int64
-        )
-
     samples = positions.astype(np.int64)
     outside = np.ones(len(samples), dtype=bool)
     while outside.any():
         row, column = np.divmod(samples[outside], columns)
-        for row_key, column_key in keys:
-            row = (row + stir(row_key, column)) % rows
-            column = (column + stir(column_key, row)) % columns
+        for down, across in _moves(seed, epoch, rows):
+            row = (row + down[column]) % rows
+            column = (column + across[row]) % columns
         samples[outside] = row * columns + column
         outside = samples >= count
     return samples

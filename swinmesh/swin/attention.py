@@ -28,6 +28,9 @@ def window_attention(qkv: Tensor, table: Tensor, windows: Windows, redo: bool) -
     With `redo`, `matmul` recomputes one of its two products in backward, as fused kernels do.
     """
     heads, area = table.shape[1], windows.area
+    if len(table) == 1:
+        # Without this view, the gradient of a lone row has strides that DDP warns of.
+        table = table.flatten()[None]
     bias = table.t().index_select(1, windows.offsets).view(heads, area, area)
     if windows.backend == "triton":
         return fused_attention(qkv, bias, windows.regions)

@@ -263,3 +263,10 @@ def test_cuda_agrees_with_the_cpu(attention, compiled, half, tolerance):
         )
         for ours, theirs in zip(found, wanted, strict=True):
             assert (ours.cpu() - theirs).norm() <= tolerance * theirs.norm()
+
+
+def test_gradients_have_the_strides_that_ddp_expects_in_a_stage_of_one_token():
+    model = nano(4, patch=2)
+    assert model.windows[-1] == (1, 1)
+    model(images(4, 2, torch.float64)).sum().backward()
+    assert all(weight.grad.stride() == weight.stride() for weight in model.parameters())

@@ -12,10 +12,11 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "swinmesh"
 
 
-def hold_compiled_code() -> None:
-    """Have torch and Triton keep what they compile here, unless the user has chosen a place."""
+def redirect_libraries() -> None:
+    """Have torch, Triton and Matplotlib write here, unless the user has chosen a place."""
     with suppress(OSError):
         (folder := cache_dir() / "compiled").mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder))
             os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+            os.environ.setdefault("MPLCONFIGDIR", str(folder / "matplotlib"))

@@ -86,7 +86,7 @@ def _dispatch(argv: list[str]) -> int | None:
     from swinmesh.tools import launch, logs
 
     logs.to_console()
-    cache.hold_compiled_code()
+    cache.redirect_libraries()
     # As under `python -m`, a `_target_` may name a module in the current folder.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

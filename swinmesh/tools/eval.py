@@ -30,7 +30,7 @@ def run(config: Config) -> int:
         if restored.weights.notes.config is None and not chooses_data(config):
             raise UserError(
                 f"{config.checkpoint} does not say what to score it on. Add data=imagenet (or "
-                "folder, cifar10, cifar100) and data.root=DIR."
+                f"folder, cifar10, cifar100){'' if config.data.root else ' and data.root=DIR'}."
             )
         settled = restored.config
         layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)

@@ -39,7 +39,10 @@ def open_validation(restored: Restored, hold_out: bool) -> Dataset:
             "out now could have images that it trained on. If it saw none of these images, set "
             "eval.every_image=true; otherwise put unseen ones in val/."
         )
-    return dataset if named else _matched(dataset, restored)
+    dataset = dataset if named else _matched(dataset, restored)
+    if (present := len(np.unique(dataset.val.labels))) < len(names):
+        log.info(f"The data has {present} of the {len(names)} classes; all of them compete.")
+    return dataset
 
 
 def _with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
@@ -60,8 +63,6 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
     numbers = [all(map(str.isdecimal, names)) for names in (found, held.names)]
     invented = numbers[1] and not held.stated
     if not (by_position or invented or strays) and (same_count or not any(numbers)):
-        if not same_count:
-            log.info(f"The data has {len(found)} of the {len(rows)} classes; all of them compete.")
         return _with_classes(dataset, held.names)
 
     source = restored.weights.source

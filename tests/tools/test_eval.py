@@ -134,7 +134,8 @@ def test_timm_weights_score_as_in_timm(run, overrides, preprocessing, told, tmp_
 
 
 @pytest.mark.parametrize("kind", ["imagenet", "folder"])
-def test_imagenet_weights_score_on_some_of_the_wnids(kind, tmp_path):
+def test_imagenet_weights_score_on_some_of_the_wnids(kind, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
     rows = {"n01443537": 1, "n02123045": 281, "n15075141": 999}
     model = foreign(tmp_path / "timm.pth", 1000)
     photos(tmp_path / "photos" / "val", rows)
@@ -143,6 +144,7 @@ def test_imagenet_weights_score_on_some_of_the_wnids(kind, tmp_path):
     classes = [next((wnid for wnid in rows if rows[wnid] == row), "") for row in range(1000)]
     assert_timm_score(result, model, tmp_path / "photos" / "val", classes, crop_pct=0.9)
     assert table(tmp_path / "per_class.csv")[1]["name"] == "tabby, tabby cat"
+    assert "3 of the 1000 classes; all of them compete" in caplog.text
 
 
 def test_foreign_weights_score_all_of_a_folder_that_is_not_split(tmp_path):

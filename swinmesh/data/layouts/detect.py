@@ -58,7 +58,7 @@ def find_splits(
         )
     if listings.train and len(set(listings.train.labels)) == 1:
         scan.warnings.append(
-            f"All training images are of one class, {listings.train.labels[0]}. "
+            f"The images are all of one class, {listings.train.labels[0]}. "
             "Does data.root point at the right level?"
         )
     if listings.train and val:

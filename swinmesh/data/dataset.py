@@ -34,6 +34,13 @@ class Dataset:
     held_out: str | None = None
     """A digest of the validation images, if they were held out of the training split."""
 
+    def __str__(self) -> str:
+        training = "" if self.train is None else f"{len(self.train):,} training and "
+        return (
+            f"{self.layout}; {training}{len(self.val):,} validation images in "
+            f"{len(self.classes):,} classes"
+        )
+
 
 def open_dataset(
     data: DataSettings,

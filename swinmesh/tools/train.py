@@ -112,13 +112,9 @@ def run(config: Config) -> int:
 def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
     device, (height, width) = trainer.world.device, config.data.size
     count = sum(parameter.numel() for parameter in trainer.model.parameters.values())
-    assert dataset.train is not None
     log.info(f"Run: {config.run.dir}")
     log.info(f"Model: {config.model.name}, {count / 1e6:.2f} M parameters, {height} x {width} px")
-    log.info(
-        f"Data: {dataset.layout}; {len(dataset.train):,} training and {len(dataset.val):,} "
-        f"validation images in {len(dataset.classes):,} classes"
-    )
+    log.info(f"Data: {dataset}")
     log.info("Loader: {} ({})".format(*choose_loader(config.data.loader, device)))
     log.info(
         f"Layout: {trainer.model.layout} on {device.type}, {trainer.train_step.precision.name}, "

@@ -216,6 +216,19 @@ def test_finished_trials_are_reported_and_never_taken_for_another_recipe(tmp_pat
     assert "holds a training run" in capsys.readouterr().err
 
 
+def test_a_dataset_that_all_trials_lack_starts_none(tmp_path, capsys):
+    assert sweep(tmp_path, "seed=0,1", "data=folder", "data.root=nowhere") == 1
+    assert capsys.readouterr().err.startswith("Error: data.root=nowhere does not exist.")
+    assert not list(tmp_path.glob("seed=*"))
+
+
+def test_a_trials_error_outranks_what_torchrun_adds(tmp_path):
+    (trial,) = grid.expand([f"run.dir={tmp_path}"])
+    trial.folder.mkdir(exist_ok=True)
+    (trial.folder / processes.OUTPUT).write_text("Run: a\nError: Why.\nReceived 15 death signal\n")
+    assert processes.last_line(trial) == "Error: Why."
+
+
 def test_a_failed_trial_is_reported_and_the_others_go_on(tmp_path, capsys):
     photos = tmp_path / "my photos"
     for index in range(8):

@@ -7,6 +7,7 @@ import shlex
 import signal
 from pathlib import Path
 
+from swinmesh.data.dataset import open_dataset
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError, some
 from swinmesh.parallel.world import World
@@ -36,6 +37,10 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
         results = {trial.folder: _earlier(trial) for trial in trials}
         waiting = [trial for trial in trials if results[trial.folder].status != "finished"]
         log.info(f"Sweep: {root}; {len(trials) - len(waiting)} of {len(trials)} trials finished")
+        first = trials[0].config
+        if waiting and all(trial.config.data == first.data for trial in trials):
+            # If it cannot be read or downloaded, every trial would fail alike.
+            log.info(f"Data: {open_dataset(first.data, seed=first.seed)}")
 
         def ended(trial: Trial, status: int) -> None:
             results[trial.folder] = result = _outcome(trial, status)
@@ -44,7 +49,7 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
             log.log(level, f"{describe(trial.values)} {result.status}. {news}".rstrip())
             run_dir.write_file(root / "results.csv", report.as_csv(list(results.values())))
 
-        runner = processes.Runner(root, gpus, trials[0].config.sweep.jobs, ended)
+        runner = processes.Runner(root, gpus, first.sweep.jobs, ended)
         runner.run(waiting)
         flags = [word for word in trials[0].arguments if word.startswith("--")]
         command = shlex.join(["swinmesh", "sweep", *flags, *overrides])

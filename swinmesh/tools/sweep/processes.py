@@ -40,10 +40,11 @@ def visible_gpus() -> list[str]:
 
 
 def last_line(trial: Trial) -> str:
-    """What the trial said last, which is its error if it had one."""
+    """The trial's error if it has one, which torchrun may have talked over, or else its news."""
     with suppress(OSError, IndexError), (trial.folder / OUTPUT).open("rb") as output:
         output.seek(max(0, output.seek(0, os.SEEK_END) - 4096))
-        return output.read().decode(errors="replace").strip().splitlines()[-1]
+        lines = output.read().decode(errors="replace").strip().splitlines()
+        return next((line for line in lines[:-4:-1] if line.startswith("Error: ")), lines[-1])
     return ""
 
 

@@ -93,7 +93,7 @@ def soak(root: Path, kills: int, ranks: int, seed: int) -> int:
             assert alive, folder.with_suffix(".log").read_text()[-2000:]
             assert time.monotonic() < started + 300, "the run makes no progress"
             time.sleep(0.002)
-        time.sleep(chance.uniform(0, {"start": 1.0, "any": 0.1, "save": 0.05}[moment]))
+        time.sleep(chance.uniform(0, {"start": 1.0, "any": 0.1, "save": 0.005}[moment]))
         for process in chance.sample(processes, ranks):
             process.kill()
         for process in processes:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -87,8 +88,14 @@ class Usage(Hook):
 
     def after_step(self, trainer):
         if trainer.logs:
-            process = psutil.Process()
-            trainer.report({"rss": process.memory_info().rss, "files": process.num_fds()})
+            names = []
+            for link in list(Path("/proc/self/fd").iterdir()):
+                with suppress(OSError):
+                    names.append(os.readlink(link))
+            # Each batch on its way holds a file, and their number depends on the moment.
+            batches = sum("memfd:swinmesh-loader" in name for name in names)
+            rss = psutil.Process().memory_info().rss
+            trainer.report({"rss": rss, "files": len(names) - batches, "batches": batches})
 
 
 class Jump(Hook):

@@ -91,6 +91,8 @@ def test_memory_and_open_files_stay_flat_over_5000_steps(tmp_path):
     print(f"memory grew by {growth / 2**20:.1f} MiB, with {late[0]['files']} files open")
     assert growth < 8 * 2**20
     assert min(line["files"] for line in late) == min(line["files"] for line in early)
+    # The two loaders' jobs, and at most four batches, one of them in transit.
+    assert min(line["batches"] for line in late) <= 8
 
 
 def test_a_resume_at_step_one_million_seeks(tmp_path):

@@ -17,7 +17,6 @@ from rich.table import Column, Table
 from swinmesh import terminal
 from swinmesh.configs.schema import Config
 from swinmesh.engine import run_dir
-from swinmesh.engine.run_dir import write_file
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
 from swinmesh.tools.bench import ddp, host, loaders, steps
@@ -80,7 +79,7 @@ def run(config: Config) -> None:
                 "Lower bench.batch_size."
             ) from None
         _show(report[part])
-        write_file(path, json.dumps(report, indent=2) + "\n")
+        run_dir.write_file(path, json.dumps(report, indent=2) + "\n")
         gc.collect()
         torch.cuda.empty_cache()
     log.info(f"\nThe figures are in {path}.")

@@ -1,5 +1,6 @@
 """Calling a Python function in a new process on the null GPU."""
 
+import atexit
 import os
 import pickle
 import subprocess
@@ -8,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from swinmesh.tools.nullgpu.environment import Options, child_environment
 
@@ -37,7 +38,7 @@ def call(
     return result
 
 
-def serve(request: str, reply: str) -> None:
+def serve(request: str, reply: str) -> NoReturn:
     """The child's side of `call`."""
     function, args = pickle.loads(Path(request).read_bytes())
     outcome: tuple[Any, Exception | None]
@@ -46,6 +47,12 @@ def serve(request: str, reply: str) -> None:
     except Exception as error:
         outcome = None, _portable(error)
     Path(reply).write_bytes(pickle.dumps(outcome))
+    # After a backward pass on CUDA, autograd's thread may still be freeing Python objects, and
+    # aborts the process if the interpreter is being torn down. So clean up, and skip that.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def _portable(error: Exception) -> Exception:

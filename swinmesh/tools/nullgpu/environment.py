@@ -30,7 +30,8 @@ class Options:
     capability: int = 90
     """The compute capability, times ten. The other properties remain an H100's."""
     zero_reads: bool = False
-    """Every copy to the host gives zeros, so that losses and norms are finite."""
+    """Every copy to the host gives zeros, so that losses and norms are finite. DDP crashes with
+    this, because it reads the order of its buckets back from the device."""
     true_flags: bool = False
     """Every one-byte copy to the host gives 1, so that checks such as `x.all()` pass."""
     trace: bool = False

@@ -1,14 +1,19 @@
 """What a training step costs on any device: FLOPs, copies, kernels and bytes."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch.profiler import DeviceType, ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils._pytree import tree_leaves
+
+from swinmesh.tools.bench import launches, products
 
 _COPIES = {
     "_to_copy",
@@ -24,30 +29,81 @@ _COPIES = {
     "stack",
 }
 _IDLE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
-_FUSED_PRODUCTS = {"window_attention": 2, "window_attention_backward": 5}
+_TORCH_NAMESPACES = {"_c10d_functional", "c10d", "fsdp", "inductor", "prim", "prims", "profiler"}
 _FORWARD_ENDS = "forward ends"
 
 
 class Operators(TorchDispatchMode):
-    """Counts the eager operators that do work, their matrix-product FLOPs and their pure copies."""
+    """Counts the kernels that do work, their matrix-product FLOPs and their pure copies.
+
+    It sees eager operators and Triton launches, also inside custom operators. Of compiled code it
+    sees only the operators that Inductor leaves to torch, which include the products.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.kernels = self.flops = self.copied_bytes = 0
+        self._watches: list[ExitStack] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        watches = ExitStack()
+        # The mode is entered again inside each operator that is made of others.
+        if not self._watches:
+            self.watch_launches(watches)
+        self._watches.append(watches)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._watches.pop().close()
+        super().__exit__(*error)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        backend = _backend(args, kwargs)
+        if _is_made_of_others(op, backend):
+            with self:
+                return op.redispatch(torch._C.DispatchKeySet(backend), *args, **kwargs)
+        return self.run_operator(op, args, kwargs)
+
+    def watch_launches(self, watches: ExitStack) -> None:
+        watches.enter_context(launches.watch_triton(self.count_triton))
+
+    def run_operator(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         out = op(*args, **kwargs)
         name = op.overloadpacket.__name__
         self.kernels += not (op.is_view or name in _IDLE or op.namespace == "profiler")
-        if op.overloadpacket in flop_registry:
-            self.flops += flop_registry[op.overloadpacket](*args, **kwargs, out_val=out)
-        elif name in _FUSED_PRODUCTS:
-            qkv, bias, _ = args[-3:]
-            self.flops += _FUSED_PRODUCTS[name] * 2 * (qkv.numel() // 3) * bias.shape[-1]
-        elif name in _COPIES:
+        self.flops += products.of_operator(op, args, kwargs, out)
+        if name in _COPIES:
             self.copied_bytes += out.nbytes
         return out
+
+    def count_triton(self, kernel: Any, arguments: dict[str, Any]) -> None:
+        self.kernels += 1
+        self.flops += products.of_triton(kernel, arguments)
+
+
+def _backend(args: Any, kwargs: dict[str, Any]) -> DispatchKey:
+    on_gpu = any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in tree_leaves((args, kwargs)))
+    return DispatchKey.CUDA if on_gpu else DispatchKey.CPU
+
+
+@cache
+def _is_made_of_others(op: Any, backend: DispatchKey) -> bool:
+    """Whether `op` is a custom operator, or one such as `matmul` that only calls other operators.
+
+    Autograd usually takes the second kind apart first, but not inside a custom operator.
+    """
+    if op.namespace != "aten":
+        return op.namespace not in _TORCH_NAMESPACES
+    if op.is_view or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    composite = has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_kernel(backend)
+    return composite or op is torch.ops.aten.linear.out
 
 
 def allocations(
@@ -66,9 +122,9 @@ def allocations(
             held = torch.cuda.memory_allocated(device) - before
             finish(loss)
             torch.cuda.synchronize(device)
-        launches = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
+        kernels = [event for event in trace.events() if event.device_type == DeviceType.CUDA]
         peak = torch.cuda.max_memory_allocated(device) - before
-        return {"held_bytes": held, "peak_bytes": peak, "kernels": len(launches)}
+        return {"held_bytes": held, "peak_bytes": peak, "kernels": len(kernels)}
 
     with torch.autograd.profiler.profile(profile_memory=True) as recorded:
         loss = forward()

@@ -19,7 +19,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
-from swinmesh.tools.bench import ddp, host, loaders, steps
+from swinmesh.tools.bench import ddp, host, loaders, nullgpu, steps
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.bench.timing import Row
 
@@ -32,6 +32,7 @@ PARTS: dict[str, tuple[str, Callable[[Setup], list[Row]]]] = {
     "loader": ("Loaders with the published recipe, per core", loaders.loader),
     "host": (f"The loop without model and pixels, at batch {host.BATCH}", host.host),
     "ddp": (f"Training step under DDP on {ddp.RANKS} ranks", ddp.ddp),
+    "nullgpu": ("Forward and backward on the null GPU", nullgpu.nullgpu),
 }
 
 # Each column's field, heading and format. Speed and counts get a table each, to fit 80 columns.
@@ -63,10 +64,13 @@ def run(config: Config) -> None:
         setup = Setup(config, world.device)
     path = run_dir.make(Path(config.run.dir)) / "bench.json"
     report = _conditions(setup)
-    log.info(
-        "Swin {model} at {image_size[0]} x {image_size[1]} px, batch {batch_size}, {precision}, "
-        "drop path {drop_path}, on {device} with {threads} threads".format(**report)
-    )
+    conditions = "Swin {model} at {image_size[0]} x {image_size[1]} px"
+    if set(config.bench.parts) != {"nullgpu"}:  # which has a device and a batch of its own
+        conditions += (
+            ", batch {batch_size}, {precision}, drop path {drop_path}, "
+            "on {device} with {threads} threads"
+        )
+    log.info(conditions.format(**report))
     for part in dict.fromkeys(config.bench.parts):
         title, measure = PARTS[part]
         log.info(f"\n{title}")
@@ -78,7 +82,7 @@ def run(config: Config) -> None:
                 f"A batch of {setup.batch_size} does not fit on this device for every contender. "
                 "Lower bench.batch_size."
             ) from None
-        _show(report[part])
+        (nullgpu.show if part == "nullgpu" else _show)(report[part])
         run_dir.write_file(path, json.dumps(report, indent=2) + "\n")
         gc.collect()
         torch.cuda.empty_cache()

@@ -113,7 +113,7 @@ def in_recipe(key: str) -> bool:
         case "data":
             return name not in DataSettings.LAYOUT_KEYS
         case "model":
-            return name not in ("attention", "drop_mode", "native_size")
+            return name not in ("attention", "drop_mode", "kernels", "native_size")
     return section in (
         "seed",
         "experiment",

@@ -29,10 +29,14 @@ def first_fault(
     for name, parameter in reversed(model.parameters.items()):
         if parameter.grad is not None:
             finite[f"the gradient of {name}"] = bool(local(parameter.grad).isfinite().all())
+    norm_is_finite = bool(train_step.clip().isfinite())
     model.zero_grad()
 
     ranks = world.gather(finite)
     for place in finite:
         if not all(rank.get(place, True) for rank in ranks):
             return f"The first to go wrong is {place}."
+    if norm_is_finite:
+        # Hooked, the replay ran as plain, eager modules.
+        return "Replayed with model.kernels=plain and train.compile=false, the step is finite."
     return "Each gradient is finite, but their norm overflows."

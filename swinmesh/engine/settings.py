@@ -31,9 +31,9 @@ class TrainSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     """`auto` is fp32 on a CPU, and on CUDA bf16, or fp16 before Ampere. fp64 is for proofs."""
     compile: Literal["auto"] | bool = "auto"
-    """Compile the blocks. `auto` does so on CUDA."""
+    """Compile the patch embedding, and what runs in the plain form. `auto` does so on CUDA."""
     recompute: Recompute = "cheap"
-    """What backward recomputes instead of storing: norm and GELU outputs, or whole blocks."""
+    """What backward recomputes instead of storing: norm and GELU outputs, or whole branches."""
     log_every: PositiveInt = 10
     """Steps between lines of metrics. The last step is always logged."""
     eval_every: NonNegativeInt = 1

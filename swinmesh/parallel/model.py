@@ -107,10 +107,9 @@ class ParallelModel:
         partial = [
             sbp.local(grad)
             for name, grad in grads.items()
-            if rules.mode_of(name, self.layout) == "batch"
+            if rules.has_partial_gradient(name, self.layout)
         ]
         if self.layout.tp > 1 and partial:
-            # A B weight that saw an S(0) batch has a P gradient.
             flat = torch.cat([grad.flatten() for grad in partial])
             dist.all_reduce(flat, group=self.mesh.get_group("tp"))
             sums = flat.split([grad.numel() for grad in partial])

@@ -36,3 +36,13 @@ def weight_signature(name: str, layout: Layout) -> Signature:
     rules = WEIGHTS[mode_of(name, layout)]
     on_tp = next(sbp for pattern, sbp in rules.items() if fnmatchcase(name, pattern))
     return Signature([S(0) if layout.fsdp else B, on_tp])
+
+
+def enters_split(name: str, layout: Layout) -> bool:
+    """Whether a parameter is a norm's whose output goes into split weights."""
+    return mode_of(name, layout) == "heads" and (".attn.norm." in name or ".mlp.norm." in name)
+
+
+def has_partial_gradient(name: str, layout: Layout) -> bool:
+    """Whether each tp rank has a part of a parameter's gradient: its own images', or heads'."""
+    return mode_of(name, layout) == "batch" or enters_split(name, layout)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from swinmesh.parallel import rules, sbp
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.settings import Mode
+from swinmesh.swin import stock
+from swinmesh.swin.fused.interface import compute_dtype
 from swinmesh.swin.model import Swin
 
 
@@ -21,20 +24,20 @@ def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
 
 
 class _Enter(torch.autograd.Function):
-    """A B input that meets split weights has a P gradient: P -> B in backward."""
+    """Identity in forward; all-reduce in backward, in the precision of the products."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup, dtype: torch.dtype) -> Tensor:
+        ctx.group, ctx.dtype = group, dtype
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _sum(grad, ctx.group), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _sum(grad.to(ctx.dtype).contiguous(), ctx.group).to(grad.dtype), None, None
 
 
 class _Leave(torch.autograd.Function):
-    """P -> B in forward."""
+    """All-reduce in forward; identity in backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
@@ -45,24 +48,40 @@ class _Leave(torch.autograd.Function):
         return grad, None
 
 
-class _SplitLinear(nn.Linear):
+@stock.register()
+class EnteringNorm(nn.LayerNorm):
+    """The first layer of a split branch. Its weights' gradients are partial sums."""
+
+    def __init__(self, whole: nn.LayerNorm, group: ProcessGroup) -> None:
+        super().__init__(list(whole.normalized_shape), whole.eps, device="meta")
+        self.weight, self.bias, self.group = whole.weight, whole.bias, group
+
+    def enter(self, x: Tensor) -> Tensor:
+        return _Enter.apply(x, self.group, compute_dtype(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.enter(x))
+
+
+@stock.register()
+class LeavingLinear(nn.Linear):
+    """The last layer of a split branch, which holds a shard of the inputs."""
+
     def __init__(self, shard: nn.Linear, group: ProcessGroup) -> None:
         super().__init__(shard.weight.shape[1], shard.weight.shape[0], device="meta")
         self.weight, self.bias, self.group = shard.weight, shard.bias, group
 
+    def leave(self, part: Tensor) -> Tensor:
+        return _Leave.apply(part, self.group) + self.bias.to(part.dtype)
 
-class SplitOutputs(_SplitLinear):
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type):
-            # Cast first, so that backward sends the gradient in half precision.
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        return F.linear(_Enter.apply(x, self.group), self.weight, self.bias)
+        return self.leave(F.linear(x, self.weight))
 
-
-class SplitInputs(_SplitLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        total = _Leave.apply(F.linear(x, self.weight), self.group)
-        return total + self.bias.to(total.dtype)
+    def agree(self, choice: str) -> str:
+        """The choice of the group's first rank. Ranks that round alike keep equal activations."""
+        box = [choice]
+        dist.broadcast_object_list(box, group=self.group, group_src=0)
+        return box[0]
 
 
 def _cross(x: Tensor, mesh: DeviceMesh, source: Mode, target: Mode) -> Tensor:
@@ -84,11 +103,12 @@ def split_model(model: Swin, mesh: DeviceMesh, layout: Layout) -> None:
             part = part.clone(memory_format=torch.contiguous_format)
             setattr(model.get_submodule(owner), attribute, nn.Parameter(part, whole.requires_grad))
     for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear):
-            on_tp = rules.weight_signature(f"{name}.weight", layout)[1]
-            if on_tp != sbp.B:
-                kind = SplitOutputs if on_tp == sbp.S(0) else SplitInputs
-                model.set_submodule(name, kind(module, mesh.get_group()))
+        if isinstance(module, nn.LayerNorm) and rules.enters_split(f"{name}.weight", layout):
+            model.set_submodule(name, EnteringNorm(module, mesh.get_group()))
+        elif isinstance(module, nn.Linear):
+            module.out_features, module.in_features = module.weight.shape
+            if rules.weight_signature(f"{name}.weight", layout)[1] == sbp.S(1):
+                model.set_submodule(name, LeavingLinear(module, mesh.get_group()))
 
     mode: Mode = "batch"
     for stage, wanted in zip(model.stages, layout.stages, strict=True):

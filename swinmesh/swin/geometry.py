@@ -21,21 +21,24 @@ MASKED = -100.0
 
 
 class Gather(NamedTuple):
-    """A reordering of a row of tokens. `inverse` undoes it, and so is also its backward."""
+    """A reordering of a row of tokens. `inverse` undoes it."""
 
     order: Tensor
     inverse: Tensor
+    padded: bool
+    """Whether `order` has empty slots, which read one past the last token."""
 
 
 class Windows(NamedTuple):
-    """One partition of a stage into windows of `area` slots."""
+    """One partition of a stage into windows of `area` slots, which run window by window."""
 
     backend: str
-    """The attention back end that the slots are ordered for. They run window by window, except
-    that `sdpa` takes shifted windows interleaved: the first slot of each, then the second."""
+    """The back end of the plain form's attention."""
     area: int
     offsets: Tensor
     """[area * area] The bias table's row for each pair of slots."""
+    pairs: Tensor
+    """[table rows, area] The inverse: for each query, the pair that reads the row, or -1."""
     shift: Gather | None
     """From the stage's order to this partition's; None if they are the same."""
     regions: Tensor | None
@@ -43,12 +46,14 @@ class Windows(NamedTuple):
     mask: Tensor | None
     """[windows, area, area] 0 or MASKED, as `regions` says."""
     padding: Gather | None
-    """From tokens to slots, where an empty slot reads one past the last token; None if all full."""
+    """From tokens to slots; None if all slots are full."""
 
 
 class StageGeometry(NamedTuple):
     plain: Windows
     shifted: Windows
+    unmoved: Windows
+    """`plain`, written as shifted by zero, so that one compiled graph serves all blocks."""
     merge: Gather | None
     """To groups of four in the next stage's order, padded like windows; None in the last stage."""
 
@@ -83,7 +88,8 @@ def _gather(sources: Index, device: torch.device) -> Gather:
     filled = np.flatnonzero(sources >= 0)
     order = np.where(sources >= 0, sources, len(filled))
     inverse = filled[np.argsort(sources[filled])]
-    return Gather(torch.from_numpy(order).to(device), torch.from_numpy(inverse).to(device))
+    there, back = (torch.from_numpy(index).to(device) for index in (order, inverse))
+    return Gather(there, back, padded=len(filled) < len(sources))
 
 
 def _offsets(window: Size, table: Size) -> Index:
@@ -104,7 +110,7 @@ def _windows(
     cells = _padded(cells, window)
     rolled = cells if shift is None else np.roll(cells, (-shift[0], -shift[1]), (0, 1))
     slots = _partition(rolled, window)
-    row = (slots.T if backend == "sdpa" and shift is not None else slots).ravel()
+    row = slots.ravel()
     filled = row >= 0
     reorder = regions = mask = padding = None
     if shift is not None:
@@ -117,22 +123,17 @@ def _windows(
         mask = torch.from_numpy(np.where(apart, MASKED, 0).astype(np.float32)).to(device)
     if not filled.all():
         padding = _gather(np.where(filled, filled.cumsum() - 1, -1), device)
-    offsets = torch.from_numpy(_offsets(window, table)).to(device)
-    return Windows(backend, slots.shape[1], offsets, reorder, regions, mask, padding)
+    area, rows = slots.shape[1], _offsets(window, table)
+    readers = np.full(((2 * table[0] - 1) * (2 * table[1] - 1), area), -1, np.int32)
+    readers[rows, np.arange(area).repeat(area)] = np.arange(area * area)
+    offsets, pairs = (torch.from_numpy(index).to(device) for index in (rows, readers))
+    return Windows(backend, area, offsets, pairs, reorder, regions, mask, padding)
 
 
 def build(
-    grids: tuple[Size, ...],
-    tables: tuple[Size, ...],
-    device: torch.device,
-    backend: str = "matmul",
-    alike: bool = False,
+    grids: tuple[Size, ...], tables: tuple[Size, ...], device: torch.device, backend: str = "matmul"
 ) -> Geometry:
-    """The geometry of stages of `grids` tokens whose bias tables cover windows of `tables`.
-
-    With `alike`, plain windows are written as shifted by zero, so that one compiled graph serves
-    both.
-    """
+    """The geometry of stages of `grids` tokens whose bias tables cover windows of `tables`."""
     windows = [(min(g[0], t[0]), min(g[1], t[1])) for g, t in zip(grids, tables, strict=True)]
     positions = [_raster_positions(g, w) for g, w in zip(grids, windows, strict=True)]
     stages = []
@@ -140,16 +141,16 @@ def build(
         cells = np.argsort(positions[stage]).reshape(grid)
         # An axis that one window covers is not shifted.
         down, across = (w // 2 if g > w else 0 for g, w in zip(grid, window, strict=True))
-        shift = (down, across) if down or across else None
-        still = (0, 0) if alike and shift else None
-        plain = _windows(cells, window, table, still, backend, device)
-        shifted = _windows(cells, window, table, shift, backend, device)
+        plain = shifted = unmoved = _windows(cells, window, table, None, backend, device)
+        if down or across:
+            shifted = _windows(cells, window, table, (down, across), backend, device)
+            unmoved = _windows(cells, window, table, (0, 0), backend, device)
         merge = None
         if stage + 1 < len(grids):
             # Published weights take the four neighbours column by column.
             groups = _partition(_padded(cells, (2, 2)), (2, 2))[:, [0, 2, 1, 3]]
             merge = _gather(groups[positions[stage + 1]].ravel(), device)
-        stages.append(StageGeometry(plain, shifted, merge))
+        stages.append(StageGeometry(plain, shifted, unmoved, merge))
     return Geometry(torch.from_numpy(positions[0]).to(device), stages)
 
 

@@ -1,37 +1,30 @@
-"""The Swin Transformer (Liu et al., 2021), on tokens that stay in window order."""
+"""The Swin Transformer (Liu et al., 2021), on tokens that stay in window order.
+
+These modules are the plain form, which defines the function. `fused` computes the same function
+faster, for the branches that nobody has edited or hooked.
+"""
 
 from collections.abc import Sequence
-from itertools import islice
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from swinmesh.errors import UserError
-from swinmesh.swin import drop_path, geometry
-from swinmesh.swin.attention import resolve, window_attention
+from swinmesh.swin import drop_path, stock
+from swinmesh.swin.attention import window_attention
+from swinmesh.swin.compiling import call, compile_module
 from swinmesh.swin.drop_path import Kept
-from swinmesh.swin.gather import fork, join, reorder, select
-from swinmesh.swin.geometry import Gather, Geometry, Size, StageGeometry, Windows
-from swinmesh.swin.recompute import project, recomputed
+from swinmesh.swin.fused import operator
+from swinmesh.swin.fused.interface import Form
+from swinmesh.swin.gather import add, reorder, restore, take
+from swinmesh.swin.geometry import Gather, Size, Windows
+from swinmesh.swin.passes import StagePlan, prepare
+from swinmesh.swin.recompute import product, recomputed
 from swinmesh.swin.settings import ModelSettings, Recompute
 
 MLP_RATIO = 4
-
-
-def _compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None
-
-
-def _run(module: nn.Module, x: Tensor, *arguments: Any) -> Tensor:
-    """Call `module`. If it is compiled, one inference graph serves every batch size from 2 up."""
-    if _compiled(module) and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        x = x.detach()
-        torch._dynamo.maybe_mark_dynamic(x, 0)
-    return module(x, *arguments)
 
 
 class PatchEmbedding(nn.Module):
@@ -40,17 +33,14 @@ class PatchEmbedding(nn.Module):
         self.proj = nn.Conv2d(3, width, patch, patch)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, images: Tensor, order: Tensor) -> Tensor:
+    def forward(self, images: Tensor, order: Tensor, fused: bool = False) -> Tensor:
         """[B, 3, H, W] -> [B, tokens, C]"""
-        patch = self.proj.kernel_size[0]
-        rows, columns = images.shape[2] // patch, images.shape[3] // patch
-        pixels = images[:, :, : rows * patch, : columns * patch]
-        pixels = pixels.reshape(-1, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
-        # Ordering the pixels, which need no gradient, is cheaper than ordering the tokens.
-        patches = select(pixels.reshape(-1, rows * columns, 3 * patch * patch), None, order)
-        return self.norm(F.linear(patches, self.proj.weight.flatten(1), self.proj.bias))
+        if fused:
+            return self.norm(operator.project_patches(self.proj, images, order))
+        return self.norm(self.proj(images).flatten(2).transpose(1, 2).index_select(1, order))
 
 
+@stock.register(norm=nn.LayerNorm, qkv=nn.Linear, proj=nn.Linear)
 class Attention(nn.Module):
     """The attention branch, with its norm.
 
@@ -65,17 +55,17 @@ class Attention(nn.Module):
         self.table = nn.Parameter(torch.empty((2 * window[0] - 1) * (2 * window[1] - 1), heads))
         self.proj = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, windows: Windows, redo: bool) -> Tensor:
-        qkv = project(self.qkv, self.norm, x, redo)  # [B, tokens, heads * 3 * d]
-        if windows.padding is not None:
-            # Padding is zero after the norm, so its q, k and v are the bias.
-            qkv = reorder(qkv, windows.padding, self.qkv.bias)
-        x = window_attention(qkv, self.table, windows, redo)  # [B, slots, heads * d]
-        if windows.padding is not None:
-            x = select(x, None, windows.padding.inverse)
-        return self.proj(x)
+    def forward(self, x: Tensor, windows: Windows, recompute: bool) -> Tensor:
+        def normalise(x: Tensor) -> Tensor:
+            return reorder(self.norm(x), windows.padding)  # [B, slots, C]
+
+        again = recompute and stock.replayable(self.norm, self.qkv)
+        qkv = product(self.qkv, normalise, x, recompute=again)  # [B, slots, heads * 3 * d]
+        x = window_attention(qkv, self.table, windows, recompute)  # [B, slots, heads * d]
+        return self.proj(restore(x, windows.padding))
 
 
+@stock.register(norm=nn.LayerNorm, fc1=nn.Linear, act=nn.GELU, fc2=nn.Linear)
 class Mlp(nn.Module):
     """The MLP branch, with its norm."""
 
@@ -86,68 +76,70 @@ class Mlp(nn.Module):
         self.act = nn.GELU()
         self.fc2 = nn.Linear(MLP_RATIO * width, width)
 
-    def forward(self, x: Tensor, redo: bool) -> Tensor:
-        x = project(self.fc1, self.norm, x, redo)
-        if self._may_overwrite():
-            # In place, the widest tensor of the network exists once instead of twice.
-            return self.fc2(torch.ops.aten.gelu_(x, approximate=self.act.approximate))
-        return project(self.fc2, self.act, x, redo)
-
-    def _may_overwrite(self) -> bool:
-        """Whether nothing else needs the output of `fc1`: no backward, no tracer and no hook."""
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return False
-        watched = self.fc1._forward_hooks or self.act._forward_pre_hooks or self.act._forward_hooks
-        return type(self.act) is nn.GELU and not watched
+    def forward(self, x: Tensor, recompute: bool) -> Tensor:
+        x = _project(self.fc1, self.norm, x, recompute)  # [B, tokens, 4C]
+        return _project(self.fc2, self.act, x, recompute)
 
 
+def _project(linear: nn.Module, cheap: nn.Module, x: Tensor, recompute: bool) -> Tensor:
+    """`linear(cheap(x))`"""
+    return product(linear, cheap, x, recompute=recompute and stock.replayable(cheap, linear))
+
+
+def residual(
+    branch: nn.Module, x: Tensor, kept: Kept, form: Form, windows: Windows | None = None
+) -> Tensor:
+    """x + drop_path(branch(x)). Attention sees its tokens in the order of its `windows`."""
+    if form.backend is not None:
+        return operator.residual(branch, x, kept, form, windows)
+    shift, arguments = (None, ()) if windows is None else (windows.shift, (windows,))
+    call = partial(recomputed, branch) if form.recompute == "full" else branch
+    return add(x, call(take(x, kept, shift), *arguments, form.recompute == "cheap"), kept, shift)
+
+
+@stock.register()
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, window: Size) -> None:
         super().__init__()
         self.attn = Attention(width, heads, window)
         self.mlp = Mlp(width)
 
-    def forward(self, x: Tensor, windows: Windows, kept: Sequence[Kept], recompute: str) -> Tensor:
-        if recompute == "full":
-            return recomputed(self.branches, x, windows, kept, False)
-        return self.branches(x, windows, kept, recompute == "cheap")
-
-    def branches(self, x: Tensor, windows: Windows, kept: Sequence[Kept], redo: bool) -> Tensor:
-        x, inner = fork(x, kept[0], windows.shift)
-        x = join(x, self.attn(inner, windows, redo), kept[0], windows.shift)
-        x, inner = fork(x, kept[1], None)
-        return join(x, self.mlp(inner, redo), kept[1], None)
+    def forward(
+        self, x: Tensor, windows: Windows, kept: Sequence[Kept], forms: Sequence[Form]
+    ) -> Tensor:
+        x = residual(self.attn, x, kept[0], forms[0], windows)
+        return residual(self.mlp, x, kept[1], forms[1])
 
 
+@stock.register(norm=nn.LayerNorm, reduction=nn.Linear)
 class PatchMerging(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(4 * width)
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
-    def forward(self, x: Tensor, neighbours: Gather, redo: bool) -> Tensor:
+    def forward(self, x: Tensor, neighbours: Gather, recompute: bool) -> Tensor:
         """[B, tokens, C] -> [B, tokens / 4, 2C]"""
-        x = reorder(x, neighbours)
-        x = x.view(x.shape[0], x.shape[1] // 4, 4 * x.shape[2])
-        return project(self.reduction, self.norm, x, redo)
+        x = reorder(x, neighbours).unflatten(1, (-1, 4)).flatten(2)
+        return _project(self.reduction, self.norm, x, recompute)
 
 
+@stock.register()
 class Stage(nn.Module):
     def __init__(self, blocks: list[Block], merge: PatchMerging | None) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
         self.merge = merge
 
-    def forward(self, x: Tensor, where: StageGeometry, kept: list[Kept], recompute: str) -> Tensor:
-        for branch in kept:
-            if branch.scale is not None and len(branch.scale) != len(x):
-                raise UserError(
-                    f"keep has a mask of {len(branch.scale)} samples for a batch of {len(x)}."
-                )
-        for index, block in enumerate(self.blocks):
-            windows = where.shifted if index % 2 else where.plain
-            x = _run(block, x, windows, kept[2 * index : 2 * index + 2], recompute)
-        return x if self.merge is None else _run(self.merge, x, where.merge, recompute != "none")
+    def forward(self, x: Tensor, plan: StagePlan) -> Tensor:
+        plan.check_batch(x)
+        for block, arguments in zip(self.blocks, plan.blocks, strict=True):
+            x = call(block, x, *arguments, eager=arguments.fused)
+        if self.merge is None or plan.neighbours is None:
+            return x
+        if plan.merge.backend is not None:
+            return operator.merge(self.merge, x, plan.neighbours, plan.merge)
+        return call(self.merge, x, plan.neighbours, plan.merge.recompute != "none")
 
 
 class Swin(nn.Module):
@@ -184,11 +176,13 @@ class Swin(nn.Module):
         `keep` holds, on the host, one boolean mask over the batch for each of `drop_rates`.
         Without it, a model in training mode draws them from torch's global generator.
         """
-        where, kept = self._prepare(images, keep)
-        recompute = self.recompute if self.training and torch.is_grad_enabled() else "none"
-        x = _run(self.embed, images, where.patches)
-        for stage, place, masks in zip(self.stages, where.stages, kept, strict=True):
-            x = stage(x, place, masks, recompute)
+        plan = prepare(self, images, keep, torch.compiler.is_compiling() or torch.jit.is_tracing())
+        if torch.jit.is_tracing():
+            # A trace holds the indices of one size. This makes it refuse images of another.
+            images = images.expand(-1, 3, *map(int, images.shape[2:]))
+        x = call(self.embed, images, plan.patches, plan.fused_patches)
+        for stage, stage_plan in zip(self.stages, plan.stages, strict=True):
+            x = stage(x, stage_plan)
         return self.head(self.norm(x).mean(1))
 
     def blocks(self) -> list[Block]:
@@ -200,38 +194,14 @@ class Swin(nn.Module):
         return {name for name, weight in named if weight.ndim == 1 or name.endswith(".table")}
 
     def compile_blocks(self) -> None:
-        """Compile piece by piece. A stage's blocks share one graph, whatever drop path keeps."""
-        config: Any = torch._dynamo.config
-        # All blocks run one function, whose graphs count against one limit.
-        config.recompile_limit = max(config.recompile_limit, 64)
+        """Compile piece by piece, when a piece first runs in the plain form.
+
+        A stage's blocks share one graph, whatever drop path keeps.
+        """
         for module in self.modules():
             if isinstance(module, PatchEmbedding | Block | PatchMerging):
-                # Every index is our own, so the kernels need not check its range.
-                module.compile(dynamic=False, options={"assert_indirect_indexing": False})
+                compile_module(module)
 
-    @torch.compiler.disable
-    def _prepare(
-        self, images: Tensor, keep: Sequence[ArrayLike] | None
-    ) -> tuple[Geometry, list[list[Kept]]]:
-        """All the host's work for one pass: the geometry, and each stage's kept samples."""
-        if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
-            raise UserError(
-                "The model takes normalised float images shaped [batch, 3, height, width], "
-                f"not {images.dtype} of shape {list(images.shape)}."
-            )
-        grids = tuple(self.settings.grids((images.shape[2], images.shape[3])))
-        # A tracer's stand-in tensors must not get into the cache.
-        locate = geometry.cached if type(images) is Tensor else geometry.build
-        rates = self.drop_rates
-        if keep is None and self.training and rates.any():
-            draws = torch.rand(len(rates), len(images), dtype=torch.float64, device="cpu")
-            keep = list(np.greater_equal(draws.numpy(), rates[:, None]))
-        compiled = _compiled(self.embed)
-        if keep is None:
-            kept = iter([Kept()] * len(rates))
-        else:
-            skip = self.settings.drop_mode == "skip"
-            kept = iter(drop_path.plan(keep, rates, images, skip=skip, compiled=compiled))
-        by_stage = [list(islice(kept, 2 * depth)) for depth in self.settings.depths]
-        backend = resolve(self.settings.attention, images.device)
-        return locate(grids, self.windows, images.device, backend, compiled), by_stage
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of an earlier release lacks the keys that came later.
+        super().__setstate__(state | {"settings": ModelSettings(**vars(state["settings"]))})

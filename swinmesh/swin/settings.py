@@ -31,9 +31,12 @@ class ModelSettings(Settings):
     """Drop-path rate of the last block; it rises linearly from 0 at the first."""
     drop_mode: Literal["skip", "multiply"] = "skip"
     """Leave dropped samples out of a branch, or multiply them by zero, which keeps shapes fixed."""
+    kernels: Literal["auto", "fused", "plain"] = "auto"
+    """Run each stock branch as one `fused` operator, or as `plain` modules. `auto` is `fused` on a
+    CPU, and on a GPU whichever it measures to be right and faster."""
     attention: Literal["auto", "sdpa", "matmul", "triton"] = "auto"
-    """The attention back end. `auto` is `sdpa`, except that it trains with `matmul` on a CPU.
-    `triton` is our fused kernel for CUDA."""
+    """The attention back end. `auto` follows `model.kernels`. Any other is used as named, in the
+    plain form unless it is the fused form's own: `matmul` on a CPU, `triton` on CUDA."""
     weights: str | None = None
     """Weights to start from: a file, a run directory, a checkpoint or a hub name."""
 

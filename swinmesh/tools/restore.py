@@ -75,7 +75,7 @@ def _given(config: Config, section: str) -> dict[str, Any]:
 def _model(config: Config, weights: Weights) -> dict[str, Any]:
     chosen = config.plain()["model"]
     # The back end suits a machine, and `model=` names a size: neither changes the weights' window.
-    keys = ["attention", *(["name", *SHAPE_KEYS] if "model" in config.given else [])]
+    keys = ["attention", "kernels", *(["name", *SHAPE_KEYS] if "model" in config.given else [])]
     held = measure(weights).model_dump(mode="json")
     return held | {key: chosen[key] for key in keys} | _given(config, "model") | {"weights": None}
 

@@ -118,7 +118,8 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
     log.info("Loader: {} ({})".format(*choose_loader(config.data.loader, device)))
     log.info(
         f"Layout: {trainer.model.layout} on {device.type}, {trainer.train_step.precision.name}, "
-        f"{'compiled' if parts.compiles(config, device) else 'eager'}"
+        f"{'compiled' if parts.compiles(config, device) else 'eager'}, "
+        f"kernels {config.model.kernels}"
     )
     log.info(
         f"Length: {trainer.length:,} steps of {config.train.batch_size} images, "

@@ -13,11 +13,20 @@ from tests import jobs
 # Augmentation, mixup and drop path are on by default.
 PROOF = ["train.precision=fp64", "train.clip_grad=0.5", "mixup.group_size=8"]
 TP2, FSDP = "parallel.tp=2", "parallel.dp_mode=fsdp"
-HEADS = "parallel.stages=[heads,heads]"
+HEADS, PLAIN = "parallel.stages=[heads,heads]", "model.kernels=plain"
+# The loss and gradient norm of some steps, as release 0.1.0 logged them.
+RELEASED = {
+    1: (2.311725478275656, 0.8202292877263541),
+    5: (2.2399434263277476, 0.7411408943698483),
+    10: (2.242911926576788, 0.6519195302902212),
+}
 LAYOUTS = {
     "accumulation": (1, ["train.micro_batch_size=5"]),
     "workers": (1, ["data.workers=2"]),
     "multiplied, nothing recomputed": (1, ["model.drop_mode=multiply", "train.recompute=none"]),
+    "plain": (1, [PLAIN]),
+    "tp 2, plain, full recompute": (2, [TP2, HEADS, PLAIN, "train.recompute=full"]),
+    "fsdp 2 x tp 2, plain": (4, [TP2, HEADS, FSDP, PLAIN]),
     "dp 2": (2, []),
     "dp 2, accumulation, workers": (2, ["train.micro_batch_size=7", "data.workers=1"]),
     "fsdp 2": (2, [FSDP]),
@@ -54,6 +63,24 @@ def test_the_proof_has_ten_steps_that_are_all_clipped(runs):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_gives_the_one_process_run(runs, name):
     jobs.assert_same_run(runs / name, runs / "reference")
+
+
+def test_the_first_release_gave_this_run(runs):
+    found = [(line["loss"], line["grad_norm"]) for line in jobs.lines(runs / "reference")]
+    for step, wanted in RELEASED.items():
+        assert found[step - 1] == pytest.approx(wanted, rel=0, abs=1e-9)
+
+
+def _train_with_hooks_on_rank_0(folder, keys):
+    if torch.distributed.get_rank() == 0:
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+    jobs.train(folder, *keys)
+
+
+def test_ranks_of_a_tp_group_may_differ_in_form(runs, tmp_path):
+    keys = [*PROOF, TP2, HEADS, "train.recompute=full"]
+    jobs.on_ranks(2, _train_with_hooks_on_rank_0, tmp_path, keys)
+    jobs.assert_same_run(tmp_path, runs / "reference")
 
 
 def test_another_seed_gives_another_run(runs, tmp_path):
@@ -99,11 +126,14 @@ def test_half_precision_and_dali_on_the_mesh(tmp_path, mode, keys, tolerance):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
-def test_a_compiled_run_on_the_mesh_matches(tmp_path, mode):
+@pytest.mark.parametrize(
+    ("mode", "kernels"), [("ddp", "plain"), ("fsdp", "plain"), ("fsdp", "auto")]
+)
+def test_a_compiled_run_on_the_mesh_matches(tmp_path, mode, kernels):
     keys = ["train.max_steps=4", "optim=sgd"]
     reference = jobs.train(tmp_path / "reference", *keys)
     layout = [TP2, "parallel.stages=[batch,heads]", f"parallel.dp_mode={mode}"]
+    layout.append(f"model.kernels={kernels}")
     jobs.train(tmp_path / "mesh", *keys, *layout, "train.compile=true", ranks=4)
     jobs.assert_same_run(tmp_path / "mesh", reference, 1e-4)
 

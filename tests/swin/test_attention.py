@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from swinmesh.swin import geometry
 from swinmesh.swin.attention import window_attention
-from swinmesh.swin.gather import reorder, select
-from swinmesh.tools.bench.counts import Operators
+from swinmesh.swin.gather import reorder, restore
 
 CPU = torch.device("cpu")
 HEADS, DEPTH = 2, 3
@@ -35,41 +34,35 @@ def spelt_out(qkv, table, grid, window, shift):
     return out[: grid[0], : grid[1]].flatten(0, 1).flatten(1)
 
 
-@pytest.mark.parametrize(("backend", "redo"), [("matmul", False), ("matmul", True), ("sdpa", True)])
+@pytest.mark.parametrize(
+    ("backend", "recompute"), [("matmul", False), ("matmul", True), ("sdpa", True)]
+)
 @settings(max_examples=25)
 @given(
     grid=st.tuples(st.integers(1, 11), st.integers(1, 11)),
     side=st.integers(2, 5),
     shifted=st.booleans(),
-    alike=st.booleans(),
+    unmoved=st.booleans(),
 )
-@example(grid=(8, 12), side=4, shifted=True, alike=False)
-@example(grid=(7, 9), side=3, shifted=False, alike=True)
-def test_attention_matches_its_definition(backend, redo, grid, side, shifted, alike):
+@example(grid=(8, 12), side=4, shifted=True, unmoved=False)
+@example(grid=(7, 9), side=3, shifted=False, unmoved=True)
+def test_attention_matches_its_definition(backend, recompute, grid, side, shifted, unmoved):
     torch.manual_seed(0)
     window = tuple(min(side, length) for length in grid)
     shift = tuple(side // 2 if shifted and length > side else 0 for length in grid)
     qkv = torch.randn(grid[0] * grid[1], HEADS, 3, DEPTH, dtype=torch.float64, requires_grad=True)
     table = torch.randn((2 * window[0] - 1) * (2 * window[1] - 1), HEADS).double().requires_grad_()
 
-    where = geometry.build((grid,), (window,), CPU, backend, alike)
-    windows = where.stages[0].shifted if shifted else where.stages[0].plain
+    where = geometry.build((grid,), (window,), CPU, backend)
+    windows = getattr(where.stages[0], "shifted" if shifted else "unmoved" if unmoved else "plain")
     gathers = [gather for gather in (windows.shift, windows.padding) if gather]
     x = qkv.flatten(1)[None, where.patches]
     for gather in gathers:
         x = reorder(x, gather)
-    x = window_attention(x, table, windows, redo)
+    x = window_attention(x, table, windows, recompute)
     for gather in reversed(gathers):
-        x = select(x, None, gather.inverse)
+        x = restore(x, gather)
 
     ours, wanted = x[0, where.patches.argsort()], spelt_out(qkv, table, grid, window, shift)
     found = [(out, *torch.autograd.grad(out.sin().sum(), (qkv, table))) for out in (ours, wanted)]
     torch.testing.assert_close(*found, atol=1e-12, rtol=0)
-
-
-@pytest.mark.parametrize("kind", ["plain", "shifted"])
-def test_sdpa_copies_nothing_between_qkv_and_proj(kind):
-    windows = getattr(geometry.build(((8, 8),), ((4, 4),), CPU, "sdpa").stages[0], kind)
-    with torch.no_grad(), Operators() as seen:
-        window_attention(torch.randn(3, 64, 2 * 3 * 8), torch.randn(49, 2), windows, False)
-    assert seen.copied_bytes == 2 * 16 * 16 * 4  # the bias, gathered from its table

@@ -22,17 +22,19 @@ def multiplied_by_hooks(keep):
     return model
 
 
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
 @pytest.mark.parametrize("mode", ["skip", "multiply"])
 @settings(max_examples=12)
 @given(keep=arrays(bool, st.tuples(st.just(8), st.integers(1, 9)), fill=st.nothing()))
-def test_given_masks_equal_multiplying_by_them(mode, keep):
+def test_given_masks_equal_multiplying_by_them(kernels, mode, keep):
     batch = images(16, keep.shape[1], torch.float64)
     wanted = outcome(multiplied_by_hooks(keep), batch, None)
-    assert_same(outcome(nano(drop_mode=mode), batch, keep), wanted)
+    assert_same(outcome(nano(kernels=kernels, drop_mode=mode), batch, keep), wanted)
 
 
-def test_branches_that_drop_everyone_still_get_a_gradient():
-    model = nano()
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
+def test_branches_that_drop_everyone_still_get_a_gradient(kernels):
+    model = nano(kernels=kernels)
     model(images(16, 4, torch.float64), np.zeros((8, 4), bool)).sin().sum().backward()
     for name, parameter in model.named_parameters():
         assert parameter.grad.any() == (".blocks." not in name), name

@@ -48,16 +48,19 @@ def held_per_image(model, batch):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("recompute", ["none", "cheap", "full"])
 @pytest.mark.parametrize("attention", ["matmul", "sdpa"])
-def test_recompute_modes_and_back_ends_agree(size, recompute, attention):
-    plain = nano(size, recompute="none", attention="matmul", drop_mode="multiply")
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
+def test_forms_recompute_modes_and_back_ends_agree(size, recompute, attention, kernels):
+    plain = nano(size, kernels="plain", recompute="none", attention="matmul", drop_mode="multiply")
     batch, keep = images(size, 5, torch.float64), masks(plain, 5)
-    tuned = nano(size, recompute=recompute, attention=attention)
+    tuned = nano(size, kernels=kernels, recompute=recompute, attention=attention)
     assert_same(outcome(tuned, batch, keep), outcome(plain, batch, keep))
 
 
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
-def test_recomputing_under_autocast_changes_only_rounding(half):
-    plain, cheap = (nano(dtype=torch.float32, recompute=mode) for mode in ("none", "cheap"))
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
+def test_recomputing_under_autocast_changes_only_rounding(half, kernels):
+    changes = {"dtype": torch.float32, "kernels": kernels}
+    plain, cheap = (nano(recompute=mode, **changes) for mode in ("none", "cheap"))
     batch, keep = images(16, 4), masks(plain, 4)
     for ours, theirs in zip(*(outcome(m, batch, keep, half) for m in (cheap, plain)), strict=True):
         assert (ours - theirs).norm() <= 4 * torch.finfo(half).eps * theirs.norm()
@@ -106,8 +109,12 @@ def test_cheap_recomputing_calls_each_linear_once():
 
 @pytest.mark.parametrize("recompute", ["cheap", "full"])
 @pytest.mark.parametrize("frozen", ["embed|stages.0", "norm", "weight", "table"])
-def test_frozen_parameters_leave_the_other_gradients_alone(recompute, frozen):
-    whole, part = nano(recompute="none"), nano(recompute=recompute)
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
+def test_frozen_parameters_leave_the_other_gradients_alone(recompute, frozen, kernels):
+    whole, part = (
+        nano(kernels="plain", recompute="none"),
+        nano(kernels=kernels, recompute=recompute),
+    )
     for name, parameter in part.named_parameters():
         parameter.requires_grad_(not any(word in name for word in frozen.split("|")))
     for model in (whole, part):
@@ -117,13 +124,17 @@ def test_frozen_parameters_leave_the_other_gradients_alone(recompute, frozen):
 
 
 @pytest.mark.parametrize(("recompute", "limit"), [("cheap", 60), ("full", 15)])
-def test_tiny_holds_little_for_backward(recompute, limit):
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
+def test_tiny_holds_little_for_backward(recompute, limit, kernels):
     # Each of the 12 blocks holds its input at least, which makes 5.45 MiB.
-    assert 5.45 < held_per_image(create_model("tiny", recompute=recompute), 8) < limit
+    assert (
+        5.45 < held_per_image(create_model("tiny", recompute=recompute, kernels=kernels), 8) < limit
+    )
 
 
-def test_autocast_holds_no_cast_of_what_is_recomputed():
-    model, batch = nano(32, torch.float32, drop_path=0), images(32, 16)
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
+def test_autocast_holds_no_cast_of_what_is_recomputed(kernels):
+    model, batch = nano(32, torch.float32, drop_path=0, kernels=kernels), images(32, 16)
 
     def held(mixed):
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
@@ -187,7 +198,7 @@ def test_bad_input_is_named(batch, keep, message):
 
 def test_one_graph_serves_a_stage_whatever_is_dropped():
     """Dynamo and autograd's tracer alone; the slow tests add Inductor."""
-    changes = {"depths": (2,), "heads": (2,)}
+    changes = {"depths": (2,), "heads": (2,), "kernels": "plain"}
     eager, traced = nano(**changes), nano(**changes)
     for module in (traced.embed, *traced.blocks()):
         module.compile(backend="aot_eager", dynamic=False, fullgraph=True)
@@ -201,7 +212,7 @@ def test_one_graph_serves_a_stage_whatever_is_dropped():
 @pytest.mark.slow
 def test_200_compiled_steps_with_drop_path_never_recompile():
     # Sums over the kept tokens fall on both sides of 4096 terms, where Inductor changes its method.
-    eager, compiled = (nano(56, torch.float32, compile=on) for on in (False, True))
+    eager, compiled = (nano(56, torch.float32, kernels="plain", compile=on) for on in (False, True))
     batch, before = images(56, 8), graphs()
     outcome(compiled, batch, masks(eager, 8))
     assert graphs() - before == 4  # the embedding, two stages and the merge
@@ -223,7 +234,7 @@ def test_200_compiled_steps_with_drop_path_never_recompile():
     ],
 )
 def test_compiled_blocks_are_exact_and_hold_as_little(changes, size, allowance):
-    changes = {"depths": (2,), "heads": (2,), **changes}
+    changes = {"depths": (2,), "heads": (2,), "kernels": "plain", **changes}
     eager, compiled = (nano(size, compile=on, **changes) for on in (False, True))
     batch, keep = images(size, 6, torch.float64), masks(eager, 6)
     assert_same(outcome(compiled, batch, keep), outcome(eager, batch, keep))
@@ -237,7 +248,8 @@ def test_compiled_blocks_are_exact_and_hold_as_little(changes, size, allowance):
 
 @pytest.mark.slow
 def test_compiled_inference_takes_any_batch_size():
-    eager, compiled = (nano(compile=on, depths=(2,), heads=(2,)).eval() for on in (False, True))
+    changes = {"depths": (2,), "heads": (2,), "kernels": "plain"}
+    eager, compiled = (nano(compile=on, **changes).eval() for on in (False, True))
     before = graphs()
     with torch.no_grad():
         for count in (7, 3, 12):
@@ -247,13 +259,17 @@ def test_compiled_inference_takes_any_batch_size():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("attention", ["sdpa", "matmul", "triton"])
+@pytest.mark.parametrize(
+    ("kernels", "attention"),
+    [("auto", "auto"), ("fused", "auto"), *(("plain", a) for a in ("sdpa", "matmul", "triton"))],
+)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("half", "tolerance"), [(None, 1e-4), (torch.float16, 2e-2)])
-def test_cuda_agrees_with_the_cpu(attention, compiled, half, tolerance):
+def test_cuda_agrees_with_the_cpu(kernels, attention, compiled, half, tolerance):
     torch.compiler.reset()
     exact = nano((18, 22), width=32)
-    model = nano((18, 22), torch.float32, width=32, attention=attention, compile=compiled).cuda()
+    changes = {"kernels": kernels, "attention": attention, "compile": compiled}
+    model = nano((18, 22), torch.float32, width=32, **changes).cuda()
     batch = images((18, 22), 8)
     for step in range(3):
         keep = masks(exact, 8, step)
@@ -265,8 +281,9 @@ def test_cuda_agrees_with_the_cpu(attention, compiled, half, tolerance):
             assert (ours.cpu() - theirs).norm() <= tolerance * theirs.norm()
 
 
-def test_gradients_have_the_strides_that_ddp_expects_in_a_stage_of_one_token():
-    model = nano(4, patch=2)
+@pytest.mark.parametrize("kernels", ["plain", "fused"])
+def test_gradients_have_the_strides_that_ddp_expects_in_a_stage_of_one_token(kernels):
+    model = nano(4, patch=2, kernels=kernels)
     assert model.windows[-1] == (1, 1)
     model(images(4, 2, torch.float64)).sum().backward()
     assert all(weight.grad.stride() == weight.stride() for weight in model.parameters())

@@ -8,6 +8,7 @@ from torch import nn
 from swinmesh.data import feed
 from swinmesh.engine.schedules import Cosine
 from swinmesh.swin import drop_path, geometry
+from swinmesh.swin.fused import blocked_mixers
 from swinmesh.swin.model import Swin
 from swinmesh.tools import parts
 from swinmesh.tools.cli import main
@@ -141,6 +142,11 @@ def test_lowered_drop_path_rates_are_found(monkeypatch, failure):
     assert "first at the drop-path rates:" in failure("train.max_steps=1")
 
 
+def test_a_fault_of_the_fused_form_alone_is_found(monkeypatch, failure):
+    monkeypatch.setattr(blocked_mixers.Gelu, "backward", lambda self, grad, hidden: grad)
+    assert "step 1, first at the gradient of stages.1.blocks.1.mlp.fc1." in failure()
+
+
 def test_a_wrong_gradient_is_found_although_clipping_spreads_it(plant, failure):
     plant(lambda model: model.stages[0].blocks[1].attn.table.register_hook(lambda grad: 2 * grad))
     message = failure("train.clip_grad=0.01", "train.max_steps=1")
@@ -223,6 +229,6 @@ def test_a_fault_on_one_rank_fails_all(tmp_path):
 
 @pytest.mark.slow
 def test_the_compiled_step_aligns(tmp_path):
-    one_stage = ("model.depths=[2]", "model.heads=[2]")
+    one_stage = ("model.depths=[2]", "model.heads=[2]", "model.kernels=plain")
     assert main(arguments(tmp_path, *one_stage, "train.compile=true")) == 0
     assert_aligned(tmp_path)

@@ -13,7 +13,11 @@ def test_every_check_runs_and_passes_here():
     status, output = jobs.finish(jobs.start(["doctor"]), timeout=600)
     assert status == 0, output
     assert all(name in output for name in ("NCCL", "fp16 logits", "one process, stopped"))
-    for package, line in [("nvidia.dali", "full augmentation"), ("triton", "window 12")]:
+    for package, line in [
+        ("nvidia.dali", "full augmentation"),
+        ("triton", "window 12"),
+        ("triton", "stage 1 mlp, on-chip"),
+    ]:
         assert (line in output) == (find_spec(package) is not None)
     assert output.splitlines()[-1] == "No check failed."
 
@@ -32,6 +36,7 @@ def test_a_gap_or_a_crash_fails_and_the_other_checks_go_on(monkeypatch, capsys):
 
     monkeypatch.setattr(checks, "loaders", drifts)
     monkeypatch.setattr(checks, "kernel", crashes)
+    monkeypatch.setattr(checks, "fused", skips)
     monkeypatch.setattr(layouts, "check", skips)
     assert main(["doctor"]) == 1
     printed = capsys.readouterr()

@@ -85,7 +85,7 @@ def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, 
         module = parts.initial_model(config, dataset.classes)
         weights = {name: weight.detach().clone() for name, weight in module.named_parameters()}
         train_step = parts.train_step(config, module, layout, world)
-        ours = Watched(train_step, world, compiled=parts.compiles(config, world.device))
+        ours = Watched(train_step, world)
         if world.is_main:
             reference = Reference(config, weights, train_step, schedule, feed.steps_per_epoch)
             for note in reference.not_compared():

@@ -1,7 +1,7 @@
 """Our side: the training step as `train` runs it, watched from outside on every rank."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -26,9 +26,8 @@ def _whole(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
 
 
 class Watched:
-    def __init__(self, train_step: TrainStep, world: World, *, compiled: bool) -> None:
+    def __init__(self, train_step: TrainStep, world: World) -> None:
         self.train_step, self.model, self.world = train_step, train_step.model, world
-        self.compiled = compiled
         self.share = train_step.shares[self.model.tp_rank]
 
     def step(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Trace:
@@ -43,15 +42,12 @@ class Watched:
             trace.gradients = {name: g / self.train_step.guard.scale for name, g in grads.items()}
             return clip()
 
-        if self.compiled:
-            # Hooks would change the compiled graphs, so the outputs come from a pass of their own.
-            with self._recording(outputs), self.model.eager():
-                self.train_step.backward(step, images, targets)
-            self.model.zero_grad()
-        with (
-            nullcontext() if self.compiled else self._recording(outputs),
-            patch.object(self.train_step, "clip", note_and_clip),
-        ):
+        # Hooks would turn a branch to the plain form, and change compiled graphs. So the outputs
+        # come from a pass of their own, and all else from the step as `train` takes it.
+        with self._recording(outputs), self.model.eager():
+            self.train_step.backward(step, images, targets)
+        self.model.zero_grad()
+        with patch.object(self.train_step, "clip", note_and_clip):
             outcome = self.train_step(step, lr, images, targets)
 
         # Ranks hold consecutive shares of the batch.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from rich import box
+from rich.markup import escape
 from rich.table import Column, Table
 
 from swinmesh import terminal
@@ -19,7 +20,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
-from swinmesh.tools.bench import ddp, host, loaders, nullgpu, steps
+from swinmesh.tools.bench import ddp, host, kernels, loaders, nullgpu, steps
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.bench.timing import Row
 
@@ -29,6 +30,7 @@ PARTS: dict[str, tuple[str, Callable[[Setup], list[Row]]]] = {
     "train": ("Training step", steps.train),
     "inference": ("Inference", steps.inference),
     "techniques": ("Our training step, with one setting changed", steps.techniques),
+    "kernels": ("Each fused candidate, forward and backward", kernels.kernels),
     "loader": ("Loaders with the published recipe, per core", loaders.loader),
     "host": (f"The loop without model and pixels, at batch {host.BATCH}", host.host),
     "ddp": (f"Training step under DDP on {ddp.RANKS} ranks", ddp.ddp),
@@ -44,6 +46,9 @@ _TABLES: list[list[tuple[str, str, Callable[[Any], str]]]] = [
         ("product_share", "matmul\nshare", "{:.0%}".format),
         ("recompiles", "recompiles", str),
         ("step_seconds", "ms a step", lambda seconds: f"{1000 * seconds:.2f}"),
+        ("gap", "error", "{:.1e}".format),
+        ("chosen", "", lambda chosen: "chosen" * chosen),
+        ("fault", "fault", escape),
     ],
     [
         ("flops", "GFLOP", lambda count: f"{count / 1e9:,.1f}"),

@@ -49,7 +49,9 @@ class _Hollow(Swin):
 
     def forward(self, images: Tensor, keep: Sequence[ArrayLike] | None = None) -> Tensor:
         assert keep is not None
-        drop_path.plan(keep, self.drop_rates, images, skip=True, compiled=True)
+        drop_path.plan(
+            list(map(np.asarray, keep)), self.drop_rates, images, skip=True, compiled=True
+        )
         return self.head.bias.expand(len(images), -1)
 
 

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from swinmesh.engine.precision import Precision
 from swinmesh.parallel.world import World
-from swinmesh.swin import fused
-from swinmesh.swin.attention import resolve
 from swinmesh.swin.settings import Recompute
 from swinmesh.tools import parts
 from swinmesh.tools.bench.contenders import OURS, PEERS, Setup, Step, label
@@ -63,14 +61,17 @@ def train(setup: Setup) -> list[Row]:
 def techniques(setup: Setup) -> list[Row]:
     """Our step as `train` would run it here, and the same with one setting changed."""
     config, size = setup.config, setup.config.model
-    backends = ["matmul", "sdpa"]
-    depth = max((size.width << stage) // heads for stage, heads in enumerate(size.heads))
-    if not fused.lacks(setup.device, setup.precision.dtype, size.window**2, depth):
-        backends.append("triton")
+    # `auto` stands for the fused form's own attention, which is `matmul` or `triton`.
+    backends = ["sdpa", "matmul"] if setup.device.type == "cuda" else ["sdpa"]
     choices = [
+        (
+            "model.kernels",
+            size.kernels,
+            ["fused", "plain"] if setup.device.type == "cuda" else ["plain"],
+        ),
         ("model.drop_mode", size.drop_mode, ["skip", "multiply"]),
         ("train.recompute", config.train.recompute, get_args(Recompute)),
-        ("model.attention", resolve(size.attention, setup.device), backends),
+        ("model.attention", size.attention, backends),
     ]
     compiled = parts.compiles(config, setup.device)
     models = {label(OURS, compiled): setup.model(OURS, compiled)}

@@ -55,6 +55,7 @@ def run(config: Config) -> None:
     every: dict[str, Callable[[torch.device, Path], Iterator[Finding]]] = {
         "DALI against the torch loader": checks.loaders,
         "Triton against SDPA": checks.kernel,
+        "Fused kernels against the plain form": checks.fused,
         "Mixed precision against fp32": checks.mixed_precision,
         "Layouts against one process": layouts.check,
     }
@@ -70,8 +71,8 @@ def run(config: Config) -> None:
     if failed := [name for name, good in passed.items() if not good]:
         raise UserError(
             f"These checks failed: {'; '.join(failed)}. Until that is mended, train without the "
-            "part at fault: data.loader=torch, model.attention=sdpa, train.precision=fp32, "
-            "train.compile=false or one rank."
+            "part at fault: data.loader=torch, model.kernels=plain, model.attention=sdpa, "
+            "train.precision=fp32, train.compile=false or one rank."
         )
     print("\nNo check failed.")
 

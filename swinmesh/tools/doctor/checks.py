@@ -1,10 +1,12 @@
 """The checks that take one device."""
 
+import math
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +23,10 @@ from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
 from swinmesh.swin.factory import create_model
+from swinmesh.swin.fused.attention_op import has_triton
+from swinmesh.swin.settings import named
 from swinmesh.tools import parts
+from swinmesh.tools.kernel_survey import survey
 
 
 class Finding(NamedTuple):
@@ -118,34 +123,69 @@ def compiled(device: torch.device, scratch: Path) -> Iterator[Finding]:
     precision = Precision.choose("auto", device)
     limit = _halves(device).get(precision.name, 1e-4)
     # Of fewer than three samples, a compiled branch skips none.
-    gap = _gap(*(_one_pass(precision, 4, window=7, compile=on) for on in (True, False)))
-    yield Finding(f"{precision.name} logits and gradients, relative", gap, limit)
+    passes = (
+        _one_pass(precision, 4, window=7, kernels="plain", compile=on) for on in (True, False)
+    )
+    yield Finding(f"{precision.name} logits and gradients, relative", _gap(*passes), limit)
+
+
+def _interpreted(check: str) -> Iterator[Finding]:
+    """Run one of the checks below under Triton's interpreter."""
+    # Triton reads the variable when it is first imported, which torch may have done by now.
+    command = [sys.executable, "-m", __name__, check]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if child.returncode:
+        raise RuntimeError(child.stderr.strip().rpartition("\n")[2])
+    for line in child.stdout.splitlines():
+        what, *numbers = line.split("\t")
+        yield Finding(f"{what} (interpreted)", *map(float, numbers))
+
+
+def _need_triton() -> None:
+    if find_spec("triton") is None:
+        raise Skipped("Triton is not installed.")
 
 
 def kernel(device: torch.device, scratch: Path) -> Iterator[Finding]:
-    if find_spec("triton") is None:
-        raise Skipped("Triton is not installed.")
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        # Triton reads the variable when it is first imported, which torch may have done by now.
-        command = [sys.executable, "-m", __name__]
-        environment = os.environ | {"TRITON_INTERPRET": "1"}
-        child = subprocess.run(command, env=environment, capture_output=True, text=True)
-        if child.returncode:
-            raise RuntimeError(child.stderr.strip().rpartition("\n")[2])
-        for line in child.stdout.splitlines():
-            what, *numbers = line.split("\t")
-            yield Finding(f"{what} (interpreted)", *map(float, numbers))
+    _need_triton()
+    if not has_triton(device):
+        yield from _interpreted("kernel")
         return
     limits = {"fp32": 1e-4} | _halves(device)
     if device.type != "cuda":
         del limits["bf16"]  # The interpreter computes it wrongly.
     for window in (7, 12):
-        exact = _one_pass(Precision("fp32", device), window=window, attention="sdpa")
+        plain = partial(_one_pass, window=window, kernels="plain")
+        exact = plain(Precision("fp32", device), attention="sdpa")
         for name, limit in limits.items():
-            fused = _one_pass(Precision(name, device), window=window, attention="triton")
-            yield Finding(f"window {window}, {name}, relative", _gap(fused, exact), limit)
+            found = plain(Precision(name, device), attention="triton")
+            yield Finding(f"window {window}, {name}, relative", _gap(found, exact), limit)
+
+
+def fused(device: torch.device, scratch: Path) -> Iterator[Finding]:
+    """Every candidate at each stage of tiny; without a GPU, of a far smaller model."""
+    _need_triton()
+    if not has_triton(device):
+        yield from _interpreted("fused")
+        return
+    size, batch, precision = named("tiny"), 128, Precision.choose("auto", device)
+    if device.type != "cuda":
+        size = named("micro", width=16, depths=(2, 1), heads=(1, 2), native_size=8, window=2)
+        batch, precision = 3, Precision("fp16", device)
+    image_size = (size.native_size, size.native_size)
+    for place, verdict in survey(size, image_size, batch, precision, "cheap", compiled=False):
+        plain = verdict.results[-1].seconds
+        for result in verdict.results[:-1]:
+            what = f"{place}, {result.name}"
+            if result.error:
+                what += f", {result.error}"
+            elif result.seconds and plain and device.type == "cuda":
+                what += f", {1000 * result.seconds:.2f} ms (eager plain {1000 * plain:.2f})"
+                what += ", fastest" * (result.name == verdict.choice)
+            yield Finding(what, math.nan if result.gap is None else result.gap, result.limit or 0)
 
 
 if __name__ == "__main__":
-    for finding in kernel(torch.device("cpu"), Path()):
+    for finding in {"kernel": kernel, "fused": fused}[sys.argv[1]](torch.device("cpu"), Path()):
         print(*finding, sep="\t")

@@ -1,0 +1,31 @@
+"""Compiling the plain form module by module, and calling modules that may be compiled."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def compile_module(module: nn.Module) -> None:
+    config: Any = torch._dynamo.config
+    # All blocks run one function, whose graphs count against one limit.
+    config.recompile_limit = max(config.recompile_limit, 64)
+    # Every index is our own, so the kernels need not check its range.
+    module.compile(dynamic=False, options={"assert_indirect_indexing": False})
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def call(module: nn.Module, x: Tensor, *arguments: Any, eager: bool = False) -> Tensor:
+    """Call `module` with its hooks; with `eager`, as if it were not compiled."""
+    if not is_compiled(module) or torch.compiler.is_compiling():
+        return module(x, *arguments)
+    if eager or torch.jit.is_tracing():
+        return module._call_impl(x, *arguments)
+    if not torch.is_grad_enabled():
+        # One inference graph serves every batch size from 2 up.
+        x = x.detach()
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    return module(x, *arguments)

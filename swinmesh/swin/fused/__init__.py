@@ -1,0 +1,1 @@
+"""The fused form: each branch as one operator, with a hand-written backward."""

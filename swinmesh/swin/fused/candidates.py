@@ -1,0 +1,48 @@
+"""The shape of a branch, and the back ends that can take it."""
+
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import torch
+
+from swinmesh.swin.fused.attention_op import has_triton, lacks
+from swinmesh.swin.fused.blocked import Blocked
+from swinmesh.swin.fused.interface import Backend
+
+Kind = Literal["attention", "mlp", "merge"]
+
+BLOCKED = Blocked()
+
+
+class Shape(NamedTuple):
+    """What decides which back end is right and fastest for a branch."""
+
+    kind: Kind
+    width: int
+    inner: int
+    """The outputs of the first linear layer, on this rank."""
+    heads: int
+    area: int
+    padded: bool
+    dtype: torch.dtype
+    """Of the products."""
+
+
+def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype != torch.float64 and has_triton(device)
+
+
+@lru_cache(maxsize=1024)
+def on_triton(shape: Shape, device: torch.device) -> tuple[Backend, ...]:
+    """The back ends for CUDA that can take `shape`, with the likely best first."""
+    from swinmesh.swin.fused import cuda
+    from swinmesh.swin.fused.kernels import mlp
+
+    if shape.heads and lacks(device, shape.dtype, shape.area, shape.inner // (3 * shape.heads)):
+        return ()
+    # In half precision, those that move the fewest bytes. In fp32 the products set the pace.
+    found: list[Backend] = [cuda.Triton(), cuda.Cublas()]
+    if shape.kind == "mlp" and shape.width <= mlp.WIDEST[shape.dtype.itemsize]:
+        # Past 128 channels its tiles shrink, and the tensor cores with them.
+        found.insert(0 if shape.width <= 128 else 1, cuda.OnChip())
+    return tuple(reversed(found) if shape.dtype == torch.float32 else found)

@@ -1,0 +1,96 @@
+"""What a fused operator hands to its back end.
+
+Every operator is: gather rows of the stream, norm, a linear layer, and then, except in a merge,
+GELU or window attention and a second linear layer.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from swinmesh.swin.drop_path import Kept
+from swinmesh.swin.geometry import Windows
+from swinmesh.swin.settings import Recompute
+
+NEIGHBOURS = 4
+"""The tokens that a merge takes as one row."""
+
+Held = list[tuple[Tensor | None, ...]]
+"""What forward leaves for backward: a tuple for each block of rows, all of one length. Each starts
+with the normalised rows, before gain and shift, and their reciprocal deviations."""
+
+
+class Weights(NamedTuple):
+    """A branch's parameters, or their gradients."""
+
+    gain: Tensor
+    shift: Tensor
+    first: Tensor
+    first_bias: Tensor | None = None
+    table: Tensor | None = None
+    second: Tensor | None = None
+    second_bias: Tensor | None = None
+
+
+Gradients = list[Tensor | None]
+"""One for each of `Weights`; None where it is not wanted."""
+
+
+class Job(NamedTuple):
+    """All that an operator needs beside its input and weights."""
+
+    kept: Kept
+    order: Tensor | None
+    """The order in which the tokens of each sample are taken; None leaves it as it is."""
+    windows: Windows | None
+    """None for an MLP or a merge."""
+    adds: bool
+    """Whether the result is scaled and added to the stream, or is the output itself."""
+    eps: float
+    dtype: torch.dtype
+    """Of the products' operands, and of what is held."""
+    recompute: Recompute | None
+    """None if no backward follows."""
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Held:
+        """Fill the kept samples of `out`, which may be `x` itself."""
+
+    def backward(
+        self,
+        job: Job,
+        weights: Weights,
+        held: Held,
+        d_out: Tensor,
+        d_x: Tensor | None,
+        wanted: tuple[bool, ...],
+    ) -> Gradients:
+        """Fill the kept samples of `d_x`, which may be `d_out` itself. `held` stays as it is."""
+
+
+class Form(NamedTuple):
+    """How one branch or merge runs in one pass."""
+
+    backend: Backend | None
+    """None for the plain form."""
+    recompute: Recompute
+    owns_input: bool = False
+    """Whether nothing else sees the input, so that the output may overwrite it."""
+    owns_gradient: bool = False
+    """The same, for the output's gradient."""
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer would multiply `x` now."""
+    mixed = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if mixed else x.dtype
+
+
+def uses_tf32(dtype: torch.dtype) -> bool:
+    """fp32 products take the tensor cores only where the user lets torch's do so."""
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -1,0 +1,5 @@
+"""The Triton kernels, each beside the function that launches it.
+
+Triton reads a kernel's annotations as its own types, and tensors there have none. So kernels are
+the only functions without annotations. An argument that is None is compiled away.
+"""

@@ -1,0 +1,34 @@
+"""The FLOPs of each kernel's products, recomputing included.
+
+As in torch's counts for cuBLAS and SDPA, the zeros that fill up a tile are left out.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from swinmesh.swin.fused.kernels import attention, mlp, products, weights
+
+_LINEAR = "count", "INPUTS", "OUTPUTS"
+_MLP = "count", "WIDTH", "HIDDEN"
+_ATTENTION = "count", "HEADS", "AREA", "AREA", "DEPTH"
+
+# How many products a kernel makes, and the arguments whose product is the size of each.
+_PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
+    products._linear: (1, _LINEAR),
+    products._gather_linear: (1, _LINEAR),
+    products._linear_scatter: (1, _LINEAR),
+    weights._gradients: (1, _LINEAR),
+    mlp._forward: (2, _MLP),
+    mlp._input_gradient: (3, _MLP),
+    mlp._weight_gradients: (4, _MLP),
+    attention._forward: (2, _ATTENTION),
+    attention._backward: (5, _ATTENTION),
+}
+
+
+def flops(kernel: Any, arguments: Mapping[str, Any]) -> int:
+    """Of one launch, from its arguments by name."""
+    total, sizes = _PRODUCTS.get(kernel, (0, ()))
+    for name in sizes:
+        total *= arguments[name]
+    return 2 * total

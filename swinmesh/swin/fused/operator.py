@@ -1,0 +1,146 @@
+"""Branches and merges as single autograd operators, over any back end."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from swinmesh.errors import UserError
+from swinmesh.swin import stock
+from swinmesh.swin.drop_path import Kept
+from swinmesh.swin.fused.interface import NEIGHBOURS, Form, Gradients, Job, Weights, compute_dtype
+from swinmesh.swin.fused.second_order import differentiable_backward
+from swinmesh.swin.gather import add, take
+from swinmesh.swin.geometry import Gather, Windows
+
+
+def residual(branch: Any, x: Tensor, kept: Kept, form: Form, windows: Windows | None) -> Tensor:
+    """x + drop_path(branch(x)), for a stock attention or MLP branch."""
+    norm, (first, second) = branch.norm, stock.linears(branch)
+    shift, table = (None, None) if windows is None else (windows.shift, branch.table)
+    weights = Weights(norm.weight, norm.bias, first.weight, first.bias, table, second.weight)
+    if is_split(branch):
+        # The sums over ranks are the plain form's, so ranks that differ in form still match.
+        job = Job(Kept(), None, windows, False, norm.eps, compute_dtype(x), form.recompute)
+        part = _apply(
+            job, Form(form.backend, form.recompute), norm.enter(take(x, kept, shift)), weights
+        )
+        return add(x, second.leave(part), kept, shift)
+    order = None if shift is None else shift.order
+    job = Job(kept, order, windows, True, norm.eps, compute_dtype(x), form.recompute)
+    return _apply(job, form, x, weights._replace(second_bias=second.bias))
+
+
+def is_split(branch: nn.Module) -> bool:
+    """Whether tensor parallel has left this rank a part of a stock branch."""
+    return hasattr(type(stock.linears(branch)[-1]), "leave")
+
+
+def merge(module: Any, x: Tensor, neighbours: Gather, form: Form) -> Tensor:
+    """What a stock `PatchMerging` gives."""
+    norm, linear = module.norm, module.reduction
+    job = Job(Kept(), neighbours.order, None, False, norm.eps, compute_dtype(x), form.recompute)
+    if neighbours.padded:
+        x = F.pad(x, (0, 0, 0, 1))
+    return _apply(job, form, x, Weights(norm.weight, norm.bias, linear.weight, linear.bias))
+
+
+def project_patches(conv: nn.Conv2d, images: Tensor, order: Tensor) -> Tensor:
+    """The patch embedding's convolution as one product: [B, 3, H, W] -> [B, tokens, C]"""
+    patch = conv.kernel_size[0]
+    rows, columns = images.shape[2] // patch, images.shape[3] // patch
+    pixels = images[:, :, : rows * patch, : columns * patch]
+    pixels = pixels.reshape(-1, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
+    # Ordering the pixels, which need no gradient, is cheaper than ordering the tokens.
+    patches = pixels.reshape(-1, rows * columns, 3 * patch * patch).index_select(1, order)
+    return F.linear(patches, conv.weight.flatten(1), conv.bias)
+
+
+def _apply(job: Job, form: Form, x: Tensor, weights: Weights) -> Tensor:
+    assert form.backend is not None
+    _check_shapes(job, x, weights)
+    x = x.contiguous()
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
+        return _Fused.apply(job, form, x, *weights)[0]
+    out = _output(job, form, x, weights)
+    form.backend.forward(job._replace(recompute=None), weights, x, out)
+    return out
+
+
+def _check_shapes(job: Job, x: Tensor, weights: Weights) -> None:
+    """A kernel would read past the end of a tensor where the plain form raises an error."""
+    (_, tokens, width), (inner, inputs) = x.shape, weights.first.shape
+    if weights.second is None:
+        assert job.order is not None
+        fits = inputs == NEIGHBOURS * width and len(job.order) >= tokens - 1
+    else:
+        parts = 1 if job.windows is None else 3
+        fits = inputs == width and weights.second.shape == (width, inner / parts)
+        fits &= job.order is None or len(job.order) == tokens
+    if not fits or weights.gain.shape != (inputs,):
+        shapes = [list(weight.shape) for weight in weights if weight is not None]
+        raise UserError(
+            f"A branch whose weights have the shapes {shapes} cannot take an input of shape "
+            f"{list(x.shape)}. One of its layers, or a hook before it, has the wrong size."
+        )
+
+
+def _output(job: Job, form: Form, x: Tensor, weights: Weights) -> Tensor:
+    if job.adds:
+        return _target(x, job.kept, form.owns_input)
+    if weights.second is not None:
+        return torch.empty_like(x, dtype=job.dtype)
+    assert job.order is not None
+    return x.new_empty(len(x), len(job.order) // NEIGHBOURS, len(weights.first), dtype=job.dtype)
+
+
+def _target(stream: Tensor, kept: Kept, owned: bool) -> Tensor:
+    """Where a branch writes the stream. Its dropped samples are there already."""
+    if owned:
+        return stream
+    drops = kept.samples is not None and len(kept.samples) < len(stream)
+    return stream.clone() if drops else torch.empty_like(stream)
+
+
+class _Fused(torch.autograd.Function):
+    """The second output stands for the input in the graph, and takes no memory.
+
+    The input itself is not held, and gradients of gradients need a way back to it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, job: Job, form: Form, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        assert form.backend is not None
+        weights = Weights(*parameters)
+        out = _output(job, form, x, weights)
+        held = form.backend.forward(job, weights, x, out)
+        if out is x:
+            ctx.mark_dirty(x)
+        stand_in = x.new_empty(()).expand(x.shape)
+        ctx.job, ctx.form, ctx.block_length = job, form, len(held[0])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(stand_in, *weights, *(tensor for block in held for tensor in block))
+        return out, stand_in
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_stand_in: Tensor | None) -> tuple[Any, ...]:
+        job, form, count = ctx.job, ctx.form, len(Weights._fields)
+        wants_input, *wanted = ctx.needs_input_grad[2:]
+        stand_in, *saved = ctx.saved_tensors
+        weights, step = Weights(*saved[:count]), ctx.block_length
+        held = [tuple(saved[start : start + step]) for start in range(count, len(saved), step)]
+        d_x = None
+        grads: Gradients = [None] * count
+        if d_out is not None and torch.is_grad_enabled():
+            d_x, *grads = differentiable_backward(job, weights, held, stand_in, d_out)
+        elif d_out is not None:
+            d_out = d_out.contiguous()
+            if wants_input and job.adds:
+                d_x = _target(d_out, job.kept, form.owns_gradient)
+            elif wants_input:
+                d_x = d_out.new_empty(stand_in.shape, dtype=stand_in.dtype)
+            grads = form.backend.backward(job, weights, held, d_out, d_x, tuple(wanted))
+        if d_stand_in is not None:
+            d_x = d_stand_in.clone() if d_x is None else d_x + d_stand_in
+        return None, None, d_x, *grads

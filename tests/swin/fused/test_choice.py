@@ -1,0 +1,144 @@
+"""`model.kernels=auto`, with real kernels and checks, and with times that the tests dictate."""
+
+import logging
+
+import pytest
+import torch
+
+from swinmesh.swin.fused import choice, trial, verdicts
+from swinmesh.swin.passes import prepare
+from tests.swin.fused import interpreter
+from tests.swin.fused.interpreter import DEVICE, outside, runs_kernels
+from tests.swin.peers import images
+from tests.swin.test_model import assert_same, masks, nano, outcome
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+
+from swinmesh.swin.fused.kernels import attention, rows  # noqa: E402
+
+SHAPE = {"size": (4, 8), "dtype": torch.float32, "depths": (2,), "heads": (1,), "window": 2}
+
+
+@outside
+def test_under_the_interpreter():
+    assert interpreter.passed_when_interpreted(__file__) == 5
+
+
+def new_process():
+    choice._agreed.clear()
+    verdicts._logged.clear()
+
+
+@pytest.fixture
+def times(monkeypatch, tmp_path, caplog):
+    """The seconds that each candidate takes, and under "timed" the names of those that were."""
+    caplog.set_level(logging.INFO, "swinmesh")
+    monkeypatch.setenv("SWINMESH_CACHE", str(tmp_path))
+    new_process()
+    table = {"on-chip": 3, "triton": 2, "cublas": 1, "plain": 4, "timed": []}
+
+    def seconds(self, backend):
+        table["timed"].append(name := "plain" if backend is None else backend.name)
+        return table[name]
+
+    monkeypatch.setattr(trial._Trial, "seconds", seconds)
+    return table
+
+
+def chosen(batch=2):
+    """Of the attention and the MLP."""
+    plan = prepare(nano(**SHAPE).to(DEVICE), images((4, 8), batch).to(DEVICE), None, False)
+    return [
+        form.backend.name if form.backend else "plain" for form in plan.stages[0].blocks[0].forms
+    ]
+
+
+def assert_trains_as_plain():
+    model, plain = (nano(**SHAPE, kernels=kernels).to(DEVICE) for kernels in ("auto", "plain"))
+    batch, keep = images((4, 8)).to(DEVICE), masks(plain, 2)
+    assert_same(outcome(model, batch, keep), outcome(plain, batch, keep), 1e-4)
+
+
+def logged(caplog, level):
+    return [record.getMessage() for record in caplog.records if record.levelno == level]
+
+
+@runs_kernels
+def test_the_fastest_is_taken_logged_once_and_remembered(times, caplog, tmp_path):
+    times["on-chip"] = 0.5
+    assert chosen() == chosen(3) == ["cublas", "on-chip"]
+    line = "Kernels for training: stage 1 attention cublas, mlp on-chip"
+    assert logged(caplog, logging.INFO).count(line) == 1
+    assert not logged(caplog, logging.WARNING)
+
+    new_process()
+    times |= {"triton": 0.1, "timed": []}
+    assert chosen() == ["cublas", "on-chip"]
+    assert not times["timed"]
+
+    new_process()
+    for file in tmp_path.glob("kernels/*.json"):
+        file.write_text(file.read_text()[:50])
+    assert chosen() == ["triton", "triton"]
+
+
+@runs_kernels
+def test_slower_candidates_are_dropped_and_measuring_draws_nothing(times):
+    times["plain"] = 0.1
+    model, batch = nano(**SHAPE).to(DEVICE).eval(), images((4, 8)).to(DEVICE)
+    before = torch.get_rng_state()
+    with torch.inference_mode():
+        plan = prepare(model, batch, None, False)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert len(times["timed"]) == 3 + 4
+    assert not plan.stages[0].blocks[0].fused
+
+
+@triton.jit
+def _forgets_the_last_run(
+    d_bias, pairs, d_table, count,
+    HEADS: tl.constexpr, AREA: tl.constexpr, KEYS: tl.constexpr, RUNS: tl.constexpr,
+):  # fmt: skip
+    row, queries = tl.program_id(0), tl.arange(0, KEYS)
+    pair = tl.load(pairs + row * AREA + queries, queries < AREA, other=-1)
+    total = tl.zeros((KEYS,), tl.float32)
+    for run in range(count - 1):
+        total += tl.load(d_bias + run * AREA * AREA + pair, pair >= 0, other=0.0)
+    tl.store(d_table + row, tl.sum(total, 0))
+
+
+@runs_kernels
+def test_a_wrong_kernel_is_caught_and_the_run_goes_on_without_it(times, caplog, monkeypatch):
+    monkeypatch.setattr(attention, "_table_gradient", _forgets_the_last_run)
+    assert_trains_as_plain()
+    assert chosen() == ["plain", "cublas"]
+    warnings = logged(caplog, logging.WARNING)
+    assert len(warnings) == 2
+    assert all(
+        "kernels for attention" in line and "differs from the plain" in line for line in warnings
+    )
+
+
+@runs_kernels
+def test_a_kernel_that_gives_nan_is_caught(times, monkeypatch):
+    right = rows.gelu_backward
+    monkeypatch.setattr(rows, "gelu_backward", lambda *args: right(*args) * torch.nan)
+    assert chosen() == ["cublas", "triton"]
+
+
+@runs_kernels
+def test_a_kernel_that_fails_is_dropped_and_tried_again_by_the_next_run(times, caplog, monkeypatch):
+    def fails(*args):
+        raise triton.OutOfResources(200_000, 100_000, "shared memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rows, "gelu_backward", fails)
+        assert_trains_as_plain()
+        assert chosen() == ["cublas", "triton"]
+    (warning,) = logged(caplog, logging.WARNING)
+    assert "cublas kernels for mlp" in warning
+    assert "shared memory" in warning
+    new_process()
+    assert chosen() == ["cublas", "cublas"]

@@ -1,0 +1,259 @@
+"""Every Triton kernel against the plain form in fp64."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from swinmesh import UserError
+from swinmesh.swin import drop_path, geometry, model
+from swinmesh.swin.attention import window_attention
+from swinmesh.swin.fused import attention_op, operator
+from swinmesh.swin.fused.interface import Form
+from tests import jobs
+from tests.swin.fused import interpreter
+from tests.swin.fused.interpreter import DEVICE, INTERPRETED, outside, runs_kernels, runs_long
+from tests.swin.peers import images, randomised
+from tests.swin.test_model import assert_same, masks, nano, outcome
+
+triton = pytest.importorskip("triton")
+
+from swinmesh.swin.fused import cuda  # noqa: E402
+from swinmesh.swin.fused.kernels import attention, tiles  # noqa: E402
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+# The interpreter computes bf16 wrongly.
+DTYPES = [dtype for dtype in TOLERANCE if not (INTERPRETED and dtype == torch.bfloat16)]
+BACKENDS = {backend.name: backend for backend in (cuda.Triton(), cuda.Cublas(), cuda.OnChip())}
+
+
+@outside
+def test_under_the_interpreter():
+    assert interpreter.passed_when_interpreted(__file__) == 77
+
+
+@outside
+@pytest.mark.slow
+def test_the_long_ones_under_the_interpreter():
+    assert interpreter.passed_when_interpreted(__file__, "slow") == 10
+
+
+def compare(backend, kind, dtype, *, width=48, grid=(7, 9), window=7, keep=(1, 0, 1), **options):
+    """One branch's output and every gradient. The row counts are no multiple of any tile."""
+    recompute, frozen = options.get("recompute", "cheap"), options.get("frozen", ())
+    halved = tuple(-(-side // 2) for side in grid)
+    where = geometry.build((grid, halved), ((window, window),) * 2, DEVICE).stages[0]
+    windows = getattr(where, options.get("windows", "shifted")) if kind == "attention" else None
+    branch = {
+        "attention": lambda: model.Attention(width, options.get("heads", 2), (window, window)),
+        "mlp": lambda: model.Mlp(width),
+        "merge": lambda: model.PatchMerging(width),
+    }[kind]()
+    randomised(branch).to(DEVICE)
+    for name, weight in branch.named_parameters():
+        weight.requires_grad_(not name.startswith(frozen))
+    random = torch.Generator().manual_seed(0)
+    x = torch.randn(len(keep), grid[0] * grid[1], width, generator=random).to(DEVICE) + 0.5
+
+    def run(x, backend):
+        (kept,) = drop_path.plan(
+            [np.array(keep, bool)], np.array([0.2]), x, skip=True, compiled=False
+        )
+        form = Form(backend, recompute, owns_input=options.get("in_place", False))
+        if kind != "merge":
+            return model.residual(branch, x.clone(), kept, form, windows)
+        if backend is None:
+            return branch(x, where.merge, False)
+        return operator.merge(branch, x, where.merge, form)
+
+    results = []
+    for stream, which in ((torch.float32, BACKENDS[backend]), (torch.float64, None)):
+        start = x.to(stream).detach().requires_grad_("input" not in frozen)
+        branch.to(stream)
+        with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32 and bool(which)):
+            out = run(start, which)
+            with torch.no_grad():
+                inferred = run(start, which)
+        upstream = torch.randn(out.shape, generator=random.manual_seed(1)).to(out)
+        inputs = [tensor for tensor in (start, *branch.parameters()) if tensor.requires_grad]
+        results.append([out, inferred, *torch.autograd.grad(out, inputs, upstream)])
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).abs().max() <= TOLERANCE[dtype] * theirs.abs().max()
+
+
+BRANCHES = [(b, kind) for kind in ("attention", "mlp", "merge") for b in ("triton", "cublas")]
+BRANCHES.append(("on-chip", "mlp"))
+
+
+@runs_kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("backend", "kind"), BRANCHES)
+@pytest.mark.parametrize("keep", [(1, 0, 1), (0, 1, 0)], ids=["two kept", "one kept"])
+def test_a_branch_matches_plain(backend, kind, dtype, keep):
+    compare(backend, kind, dtype, keep=keep, in_place=sum(keep) == 1)
+
+
+@runs_kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("windows", ["plain", "shifted"])
+@pytest.mark.parametrize("window", [7, 12])
+def test_attention_over_whole_windows_matches_plain(dtype, windows, window):
+    shape = {"width": 32, "heads": 1, "grid": (window, 2 * window), "window": window}
+    compare("triton", "attention", dtype, windows=windows, keep=(1,), **shape)
+
+
+@runs_long
+@runs_kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("backend", "kind", "width"),
+    [
+        ("triton", "attention", 288),  # too wide for a norm inside a product
+        ("triton", "mlp", 288),
+        ("triton", "mlp", 160),  # whole rows, in the widest tile
+        ("on-chip", "mlp", 160),
+    ],
+)
+def test_wide_branches_match_plain(backend, kind, width, dtype):
+    if backend == "on-chip" and dtype == torch.float32:
+        width = 64  # the widest that it takes
+    compare(backend, kind, dtype, width=width, heads=6, grid=(3, 3), window=3)
+
+
+@runs_kernels
+@pytest.mark.parametrize(("backend", "kind"), BRANCHES[:4])
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_each_recompute_matches_plain(backend, kind, recompute):
+    compare(backend, kind, torch.float32, width=16, grid=(3, 5), window=3, recompute=recompute)
+
+
+@runs_kernels
+@pytest.mark.parametrize(("backend", "kind"), BRANCHES)
+@pytest.mark.parametrize(
+    "frozen",
+    [("input",), ("",), ("norm", "qkv", "fc1", "table")],
+    ids=["input", "weights", "first half"],
+)
+def test_frozen_parts_leave_the_other_gradients_alone(backend, kind, frozen):
+    compare(backend, kind, torch.float32, width=16, grid=(3, 5), window=3, frozen=frozen)
+
+
+@runs_kernels
+def test_sums_over_several_runs_of_tiles_match_plain(monkeypatch):
+    monkeypatch.setattr(tiles, "multiprocessors", lambda device: 2)
+    monkeypatch.setattr(attention, "PROGRAMS", 1)
+    for backend, kind in [("triton", "attention"), ("cublas", "mlp"), ("on-chip", "mlp")]:
+        compare(backend, kind, torch.float32, width=16, grid=(7, 35), heads=1, keep=(1, 1, 1))
+
+
+@runs_kernels
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("window", "depth", "kind"),
+    [
+        ((7, 7), 32, "plain"),
+        ((7, 7), 32, "shifted"),
+        ((12, 12), 32, "shifted"),
+        ((2, 3), 6, "shifted"),
+    ],
+)
+def test_the_attention_operator_matches_sdpa(dtype, window, depth, kind, monkeypatch):
+    # Runs of three windows, the last cut short.
+    monkeypatch.setattr(tiles, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(attention, "PROGRAMS", 3)
+    torch.manual_seed(0)
+    grid, area = (window[0], 2 * window[1]), window[0] * window[1]
+    windows = getattr(geometry.build((grid,), (window,), DEVICE, "triton").stages[0], kind)
+    qkv = torch.randn(2, 2 * area, 2 * 3 * depth, device=DEVICE).to(dtype).requires_grad_()
+    table = torch.randn(int(windows.offsets.max()) + 1, 2, device=DEVICE, requires_grad=True)
+
+    q, k, v = qkv.double().view(2, 2, area, 2, 3, depth).permute(4, 0, 1, 3, 2, 5)
+    bias = table.double()[windows.offsets].t().view(2, area, area)
+    bias = bias if windows.mask is None else bias + windows.mask[:, None]
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias).transpose(2, 3)
+    found = window_attention(qkv, table, windows, True)
+
+    upstream = torch.randn_like(found)
+    results = [
+        (out, *torch.autograd.grad(out, (qkv, table), upstream.to(out.dtype)))
+        for out in (found, wanted.reshape(found.shape))
+    ]
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).abs().max() <= TOLERANCE[dtype] * theirs.abs().max()
+
+
+@runs_kernels
+def test_the_attention_operator_is_a_sound_custom_operator():
+    qkv = torch.randn(2, 8, 3 * 4, device=DEVICE, requires_grad=True)
+    bias = torch.randn(1, 4, 4, device=DEVICE, requires_grad=True)
+    regions = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 1]], dtype=torch.int8, device=DEVICE)
+    verdicts = torch.library.opcheck(attention_op.triton_attention, (qkv, bias, regions))
+    assert set(verdicts.values()) == {"SUCCESS"}
+
+
+@runs_kernels
+@pytest.mark.parametrize(("recompute", "traced"), [("full", False), ("cheap", True)])
+def test_the_attention_operator_trains_a_plain_model(recompute, traced):
+    changes = {"size": (6, 14), "dtype": torch.float32, "depths": (2,), "heads": (2,)}
+    changes["kernels"] = "plain"
+    plain, model = nano(**changes), nano(attention="triton", recompute=recompute, **changes)
+    for module in (model.embed, *model.blocks()) if traced else ():
+        module.compile(backend="aot_eager", dynamic=False, fullgraph=True)
+    batch, keep = images((6, 14), 3).to(DEVICE), masks(plain, 3)
+    assert_same(*(outcome(m.to(DEVICE), batch, keep) for m in (model, plain)), 1e-4)
+
+
+@runs_long
+@runs_kernels
+@pytest.mark.parametrize(("half", "tolerance"), [(None, 1e-5), (torch.float16, 1e-2)])
+def test_a_fused_model_matches_plain_to_the_second_order(half, tolerance):
+    def found(dtype, kernels):
+        model = nano((6, 14), dtype, kernels=kernels, depths=(2, 1)).to(DEVICE)
+        batch, keep = images((6, 14), 3).to(DEVICE, dtype), masks(model, 3)
+        first = outcome(model, batch, keep, half)
+        with torch.autocast(DEVICE.type, half, enabled=half is not None):
+            loss = model(batch.requires_grad_(), keep).float().sin().sum()
+        (slope,) = torch.autograd.grad(loss, batch, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope.square().sum(), batch)
+        return torch.cat([tensor.flatten() for tensor in first]), curvature
+
+    both = found(torch.float32, "fused"), found(torch.float64, "plain")
+    for ours, theirs in zip(*both, strict=True):
+        assert (ours - theirs).norm() <= 2 * tolerance * theirs.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["model.kernels=plain", "model.attention=triton"],
+        ["model.kernels=fused"],
+        ["model.kernels=fused", "parallel.tp=1", "parallel.dp_mode=fsdp", "optim.freeze_stages=1"],
+        ["model.kernels=auto", "model.depths=[1,1]"],
+    ],
+    ids=["the operator", "tp", "fsdp, frozen", "tp, measured"],
+)
+def test_two_interpreted_ranks_give_the_plain_run(tmp_path, keys):
+    recipe = ["data.image_size=8", "train.batch_size=4", "train.max_steps=2", "optim=sgd"]
+    recipe += ["train.precision=fp32", *(key for key in keys if "freeze" in key or "depths" in key)]
+    split = ["parallel.tp=2", "parallel.stages=[heads,heads]", "nproc=2"]
+    command = jobs.arguments(tmp_path / "split", *recipe, *split, *keys)
+    status, output = jobs.finish(jobs.start(command, env=os.environ | interpreter.ENVIRONMENT))
+    assert status == 0, output
+    plain = jobs.train(tmp_path / "plain", *recipe, "model.kernels=plain")
+    jobs.assert_same_run(tmp_path / "split", plain, 1e-5)
+
+
+@outside
+def test_a_cpu_is_refused():
+    with pytest.raises(UserError, match=r"needs a CUDA device.*model\.attention=auto"):
+        nano(dtype=torch.float32, attention="triton")(images(16))
+
+
+def test_what_the_tiles_cannot_hold_is_named():
+    device = torch.device("cuda")
+    assert attention_op.lacks(device, torch.bfloat16, 144, 32) is None
+    assert "float64" in attention_op.lacks(device, torch.float64, 49, 32)
+    assert "not 576 and 32" in attention_op.lacks(device, torch.float16, 576, 32)
+    assert "not 49 and 128" in attention_op.lacks(device, torch.float16, 49, 128)

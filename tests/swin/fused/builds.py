@@ -31,14 +31,14 @@ class Built(NamedTuple):
     spilled: int
 
 
-def launches(kind, width, dtype, *, window=7, stream=None, recompute="cheap", only=None):
+def launches(kind, width, dtype, *, window=7, depth=32, stream=None, recompute="cheap", only=None):
     """Each (kernel, args, kwargs) of every candidate, in training and inference. None is run."""
     found, cuda = [], torch.device("cuda")
     side = 2 * window
     grids, tables = ((side, side), (window, window)), ((window, window),) * 2
     where = geometry.build(grids, tables, torch.device("cpu")).stages[0]
     branch = {
-        "attention": lambda: model.Attention(width, width // 32, (window, window)),
+        "attention": lambda: model.Attention(width, width // depth, (window, window)),
         "mlp": lambda: model.Mlp(width),
         "merge": lambda: model.PatchMerging(width),
     }[kind]()

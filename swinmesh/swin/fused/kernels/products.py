@@ -48,8 +48,16 @@ def _tiling(weight: Tensor, whole_rows: bool = False) -> dict[str, int]:
     rows, depth = (
         (largest // 2, largest // 4) if whole_rows else (largest, _side(inputs, largest // 2))
     )
+    # Left to itself, the assembler spills a few registers to fit a second program beside this one.
+    limit = {"maxnreg": 255} if whole_rows else {}
     warps = 8 if rows * columns >= 64 * largest else 4
-    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": warps, "num_stages": 3}
+    return {
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "DEPTH": depth,
+        "num_warps": warps,
+        "num_stages": 3,
+    } | limit
 
 
 @triton.jit
@@ -118,7 +126,14 @@ def _linear(
     y, top, columns = _multiply(
         x, weight, count, INPUTS, OUTPUTS, TRANSPOSED, PRECISION, ROWS, COLUMNS, DEPTH
     )
-    _finish(y, out, bias, active, hidden, top, count, columns, OUTPUTS)
+    if active is None and hidden is None:
+        _finish(y, out, bias, active, hidden, top, count, columns, OUTPUTS)
+    else:
+        # GELU on a whole tile would not fit in the registers.
+        left, right = tl.split(tl.permute(tl.reshape(y, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+        half = tl.program_id(0) % tl.cdiv(OUTPUTS, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS // 2)
+        _finish(left, out, bias, active, hidden, top, count, half, OUTPUTS)
+        _finish(right, out, bias, active, hidden, top, count, half + COLUMNS // 2, OUTPUTS)
 
 
 def gather_linear(

@@ -1,0 +1,95 @@
+"""The fused form's real CUDA host path, where kernels are built and launched but do not run."""
+
+import pytest
+import torch
+
+from swinmesh import create_model
+from swinmesh.configs.compose import load
+from swinmesh.parallel.world import join
+from swinmesh.swin.fused import trial
+from swinmesh.tools import parts
+from swinmesh.tools.bench import counts, kernels
+from swinmesh.tools.bench.contenders import Setup
+from swinmesh.tools.nullgpu import Counters
+from tests import nullgpu
+
+pytestmark = [nullgpu.required, pytest.mark.slow]
+
+SMALL = {"width": 32, "depths": (2, 1), "heads": (1, 2), "image_size": 56}
+KEYS = ["model.width=32", "model.depths=[1]", "model.heads=[2]", "data.image_size=56"]
+
+
+def _passes():
+    found = {}
+    torch.backends.cudnn.enabled = False
+    images = torch.zeros(4, 3, 56, 56, device="cuda")
+    for kernels_key in ("fused", "plain"):
+        changes = SMALL | {
+            "kernels": kernels_key,
+            "attention": "auto" if kernels_key == "fused" else "matmul",
+        }
+        model = create_model("tiny", 8, drop_path=0, recompute="none", **changes).cuda()
+
+        def run(model=model):
+            with torch.autocast("cuda", torch.bfloat16):
+                model(images).float().sum().backward()
+
+        run()
+        before = Counters.read()
+        with counts.Operators() as seen:
+            run()
+        found[kernels_key] = seen.flops, Counters.read() - before
+    return found
+
+
+def test_a_pass_never_waits_and_its_flops_are_the_plain_forms_and_what_it_recomputes():
+    (flops, work), (plain_flops, plain_work) = nullgpu.run(_passes).values()
+    assert work.syncs == 0
+    assert work.launches < plain_work.launches
+    # Each MLP makes three products more, and each attention one, over 4 images.
+    tokens_by_width = [(196, 32), (196, 32), (49, 64)]
+    again = sum(2 * 4 * n * (3 * 4 * c * c + 49 * c) for n, c in tokens_by_width)
+    assert flops == plain_flops + again
+
+
+def _surveyed():
+    trial._Trial.gap = lambda *_: 0.0  # The values are arbitrary here.
+    config = load([*KEYS, "train.compile=false", "bench.batch_size=4"], command="bench")
+    return kernels.kernels(Setup(config, torch.device("cuda")))
+
+
+def test_every_candidate_runs_and_is_timed():
+    rows = nullgpu.run(_surveyed)
+    assert [row["name"].removeprefix("stage 1 ") for row in rows] == [
+        *(f"attention, {name}" for name in ("triton", "cublas", "plain")),
+        *(f"mlp, {name}" for name in ("on-chip", "triton", "cublas", "plain")),
+    ]
+    assert [row for row in rows if "fault" in row or "step_seconds" not in row] == []
+    assert sum(row["chosen"] for row in rows) == 2
+
+
+def _step(keys):
+    config = load(
+        [*KEYS, "train.batch_size=8", "train.compile=false", "model.kernels=fused", *keys]
+    )
+    with join() as world:
+        module = parts.initial_model(config, range(10))
+        step = parts.train_step(config, module, parts.check(config, world.size), world)
+        images, targets = torch.zeros(4, 3, 56, 56), torch.zeros(4, 10)
+        for number in range(2):
+            step(number, 1e-3, images.to(world.device), targets.to(world.device))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["parallel.dp_mode=fsdp", "train.precision=fp16"],
+        ["parallel.tp=2", "parallel.stages=[heads]", "train.recompute=full"],
+    ],
+    ids=["fsdp", "tp"],
+)
+def test_sharded_ranks_make_the_same_collectives(keys, tmp_path):
+    nullgpu.on_ranks(2, _step, keys, log_dir=tmp_path)
+    first, second = ((tmp_path / f"nccl.{rank}").read_text() for rank in range(2))
+    assert first == second
+    assert len(first.splitlines()) > 8

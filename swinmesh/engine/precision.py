@@ -29,9 +29,14 @@ class Precision:
         """Of the weights, the images and the loss."""
         return torch.float64 if self.name == "fp64" else torch.float32
 
+    @property
+    def products(self) -> torch.dtype:
+        """Of the operands of matrix products."""
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.name, self.dtype)
+
     def autocast(self) -> AbstractContextManager[Any]:
-        half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.name)
-        return torch.autocast(self.device.type, half, enabled=half is not None)
+        mixed = self.products != self.dtype
+        return torch.autocast(self.device.type, self.products if mixed else None, enabled=mixed)
 
 
 class Guard:

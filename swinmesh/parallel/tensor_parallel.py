@@ -77,7 +77,7 @@ class LeavingLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return self.leave(F.linear(x, self.weight))
 
-    def agree(self, choice: str) -> str:
+    def agree(self, choice: list[str]) -> list[str]:
         """The choice of the group's first rank. Ranks that round alike keep equal activations."""
         box = [choice]
         dist.broadcast_object_list(box, group=self.group, group_src=0)

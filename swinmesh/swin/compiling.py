@@ -18,11 +18,16 @@ def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
+def runs_compiled(module: nn.Module) -> bool:
+    """Whether a call would enter a compiled graph of the module's own."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and is_compiled(module)
+
+
 def call(module: nn.Module, x: Tensor, *arguments: Any, eager: bool = False) -> Tensor:
     """Call `module` with its hooks; with `eager`, as if it were not compiled."""
     if not is_compiled(module) or torch.compiler.is_compiling():
         return module(x, *arguments)
-    if eager or torch.jit.is_tracing():
+    if eager or not runs_compiled(module):
         return module._call_impl(x, *arguments)
     if not torch.is_grad_enabled():
         # One inference graph serves every batch size from 2 up.

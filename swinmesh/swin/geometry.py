@@ -34,6 +34,7 @@ class Windows(NamedTuple):
 
     backend: str
     """The back end of the plain form's attention."""
+    tokens: int
     area: int
     offsets: Tensor
     """[area * area] The bias table's row for each pair of slots."""
@@ -127,7 +128,9 @@ def _windows(
     readers = np.full(((2 * table[0] - 1) * (2 * table[1] - 1), area), -1, np.int32)
     readers[rows, np.arange(area).repeat(area)] = np.arange(area * area)
     offsets, pairs = (torch.from_numpy(index).to(device) for index in (rows, readers))
-    return Windows(backend, area, offsets, pairs, reorder, regions, mask, padding)
+    return Windows(
+        backend, int(filled.sum()), area, offsets, pairs, reorder, regions, mask, padding
+    )
 
 
 def build(

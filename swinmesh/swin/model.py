@@ -27,6 +27,7 @@ from swinmesh.swin.settings import ModelSettings, Recompute
 MLP_RATIO = 4
 
 
+@stock.register()
 class PatchEmbedding(nn.Module):
     def __init__(self, patch: int, width: int) -> None:
         super().__init__()
@@ -93,8 +94,8 @@ def residual(
     if form.backend is not None:
         return operator.residual(branch, x, kept, form, windows)
     shift, arguments = (None, ()) if windows is None else (windows.shift, (windows,))
-    call = partial(recomputed, branch) if form.recompute == "full" else branch
-    return add(x, call(take(x, kept, shift), *arguments, form.recompute == "cheap"), kept, shift)
+    run = partial(recomputed, branch) if form.recompute == "full" else branch
+    return add(x, run(take(x, kept, shift), *arguments, form.recompute == "cheap"), kept, shift)
 
 
 @stock.register()
@@ -132,14 +133,14 @@ class Stage(nn.Module):
         self.merge = merge
 
     def forward(self, x: Tensor, plan: StagePlan) -> Tensor:
-        plan.check_batch(x)
-        for block, arguments in zip(self.blocks, plan.blocks, strict=True):
+        blocks, merge = plan.route(self, x)
+        for block, arguments in zip(self.blocks, blocks, strict=True):
             x = call(block, x, *arguments, eager=arguments.fused)
-        if self.merge is None or plan.neighbours is None:
+        if self.merge is None or plan.where.merge is None:
             return x
-        if plan.merge.backend is not None:
-            return operator.merge(self.merge, x, plan.neighbours, plan.merge)
-        return call(self.merge, x, plan.neighbours, plan.merge.recompute != "none")
+        if merge.backend is not None:
+            return operator.merge(self.merge, x, plan.where.merge, merge)
+        return call(self.merge, x, plan.where.merge, merge.recompute != "none")
 
 
 class Swin(nn.Module):
@@ -180,7 +181,7 @@ class Swin(nn.Module):
         if torch.jit.is_tracing():
             # A trace holds the indices of one size. This makes it refuse images of another.
             images = images.expand(-1, 3, *map(int, images.shape[2:]))
-        x = call(self.embed, images, plan.patches, plan.fused_patches)
+        x = call(self.embed, images, *plan.embedding)
         for stage, stage_plan in zip(self.stages, plan.stages, strict=True):
             x = stage(x, stage_plan)
         return self.head(self.norm(x).mean(1))

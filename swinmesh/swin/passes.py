@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from swinmesh.errors import UserError
 from swinmesh.swin import drop_path, geometry, stock
 from swinmesh.swin.attention import resolve
-from swinmesh.swin.compiling import is_compiled
+from swinmesh.swin.compiling import is_compiled, runs_compiled
 from swinmesh.swin.drop_path import Kept
-from swinmesh.swin.fused.choice import Chooser, Site
+from swinmesh.swin.fused.candidates import Kind
+from swinmesh.swin.fused.choice import Chooser, Site, can_fuse
 from swinmesh.swin.fused.interface import Backend, Form
-from swinmesh.swin.geometry import Gather, Windows
+from swinmesh.swin.geometry import StageGeometry, Windows
 from swinmesh.swin.settings import Recompute
 
 if TYPE_CHECKING:
@@ -36,21 +37,60 @@ class BlockPlan(NamedTuple):
 
 
 class StagePlan(NamedTuple):
-    blocks: list[BlockPlan]
-    neighbours: Gather | None
-    merge: Form
+    where: StageGeometry
+    kept: list[Kept]
+    backends: list[Backend | None]
+    """For each branch and then the merge, unless it turns out to be hooked."""
+    recompute: Recompute
     batches: list[int]
     """The batch sizes that the stage's drop-path masks are for."""
 
-    def check_batch(self, x: Tensor) -> None:
+    def route(self, stage: Any, x: Tensor) -> tuple[list[BlockPlan], Form]:
+        """Each block's arguments and the merge's form, for the hooks that are there now."""
         for batch in self.batches:
             if batch != len(x):
                 raise UserError(f"keep has a mask of {batch} samples for a batch of {len(x)}.")
+        forms = [Form(None, self.recompute)] * len(self.backends)
+        if any(backend is not None for backend in self.backends):
+            forms = self._forms(stage)
+        blocks = []
+        for index, block in enumerate(stage.blocks):
+            both = slice(2 * index, 2 * index + 2)
+            windows, kept = self.where.plain, self.kept[both]
+            if forms[both.start].backend is None and runs_compiled(block):
+                windows, kept = self.where.unmoved, list(map(drop_path.of_any_count, kept))
+            blocks.append(
+                BlockPlan(self.where.shifted if index % 2 else windows, kept, forms[both])
+            )
+        return blocks, forms[-1]
+
+    def _forms(self, stage: Any) -> list[Form]:
+        backends = list(self.backends)
+        # Whether anything but the next operator may see the stream, before each of them.
+        exposed = [True]
+        for index, block in enumerate(stage.blocks):
+            both = slice(2 * index, 2 * index + 2)
+            for place, name in enumerate(("attn", "mlp"), both.start):
+                if backends[place] and stock.hooked_inside(getattr(block, name)):
+                    backends[place] = None
+            if None in backends[both] and is_compiled(block):
+                backends[both] = [None, None]  # A block is compiled whole.
+            hooked = stock.hooked(block)
+            exposed[-1] |= hooked
+            exposed += [False, hooked]
+        if backends[-1] and stock.hooked_inside(stage.merge):
+            backends[-1] = None
+        # Between two fused operators, the stream and its gradient may be overwritten.
+        private = [
+            not seen and backends[border - 1] is not None and backends[border] is not None
+            for border, seen in enumerate(exposed)
+        ] + [False]
+        return [Form(b, self.recompute, private[i], private[i + 1]) for i, b in enumerate(backends)]
 
 
 class Plan(NamedTuple):
-    patches: Tensor
-    fused_patches: bool
+    embedding: tuple[Any, ...]
+    """Its arguments after the images."""
     stages: list[StagePlan]
 
 
@@ -84,18 +124,24 @@ def prepare(model: "Swin", images: Tensor, keep: Sequence[ArrayLike] | None, tra
 
     trains = model.training and torch.is_grad_enabled() and not exported
     recompute = model.recompute if trains else "none"
-    # Transforms such as vmap, too, need operators that they know.
-    plain = traced or torch._C._are_functorch_transforms_active() or not len(images)
-    chooser = Chooser(settings, images, recompute, compiled, plain=plain)
+    chooser = None
+    if not traced and settings.kernels != "plain" and can_fuse(images):
+        chooser = Chooser(settings, images, recompute, compiled)
     stages, all_kept, all_sizes = [], iter(kept), iter(sizes)
     for index, (stage, place) in enumerate(zip(model.stages, where.stages, strict=True)):
         count = 2 * settings.depths[index]
         batches = [size for size in islice(all_sizes, count) if size is not None]
-        site = Site(index, place, grids[index], batches[0] if batches else images.shape[0])
-        blocks, merge = _plan_stage(stage, site, list(islice(all_kept, count)), chooser, recompute)
-        stages.append(StagePlan(blocks, place.merge, merge, batches))
+        backends: list[Backend | None] = [None] * (count + 1)
+        if chooser and stock.has_stock_forward(stage):
+            site = Site(index, place, batches[0] if batches else len(images))
+            backends = _backends(stage, site, chooser)
+        stages.append(StagePlan(place, list(islice(all_kept, count)), backends, recompute, batches))
+    if chooser is None:
+        return Plan((where.patches,), stages)
     chooser.announce()
-    return Plan(where.patches, chooser.enabled and _is_patch_product(model.embed.proj), stages)
+    return Plan(
+        (where.patches, True) if _is_patch_product(model.embed) else (where.patches,), stages
+    )
 
 
 def _masks(keep: Sequence[ArrayLike], branches: int) -> list[NDArray[np.bool]]:
@@ -108,8 +154,9 @@ def _masks(keep: Sequence[ArrayLike], branches: int) -> list[NDArray[np.bool]]:
     return masks
 
 
-def _is_patch_product(proj: nn.Module) -> bool:
-    """Whether `proj` is a stock convolution over square patches that do not overlap."""
+def _is_patch_product(embed: Any) -> bool:
+    """Whether the embedding is a stock convolution over square patches that do not overlap."""
+    proj = embed.proj if stock.has_stock_forward(embed) else None
     return (
         isinstance(proj, nn.Conv2d)
         and stock.unedited(proj)
@@ -119,36 +166,20 @@ def _is_patch_product(proj: nn.Module) -> bool:
     )
 
 
-def _plan_stage(
-    stage: Any, site: Site, kept: list[Kept], chooser: Chooser, recompute: Recompute
-) -> tuple[list[BlockPlan], Form]:
-    known = stock.has_stock_forward(stage)
-    backends: list[Backend | None] = []
-    # Whether anything but the next branch may see the stream, before each branch and the merge.
-    exposed = [True]
-    for block in stage.blocks:
-        pair: list[Backend | None] = [None, None]
-        if known and stock.has_stock_forward(block):
-            pair = [chooser("attention", block.attn, site), chooser("mlp", block.mlp, site)]
-        if None in pair and is_compiled(block):
-            pair = [None, None]  # A block is compiled whole.
-        backends += pair
-        hooked = stock.hooked(block)
-        exposed[-1] |= hooked
-        exposed += [False, hooked]
-    backends.append(chooser("merge", stage.merge, site) if known and stage.merge else None)
+def groups(block: Any, compiled: bool) -> list[dict[Kind, Any]]:
+    """A block's branches, grouped as they take their form: a block is compiled whole."""
+    if compiled:
+        return [{"attention": block.attn, "mlp": block.mlp}]
+    return [{"attention": block.attn}, {"mlp": block.mlp}]
 
-    # Between two fused operators, the stream and its gradient may be overwritten.
-    private = [
-        not seen and backends[border - 1] is not None and backends[border] is not None
-        for border, seen in enumerate(exposed)
-    ] + [False]
-    forms = [Form(b, recompute, private[i], private[i + 1]) for i, b in enumerate(backends)]
-    blocks = []
-    for index, block in enumerate(stage.blocks):
-        both = slice(2 * index, 2 * index + 2)
-        windows, samples = site.where.plain, kept[both]
-        if is_compiled(block) and backends[both.start] is None:
-            windows, samples = site.where.unmoved, list(map(drop_path.of_any_count, samples))
-        blocks.append(BlockPlan(site.where.shifted if index % 2 else windows, samples, forms[both]))
-    return blocks, forms[-1]
+
+def _backends(stage: Any, site: Site, chooser: Chooser) -> list[Backend | None]:
+    """Hooks play no part here: they may be on one rank only, and ranks choose together."""
+    backends: list[Backend | None] = []
+    for block in stage.blocks:
+        if stock.has_stock_forward(block):
+            for branches in groups(block, is_compiled(block)):
+                backends += chooser(branches, site)
+        else:
+            backends += [None, None]
+    return backends + chooser({"merge": stage.merge}, site)

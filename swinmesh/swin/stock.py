@@ -47,7 +47,7 @@ def unedited(module: nn.Module) -> bool:
     if isinstance(module, nn.GELU):
         return module.approximate == "none"
     if isinstance(module, nn.LayerNorm):
-        return module._parameters.get("bias") is not None and len(module.normalized_shape) == 1
+        return module.bias is not None and len(module.normalized_shape) == 1
     children = module._modules
     for name, kind in parts.items():
         child = children.get(name)

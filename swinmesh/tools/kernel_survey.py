@@ -9,9 +9,10 @@ from swinmesh.engine.precision import Precision
 from swinmesh.swin import geometry
 from swinmesh.swin.attention import resolve
 from swinmesh.swin.factory import create_model
-from swinmesh.swin.fused.choice import Chooser, Site
-from swinmesh.swin.fused.verdicts import Verdict, measure
+from swinmesh.swin.fused.choice import Conditions, Site
+from swinmesh.swin.fused.verdicts import Verdict, fastest, measure
 from swinmesh.swin.geometry import Size
+from swinmesh.swin.passes import groups
 from swinmesh.swin.settings import ModelSettings, Recompute
 
 
@@ -23,20 +24,20 @@ def survey(
     recompute: Recompute,
     *,
     compiled: bool,
-) -> Iterator[tuple[str, Verdict]]:
-    """Each stage's branches by name, measured now for training. The cache is left alone."""
+) -> Iterator[tuple[str, Verdict, str]]:
+    """Each stage's branches, measured now for training, and the choice. Nothing is cached."""
     with torch.device("meta"):
-        model = create_model(settings, 1, image_size, kernels="auto", weights=None)
+        model = create_model(settings, 1, image_size, weights=None)
     device, grids = precision.device, tuple(settings.grids(image_size))
     where = geometry.cached(grids, model.windows, device, resolve(settings.attention, device))
-    with precision.autocast():
-        images = torch.empty(0, dtype=precision.dtype, device=device)
-        chooser = Chooser(model.settings, images, recompute, compiled, plain=False)
+    conditions = Conditions(precision.dtype, precision.products, recompute, compiled)
     stages: Any = model.stages
     for index, (stage, place) in enumerate(zip(stages, where.stages, strict=True)):
-        site, block = Site(index, place, grids[index], batch), stage.blocks[0]
-        branches: Any = {"attention": block.attn, "mlp": block.mlp, "merge": stage.merge}
-        for kind, branch in branches.items():
-            if branch is not None:
-                case = chooser.case(kind, branch, site)
-                yield f"stage {index + 1} {kind}", measure(case, place, site.grid, device)
+        site, every = Site(index, place, batch), groups(stage.blocks[0], compiled)
+        if stage.merge is not None:
+            every.append({"merge": stage.merge})
+        for branches in every:
+            cases = [conditions.case(kind, branch, site) for kind, branch in branches.items()]
+            found = [measure(case, place, device) for case in cases]
+            for kind, verdict, choice in zip(branches, found, fastest(found), strict=True):
+                yield f"stage {index + 1} {kind}", verdict, choice

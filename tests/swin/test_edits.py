@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from tests.swin.peers import images
 from tests.swin.test_model import SIZES, assert_same, masks, nano, outcome
@@ -217,3 +218,48 @@ def test_a_pickle_from_before_the_kernels_key_runs():
     old = copy.deepcopy(model)
     del vars(old.settings)["kernels"]
     assert_same(pickle.loads(pickle.dumps(old))(batch), model(batch))
+
+
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args):
+        return self.inner(*args)
+
+
+@pytest.mark.parametrize(
+    "name", ["embed", "stages.0", "stages.0.blocks.1", "stages.0.blocks.0.attn", "stages.0.merge"]
+)
+def test_any_part_may_be_wrapped(name):
+    model, batch = nano(), images(16, 3, torch.float64)
+    wanted = outcome(model, batch, masks(model, 3))
+    model.set_submodule(name, Wrapper(model.get_submodule(name)))
+    assert_same(outcome(model, batch, masks(model, 3)), wanted)
+
+
+def test_a_hook_that_a_stages_hook_adds_sees_the_right_output():
+    def seen(kernels):
+        model, outputs = nano(kernels=kernels).eval(), []
+
+        def add_hook(stage, _):
+            stage.blocks[0].register_forward_hook(lambda _, args, out: outputs.append(out))
+
+        model.stages[0].register_forward_pre_hook(add_hook)
+        model(images(16, 2, torch.float64))
+        return outputs[0]
+
+    assert_same(seen("fused"), seen("plain"))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_forward_mode_gives_the_slope():
+    model, batch = (
+        nano(attention="matmul").eval().requires_grad_(False),
+        images(16, 2, torch.float64),
+    )
+    with forward_ad.dual_level():
+        slope = forward_ad.unpack_dual(model(forward_ad.make_dual(batch, batch.cos()))).tangent
+    step = 1e-6 * batch.cos()
+    assert_same(slope, (model(batch + step) - model(batch - step)) / 2e-6, 1e-6)

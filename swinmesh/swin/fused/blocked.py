@@ -43,15 +43,17 @@ class _Rows(NamedTuple):
                 0, self.flat.flatten(), rows.flatten(0, 1).to(stream.dtype)
             )
 
-    def write_sum(self, stream: Tensor, base: Tensor, rows: Tensor, scale: Tensor | None) -> None:
-        """Write `base + rows * scale`, where `base` came from `read`."""
-        out = stream[self.samples] if self.flat is None else base
-        if scale is None:
-            torch.add(base, rows.view_as(base), out=out)
-        else:
-            torch.addcmul(base, rows.view_as(base), scale, out=out)
+    def add(self, out: Tensor, stream: Tensor, rows: Tensor, scale: Tensor | None) -> None:
+        """Write `stream + rows * scale` into `out`, which may be `stream`. `rows` is used up."""
         if self.flat is not None:
-            self.write(stream, out)
+            if out is not stream:
+                self.write(out, self.read(stream))
+            rows = rows.to(out.dtype) if scale is None else rows.to(out.dtype).mul_(scale)
+            out.flatten(0, 1).index_add_(0, self.flat.flatten(), rows.flatten(0, 1))
+        elif scale is None:
+            torch.add(stream[self.samples], rows, out=out[self.samples])
+        else:
+            torch.addcmul(stream[self.samples], rows, scale, out=out[self.samples])
 
 
 def _block_count(job: Job, weights: Weights, x: Tensor) -> int:
@@ -89,6 +91,8 @@ class _Branch:
         self.exact = torch.promote_types(job.dtype, torch.float32)
         """The dtype of norms and of sums over blocks."""
         self.gain, self.shift = weights.gain.to(self.exact), weights.shift.to(self.exact)
+        self.identity = torch.ones_like(self.gain), torch.zeros_like(self.gain)
+        """A gain and a shift that change nothing. torch's norm is twice as fast with them."""
         self.cast: Any = Weights._make(w if w is None else w.to(job.dtype) for w in weights)
         self.mixer: Attention | Gelu | None = None
         if job.windows is not None:
@@ -101,7 +105,9 @@ class _Branch:
 
     def forward(self, rows: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
         rows = rows.reshape(-1, len(self.gain)).to(self.exact)
-        normed, _, rstd = torch.native_layer_norm(rows, rows.shape[1:], None, None, self.job.eps)
+        normed, _, rstd = torch.native_layer_norm(
+            rows, rows.shape[1:], *self.identity, self.job.eps
+        )
         held = normed.to(self.job.dtype), rstd
         if self.mixer is None:
             return F.linear(self.affine(normed), self.cast.first, self.cast.first_bias), held
@@ -165,7 +171,7 @@ class Blocked:
             inputs = rows.read(x)
             outputs, kept = branch.forward(inputs)
             if job.adds:
-                rows.write_sum(out, inputs, outputs, rows.scale)
+                rows.add(out, x, outputs.view_as(inputs), rows.scale)
             else:
                 out[rows.samples] = outputs.view(-1, *out.shape[1:])
             if job.recompute is not None:
@@ -192,7 +198,7 @@ class Blocked:
             )
             rstd: Any = kept[1]
             if d_x is not None and job.adds:
-                rows.write_sum(d_x, stream, d_normed, rstd.view(*stream.shape[:2], 1))
+                rows.add(d_x, d_out, d_normed.view_as(stream), rstd.view(*stream.shape[:2], 1))
             elif d_x is not None:
                 rows.write(d_x, d_normed.mul_(rstd).view(len(stream), -1, d_x.shape[2]))
         if isinstance(branch.mixer, Attention):

@@ -21,11 +21,12 @@ class Shape(NamedTuple):
     width: int
     inner: int
     """The outputs of the first linear layer, on this rank."""
-    heads: int
-    area: int
-    padded: bool
     dtype: torch.dtype
     """Of the products."""
+    heads: int = 0
+    area: int = 0
+    padded: bool = False
+    shifted: bool = False
 
 
 def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:

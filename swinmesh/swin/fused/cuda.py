@@ -4,6 +4,7 @@
 and does that work in kernels between them. `OnChip` is for the MLPs of narrow stages.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -47,6 +48,10 @@ def _only(wanted: tuple[bool, ...], gradients: Gradients) -> Gradients:
 
 class Triton:
     name = "triton"
+    widest_norm = WIDEST_ROW
+    """Up to this many channels, a product gathers and normalises its rows itself."""
+    widest_scatter = math.inf
+    """Up to this many, it adds its result to the stream itself."""
 
     def linear(self, x: Tensor, weight: Tensor, outputs: Outputs) -> Tensor | None:
         """x @ weight. It may also give the column sums of what it wrote, if they came for free."""
@@ -64,18 +69,11 @@ class Triton:
         outputs: Outputs,
     ) -> Tensor | None:
         group = dense.shape[1] // stream.shape[2]
-        if group == 1 and self._takes_whole_rows(stream):
+        if group == 1 and stream.shape[2] <= self.widest_norm:
             products.gather_linear(stream, where, dense, rstd, eps, weight, outputs)
             return None
         rows.gather(stream, where, dense, rstd, eps, group)
         return self.linear(dense, weight, outputs)
-
-    def _takes_whole_rows(self, stream: Tensor) -> bool:
-        return stream.shape[2] <= WIDEST_ROW
-
-    def _scatters(self, out: Tensor, through_norm: bool) -> bool:
-        """Whether a product can add its result to the stream itself."""
-        return not through_norm or self._takes_whole_rows(out)
 
     def linear_scatter(
         self,
@@ -88,7 +86,8 @@ class Triton:
         where: Places,
     ) -> None:
         group, (normed, rstd) = weight.shape[1] // out.shape[2], norm
-        if group == 1 and self._scatters(out, through_norm=normed is not None):
+        widest = self.widest_scatter if normed is None else self.widest_norm
+        if group == 1 and out.shape[2] <= widest:
             products.linear_scatter(x, weight, bias, normed, rstd, base, out, where)
         else:
             dense = x.new_empty(x.shape[0], weight.shape[1])
@@ -204,6 +203,7 @@ class Triton:
 
 class Cublas(Triton):
     name = "cublas"
+    widest_norm = widest_scatter = 0
 
     def linear(self, x: Tensor, weight: Tensor, outputs: Outputs) -> Tensor | None:
         out: Any = outputs.active if outputs.out is None else outputs.out
@@ -216,12 +216,6 @@ class Cublas(Triton):
         if outputs.active is not None:
             torch.ops.aten.gelu.out(out, out=outputs.active)
         return None
-
-    def _takes_whole_rows(self, stream: Tensor) -> bool:
-        return False
-
-    def _scatters(self, out: Tensor, through_norm: bool) -> bool:
-        return False
 
     def weight_gradients(self, d_y: Tensor, x: Tensor, sums: Tensor | None = None) -> list[Tensor]:
         if x.is_cuda and x.dtype != torch.float32:

@@ -41,6 +41,11 @@ def merge(module: Any, x: Tensor, neighbours: Gather, form: Form) -> Tensor:
     """What a stock `PatchMerging` gives."""
     norm, linear = module.norm, module.reduction
     job = Job(Kept(), neighbours.order, None, False, norm.eps, compute_dtype(x), form.recompute)
+    if x.shape[1] != neighbours.inverse.shape[0]:
+        raise UserError(
+            f"A merge of {len(neighbours.inverse)} tokens cannot take an input of shape "
+            f"{list(x.shape)}. A hook before it has changed their number."
+        )
     if neighbours.padded:
         x = F.pad(x, (0, 0, 0, 1))
     return _apply(job, form, x, Weights(norm.weight, norm.bias, linear.weight, linear.bias))
@@ -72,12 +77,11 @@ def _check_shapes(job: Job, x: Tensor, weights: Weights) -> None:
     """A kernel would read past the end of a tensor where the plain form raises an error."""
     (_, tokens, width), (inner, inputs) = x.shape, weights.first.shape
     if weights.second is None:
-        assert job.order is not None
-        fits = inputs == NEIGHBOURS * width and len(job.order) >= tokens - 1
+        fits = inputs == NEIGHBOURS * width
     else:
         parts = 1 if job.windows is None else 3
         fits = inputs == width and weights.second.shape == (width, inner / parts)
-        fits &= job.order is None or len(job.order) == tokens
+        fits &= job.windows is None or job.windows.tokens == tokens
     if not fits or weights.gain.shape != (inputs,):
         shapes = [list(weight.shape) for weight in weights if weight is not None]
         raise UserError(

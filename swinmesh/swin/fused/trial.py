@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor, nn
 
 from swinmesh.swin import drop_path, model, stock
 from swinmesh.swin.compiling import call, compile_module
 from swinmesh.swin.fused import candidates, operator
-from swinmesh.swin.fused.interface import Backend, Form
-from swinmesh.swin.fused.verdicts import PLAIN, Case, Result
-from swinmesh.swin.geometry import Size, StageGeometry, Windows
+from swinmesh.swin.fused.interface import NEIGHBOURS, Backend, Form
+from swinmesh.swin.fused.verdicts import PLAIN, Case, Result, Verdict
+from swinmesh.swin.geometry import StageGeometry, Windows
 
 LIMITS = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 """The relative error that rounding explains. tf32 rounds as fp16 does."""
+WORST_ROW = 5
+"""How many times as far off one row of a tensor may be."""
 ROUNDS, CALLS, ENOUGH_SECONDS = 5, 4, 0.25
 
 
@@ -32,16 +35,33 @@ class _Residual(nn.Module):
         return model.residual(self.branch, x, kept, form, windows)
 
 
+@stock.register()
+class _LoneNorm(nn.LayerNorm):
+    """With `_LoneLinear`, it makes a branch a tensor-parallel one of a group of one rank."""
+
+    def enter(self, x: Tensor) -> Tensor:
+        return x
+
+
+@stock.register()
+class _LoneLinear(nn.Linear):
+    def leave(self, part: Tensor) -> Tensor:
+        return part + self.bias.to(part.dtype)
+
+
 def _random_branch(case: Case, where: StageGeometry, draw: Callable[..., Tensor]) -> nn.Module:
     """Weights at which every part of the branch shows in its output."""
-    kind, width, inner, heads, *_ = case.shape
+    kind, width, inner, _, heads, *_ = case.shape
     shapes = {"table": (len(where.plain.pairs), heads)}
     branch: nn.Module
     with torch.device("meta"):
         if kind == "merge":
-            branch = model.PatchMerging(width // 4)
+            branch = model.PatchMerging(width // NEIGHBOURS)
         else:
             branch = model.Mlp(width) if kind == "mlp" else model.Attention(width, heads, (1, 1))
+        if case.split:
+            branch.norm = _LoneNorm(width)
+            setattr(branch, "proj" if heads else "fc2", _LoneLinear(width, width))
     # Tensor parallel leaves a rank narrower layers than these.
     first, *second = stock.linears(branch)
     sizes = {first: (inner, width)} | dict.fromkeys(second, (width, inner // (3 if heads else 1)))
@@ -60,23 +80,24 @@ def _random_branch(case: Case, where: StageGeometry, draw: Callable[..., Tensor]
 
 
 class _Trial:
-    def __init__(self, case: Case, where: StageGeometry, grid: Size, device: torch.device) -> None:
-        self.case, self.where, self.device = case, where, device
+    def __init__(self, case: Case, where: StageGeometry, device: torch.device) -> None:
+        self.case, self.device = case, device
         random = torch.Generator(device).manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
             return torch.randn(shape, generator=random, device=device, dtype=torch.float32)
 
-        self.merges, tokens = case.shape.kind == "merge", grid[0] * grid[1]
+        self.merge = where.merge if case.shape.kind == "merge" else None
         self.branch = _random_branch(case, where, draw)
-        self.module = self.branch if self.merges else _Residual(self.branch)
-        batch, width = max(1, case.rows // tokens), case.shape.width // (4 if self.merges else 1)
+        self.module = self.branch if self.merge else _Residual(self.branch)
+        tokens, width = where.plain.tokens, case.shape.width // (NEIGHBOURS if self.merge else 1)
+        batch = max(1, case.rows // tokens)
         self.x = (draw(batch, tokens, width) + 0.5).to(case.stream)
-        self.d_out = draw(batch, tokens, width).to(case.stream)
-        if self.merges and where.merge is not None:
-            self.d_out = draw(batch, len(where.merge.order) // 4, case.shape.inner).to(
-                case.shape.dtype
-            )
+        if self.merge:
+            shape = batch, len(self.merge.order) // NEIGHBOURS, case.shape.inner
+            self.d_out = draw(*shape).to(case.shape.dtype)
+        else:
+            self.d_out = draw(*self.x.shape).to(case.stream)
         # The second sample is dropped, and the others are scaled.
         (self.kept,) = drop_path.plan(
             [np.arange(batch) != 1], np.array([0.2]), self.x, skip=True, compiled=False
@@ -84,14 +105,21 @@ class _Trial:
         self.partitions: list[Windows | None] = [None]
         if case.shape.kind == "attention":
             self.partitions = [where.shifted, where.plain]
+        self.wanted = [self.one_pass(None, windows, exact=True) for windows in self.partitions]
 
     def one_pass(
-        self, backend: Backend | None, windows: Windows | None, *, exact: bool = False
+        self,
+        backend: Backend | None,
+        windows: Windows | None,
+        *,
+        exact: bool = False,
+        in_place: bool = False,
     ) -> list[Tensor]:
         """The output and, in training, every gradient. `exact` is the plain form in fp32."""
         case, trains = self.case, self.case.recompute is not None
-        x = (self.x.float() if exact else self.x).detach().requires_grad_(trains)
-        form = Form(backend, case.recompute or "none")
+        leaf = (self.x.float() if exact else self.x).detach().requires_grad_(trains)
+        x, d_out = (leaf.clone(), self.d_out.clone()) if in_place else (leaf, self.d_out)
+        form = Form(backend, case.recompute or "none", in_place, in_place)
         if exact and windows is not None:
             windows = windows._replace(backend="matmul")
         mixed = not exact and case.shape.dtype != torch.float32
@@ -100,27 +128,38 @@ class _Trial:
             torch.set_grad_enabled(trains),
             torch.autocast(self.device.type, case.shape.dtype) if mixed else nullcontext(),
         ):
-            if not self.merges:
+            if self.merge is None:
                 out = call(self.module, x, self.kept, form, windows, eager=eager)
-            elif backend is None or self.where.merge is None:
-                out = call(self.module, x, self.where.merge, form.recompute != "none", eager=eager)
+            elif backend is None:
+                out = call(self.module, x, self.merge, form.recompute != "none", eager=eager)
             else:
-                out = operator.merge(self.branch, x, self.where.merge, form)
+                out = operator.merge(self.branch, x, self.merge, form)
         if not trains:
             return [out]
-        inputs = [x, *self.branch.parameters()]
-        return [out.detach(), *torch.autograd.grad(out, inputs, self.d_out.to(out.dtype))]
+        inputs = [leaf, *self.branch.parameters()]
+        return [out.detach(), *torch.autograd.grad(out, inputs, d_out.to(out.dtype))]
 
-    def gap(self, backend: Backend, wanted: list[list[Tensor]]) -> float:
+    def gap(self, backend: Backend) -> float:
         gaps = [
-            (ours.float() - theirs).norm() / theirs.norm().clamp(min=1e-3)
-            for windows, tensors in zip(self.partitions, wanted, strict=True)
-            for ours, theirs in zip(self.one_pass(backend, windows), tensors, strict=True)
+            _gap(ours, theirs)
+            for windows, wanted in zip(self.partitions, self.wanted, strict=True)
+            for in_place in (False, True)
+            for ours, theirs in zip(
+                self.one_pass(backend, windows, in_place=in_place), wanted, strict=True
+            )
         ]
         return torch.stack(gaps).max().item()
 
     def seconds(self, backend: Backend | None) -> float:
         return best_time(lambda: self.one_pass(backend, self.partitions[0]), self.device)
+
+
+def _gap(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The relative error of the whole, or of the worst row: one wrong tile hides in a large sum."""
+    errors, sizes = (ours.float() - theirs).norm(dim=-1), theirs.norm(dim=-1)
+    usual = sizes.square().mean().sqrt().clamp(min=1e-3)
+    worst = (errors / torch.maximum(sizes, usual)).max()
+    return torch.maximum(errors.square().mean().sqrt() / usual, worst / WORST_ROW)
 
 
 def best_time(work: Callable[[], object], device: torch.device) -> float:
@@ -139,28 +178,32 @@ def best_time(work: Callable[[], object], device: torch.device) -> float:
 
 def _failure(name: str, error: Exception) -> Result:
     last_line = str(error).strip().rpartition("\n")[2]
-    return Result(name, error=f"{type(error).__name__}: {last_line}".rstrip(": ."))
+    lasting = isinstance(error, triton.OutOfResources | triton.CompilationError)
+    text = f"{type(error).__name__}: {last_line}".rstrip(": .")
+    return Result(name, error=text, retry=not lasting)
 
 
-def run(case: Case, where: StageGeometry, grid: Size, device: torch.device) -> list[Result]:
-    """A result for each candidate, and then for the plain form."""
+def run(case: Case, where: StageGeometry, device: torch.device) -> Verdict:
+    """Whatever a compiler, a driver or a kernel raises becomes a result, and the run goes on."""
     limit, results = LIMITS[torch.float16 if case.tf32 else case.shape.dtype], []
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        trial = _Trial(case, where, grid, device)
-        wanted = [trial.one_pass(None, windows, exact=True) for windows in trial.partitions]
-        # Whatever a compiler, a driver or a kernel raises, the run can go on without it.
-        for backend in candidates.on_triton(case.shape, device):
-            try:
-                result = Result(backend.name, trial.gap(backend, wanted), limit)
-                results.append(
-                    result if result.fault else result._replace(seconds=trial.seconds(backend))
-                )
-            except Exception as error:
-                results.append(_failure(backend.name, error))
+    with (
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        # The caller may be autograd's own thread for this device, which waits for us.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         try:
+            trial = _Trial(case, where, device)
+            for backend in candidates.on_triton(case.shape, device):
+                try:
+                    result = Result(backend.name, trial.gap(backend), limit)
+                    results.append(
+                        result if result.fault else result._replace(seconds=trial.seconds(backend))
+                    )
+                except Exception as error:
+                    results.append(_failure(backend.name, error))
             if case.compiled:
                 compile_module(trial.module)
-            results.append(Result(PLAIN, seconds=trial.seconds(None)))
+            with torch.compiler.set_stance("default"):
+                return [*results, Result(PLAIN, seconds=trial.seconds(None))]
         except Exception as error:
-            results.append(_failure(PLAIN, error))
-    return results
+            return [*results, _failure(PLAIN, error)]

@@ -4,6 +4,7 @@ import contextvars
 import hashlib
 import json
 import logging
+import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import lru_cache
@@ -15,7 +16,7 @@ from filelock import FileLock
 
 from swinmesh.cache import cache_dir
 from swinmesh.swin.fused.candidates import Shape
-from swinmesh.swin.geometry import Size, StageGeometry
+from swinmesh.swin.geometry import StageGeometry
 from swinmesh.swin.settings import Recompute
 
 log = logging.getLogger(__name__)
@@ -31,12 +32,14 @@ class Case(NamedTuple):
     shape: Shape
     stream: torch.dtype
     rows: int
+    split: bool
+    """By tensor parallel."""
+    tf32: bool
     recompute: Recompute | None
     """None for inference."""
     compiled: bool
     attention: str
     """This and `compiled` say how the plain form would run."""
-    tf32: bool
 
 
 class Result(NamedTuple):
@@ -48,6 +51,8 @@ class Result(NamedTuple):
     limit: float | None = None
     seconds: float | None = None
     error: str | None = None
+    retry: bool = False
+    """Whether the error may be gone by the next launch, as a full card's would."""
 
     @property
     def fault(self) -> str | None:
@@ -58,13 +63,20 @@ class Result(NamedTuple):
         return self.error
 
 
-class Verdict(NamedTuple):
-    results: list[Result]
+Verdict = list[Result]
+"""A result for each candidate, and last for the plain form."""
 
-    @property
-    def choice(self) -> str:
-        timed = [r for r in self.results if r.seconds is not None and not r.fault]
-        return min(timed, key=lambda result: result.seconds or 0).name if timed else PLAIN
+
+def fastest(group: list[Verdict]) -> list[str]:
+    """The choice for each of some branches that are either all fused or all plain."""
+
+    def seconds(result: Result) -> float:
+        return math.inf if result.seconds is None else result.seconds
+
+    fused = [min(verdict[:-1], key=seconds, default=Result(PLAIN)) for verdict in group]
+    if sum(map(seconds, fused)) < sum(seconds(verdict[-1]) for verdict in group):
+        return [result.name for result in fused]
+    return [PLAIN] * len(group)
 
 
 def rows_to_measure(rows: int, shape: Shape) -> int:
@@ -73,48 +85,46 @@ def rows_to_measure(rows: int, shape: Shape) -> int:
     return 1 << (min(rows, max(1, LARGEST_TRIAL // width)).bit_length() - 1)
 
 
-def measure(case: Case, where: StageGeometry, grid: Size, device: torch.device) -> Verdict:
+def measure(case: Case, where: StageGeometry, device: torch.device) -> Verdict:
     """Check and time every candidate now."""
     from swinmesh.swin.fused import trial
 
     # A new thread has none of the caller's autocast, grad mode, checkpoints or dispatch modes.
     with ThreadPoolExecutor(1) as thread:
         run = contextvars.copy_context().run
-        return Verdict(thread.submit(run, trial.run, case, where, grid, device).result())
+        return thread.submit(run, trial.run, case, where, device).result()
 
 
-def verdict(case: Case, where: StageGeometry, grid: Size, device: torch.device) -> Verdict:
+def verdict(case: Case, where: StageGeometry, device: torch.device) -> Verdict:
     """The stored verdict, or else a new one. Each faulty candidate gets one warning."""
     conditions = _conditions(device) | {"case": repr(case)}
     digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:24]
     path = cache_dir() / "kernels" / f"{digest}.json"
     with ExitStack() as stack:
         # Ranks that share the cache wait for one of them to measure, and so all choose alike.
-        with suppress(OSError):
+        with suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(path.with_suffix(".lock")))
         found = _read(path)
         if found is None:
             _once(logging.INFO, "Measuring the kernels on this GPU. Later runs reuse the result.")
-            found = measure(case, where, grid, device)
-            # An error, such as a full card or a missing compiler, may be gone by the next launch.
-            if not any(result.error for result in found.results):
-                stored = conditions | {"results": [result._asdict() for result in found.results]}
+            found = measure(case, where, device)
+            if not any(result.retry for result in found):
+                stored = conditions | {"results": [result._asdict() for result in found]}
                 with suppress(OSError):
                     path.write_text(json.dumps(stored, indent=2))
-    for result in found.results:
-        if result.fault and result.name != PLAIN:
-            _once(
-                logging.WARNING,
-                f"The {result.name} kernels for {case.shape.kind} are left out wherever they fail",
-                f". At {case.shape.width} channels, {result.fault}. `swinmesh doctor` shows more.",
-            )
+    for result in found:
+        if result.fault:
+            subject = f"The {result.name} kernels for {case.shape.kind}"
+            what = "could not be timed" if result.name == PLAIN else "are left out where they fail"
+            details = f". At {case.shape.width} channels, {result.fault}. See `swinmesh doctor`."
+            _once(logging.WARNING, f"{subject} {what}", details)
     return found
 
 
 def _read(path: Path) -> Verdict | None:
     try:
-        return Verdict([Result(**result) for result in json.loads(path.read_text())["results"]])
+        return [Result(**result) for result in json.loads(path.read_text())["results"]]
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -17,11 +17,11 @@ def kernels(setup: Setup) -> list[Row]:
         log.info("There is nothing to choose from: the Triton kernels need a GPU, and no fp64.")
         return []
     arguments = config.data.size, setup.batch_size, setup.precision, config.train.recompute
-    for place, verdict in survey(
+    for place, verdict, choice in survey(
         config.model, *arguments, compiled=parts.compiles(config, setup.device)
     ):
-        for result in verdict.results:
-            row = {"name": f"{place}, {result.name}", "chosen": result.name == verdict.choice}
+        for result in verdict:
+            row = {"name": f"{place}, {result.name}", "chosen": result.name == choice}
             found = {"step_seconds": result.seconds, "gap": result.gap, "fault": result.fault}
             rows.append(row | {key: value for key, value in found.items() if value is not None})
     return rows

@@ -38,8 +38,7 @@ def _race_steps(setup: Setup, models: dict[str, nn.Module], peers: Iterable[str]
     costs = {name: step.costs() for name, step in steps.items()}
     contenders: dict[str, Work] = {name: partial(watched, name) for name in steps}
     # The product takes turns too, so that its best is not that of one unlucky moment.
-    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(setup.precision.name)
-    contenders["product"], flops = square_product(setup.device, half or setup.precision.dtype)
+    contenders["product"], flops = square_product(setup.device, setup.precision.products)
     times = race(contenders, setup.config.bench.rounds, World(device=setup.device))
     rate = flops / min(times.pop("product").wall)
     rows = compare({name: own.wall for name, own in times.items()}, setup.batch_size, peers)

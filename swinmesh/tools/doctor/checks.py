@@ -174,15 +174,19 @@ def fused(device: torch.device, scratch: Path) -> Iterator[Finding]:
         size = named("micro", width=16, depths=(2, 1), heads=(1, 2), native_size=8, window=2)
         batch, precision = 3, Precision("fp16", device)
     image_size = (size.native_size, size.native_size)
-    for place, verdict in survey(size, image_size, batch, precision, "cheap", compiled=False):
-        plain = verdict.results[-1].seconds
-        for result in verdict.results[:-1]:
+    for place, verdict, choice in survey(
+        size, image_size, batch, precision, "cheap", compiled=False
+    ):
+        *candidates, plain = verdict
+        if plain.error:
+            raise RuntimeError(f"{place}, plain: {plain.error}")
+        for result in candidates:
             what = f"{place}, {result.name}"
             if result.error:
                 what += f", {result.error}"
-            elif result.seconds and plain and device.type == "cuda":
-                what += f", {1000 * result.seconds:.2f} ms (eager plain {1000 * plain:.2f})"
-                what += ", fastest" * (result.name == verdict.choice)
+            elif result.seconds and plain.seconds and device.type == "cuda":
+                what += f", {1000 * result.seconds:.2f} ms (eager plain {1000 * plain.seconds:.2f})"
+                what += ", fastest" * (result.name == choice)
             yield Finding(what, math.nan if result.gap is None else result.gap, result.limit or 0)
 
 

@@ -1,5 +1,7 @@
 """Every kernel builds for Ampere, Ada and Hopper, as the model's launches specialise it."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -51,9 +53,11 @@ def test_bf16_builds_on_tensor_cores_without_spills(kind, width, window, capabil
 @pytest.mark.parametrize(
     ("kind", "width", "window"), [("attention", 256, 12), ("mlp", 64, 7), ("mlp", 384, 7)]
 )
-def test_the_other_formats_fit_the_smallest_card(name, kind, width, window, monkeypatch):
+def test_the_other_formats_fit_the_smallest_card(name, kind, width, window, request):
     if name == "tf32":
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        matmul = torch.backends.cuda.matmul
+        request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+        matmul.fp32_precision = "tf32"
     dtype = torch.float16 if name == "fp16" else torch.float32
     launched = launches(kind, width, dtype, window=window)
     assert_fits(launched, 89, tensor_cores=name != "fp32", spills=True)

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from swinmesh.swin.fused import choice, trial, verdicts
+from swinmesh.swin.fused import choice, verdicts
 from swinmesh.swin.passes import prepare
 from tests.swin.fused import interpreter
 from tests.swin.fused.interpreter import DEVICE, outside, runs_kernels
@@ -16,6 +16,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
+from swinmesh.swin.fused import cuda, trial  # noqa: E402
 from swinmesh.swin.fused.kernels import attention, rows  # noqa: E402
 
 SHAPE = {"size": (4, 8), "dtype": torch.float32, "depths": (2,), "heads": (1,), "window": 2}
@@ -23,7 +24,7 @@ SHAPE = {"size": (4, 8), "dtype": torch.float32, "depths": (2,), "heads": (1,), 
 
 @outside
 def test_under_the_interpreter():
-    assert interpreter.passed_when_interpreted(__file__) == 5
+    assert interpreter.passed_when_interpreted(__file__) == 8
 
 
 def new_process():
@@ -47,12 +48,11 @@ def times(monkeypatch, tmp_path, caplog):
     return table
 
 
-def chosen(batch=2):
+def chosen(batch=2, **changes):
     """Of the attention and the MLP."""
-    plan = prepare(nano(**SHAPE).to(DEVICE), images((4, 8), batch).to(DEVICE), None, False)
-    return [
-        form.backend.name if form.backend else "plain" for form in plan.stages[0].blocks[0].forms
-    ]
+    model = nano(**SHAPE, **changes).to(DEVICE)
+    plan = prepare(model, images((4, 8), batch).to(DEVICE), None, False)
+    return [backend.name if backend else "plain" for backend in plan.stages[0].backends[:2]]
 
 
 def assert_trains_as_plain():
@@ -93,7 +93,7 @@ def test_slower_candidates_are_dropped_and_measuring_draws_nothing(times):
         plan = prepare(model, batch, None, False)
     assert torch.equal(torch.get_rng_state(), before)
     assert len(times["timed"]) == 3 + 4
-    assert not plan.stages[0].blocks[0].fused
+    assert not any(plan.stages[0].backends)
 
 
 @triton.jit
@@ -131,7 +131,7 @@ def test_a_kernel_that_gives_nan_is_caught(times, monkeypatch):
 @runs_kernels
 def test_a_kernel_that_fails_is_dropped_and_tried_again_by_the_next_run(times, caplog, monkeypatch):
     def fails(*args):
-        raise triton.OutOfResources(200_000, 100_000, "shared memory")
+        raise torch.OutOfMemoryError("CUDA out of memory")
 
     with monkeypatch.context() as patch:
         patch.setattr(rows, "gelu_backward", fails)
@@ -139,6 +139,48 @@ def test_a_kernel_that_fails_is_dropped_and_tried_again_by_the_next_run(times, c
         assert chosen() == ["cublas", "triton"]
     (warning,) = logged(caplog, logging.WARNING)
     assert "cublas kernels for mlp" in warning
-    assert "shared memory" in warning
+    assert "out of memory" in warning
     new_process()
     assert chosen() == ["cublas", "cublas"]
+
+
+@runs_kernels
+def test_a_kernel_that_is_wrong_only_in_place_is_caught(times, monkeypatch):
+    right = cuda.Cublas.forward
+
+    def forward(self, job, weights, x, out):
+        held = right(self, job, weights, x, out)
+        if out is x:
+            out[0, 0] += 1
+        return held
+
+    monkeypatch.setattr(cuda.Cublas, "forward", forward, raising=False)
+    assert chosen() == ["triton", "triton"]
+
+
+@runs_kernels
+def test_a_trial_that_does_not_fit_leaves_the_plain_form(times, caplog, monkeypatch):
+    def fails(*args):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(trial, "_random_branch", fails)
+    assert_trains_as_plain()
+    assert chosen() == ["plain", "plain"]
+    assert "out of memory" in logged(caplog, logging.WARNING)[0]
+
+
+@runs_kernels
+def test_a_compiled_block_is_chosen_by_the_sum_of_its_branches(times, monkeypatch):
+    def seconds(self, backend):
+        # The fused MLP loses by 1, and the fused attention gains 2.
+        return 4 if backend is None else 5 if self.case.shape.kind == "mlp" else 2
+
+    monkeypatch.setattr(trial._Trial, "seconds", seconds)
+    assert chosen()[1] == "plain"
+    assert "plain" not in chosen(compile=True)
+
+
+def test_one_wrong_row_in_a_large_tensor_is_past_every_limit():
+    right = torch.randn(100_000, 16)
+    wrong = right.index_fill(0, torch.tensor([777]), 0)
+    assert trial._gap(wrong, right) > 3 * max(trial.LIMITS.values())

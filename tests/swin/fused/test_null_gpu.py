@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from swinmesh import create_model
 from swinmesh.configs.compose import load
 from swinmesh.parallel.world import join
-from swinmesh.swin.fused import trial
+from swinmesh.swin.fused import choice, trial
 from swinmesh.tools import parts
 from swinmesh.tools.bench import counts, kernels
 from swinmesh.tools.bench.contenders import Setup
@@ -66,6 +67,19 @@ def test_every_candidate_runs_and_is_timed():
     ]
     assert [row for row in rows if "fault" in row or "step_seconds" not in row] == []
     assert sum(row["chosen"] for row in rows) == 2
+
+
+def _first_met_in_backward():
+    trial._Trial.gap = lambda *_: 0.0
+    model = create_model("tiny", 8, 56, width=32, depths=(1,), heads=(2,)).cuda()
+    images = torch.zeros(4, 3, 56, 56, device="cuda", requires_grad=True)
+    with torch.autocast("cuda", torch.bfloat16):
+        checkpoint(model, images, use_reentrant=True).sum().backward()
+    return {cases[0].recompute for cases, *_ in choice._agreed}
+
+
+def test_measuring_may_start_inside_backward():
+    assert nullgpu.run(_first_met_in_backward) == {None, "cheap"}
 
 
 def _step(keys):

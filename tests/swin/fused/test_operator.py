@@ -16,8 +16,9 @@ from tests.swin.test_model import SIZES, assert_same, masks, nano, outcome
 def forms(model, batch):
     """Each branch's and merge's form, in the order of a pass."""
     found = []
-    for stage in prepare(model, batch, None, False).stages:
-        found += [form for block in stage.blocks for form in block.forms] + [stage.merge]
+    for stage, plan in zip(model.stages, prepare(model, batch, None, False).stages, strict=True):
+        blocks, merge = plan.route(stage, batch)
+        found += [form for block in blocks for form in block.forms] + [merge]
     return found[:-1]
 
 
@@ -141,4 +142,15 @@ def test_a_layer_of_the_wrong_size_is_named():
     model = nano(dtype=torch.float32)
     model.blocks()[0].mlp.fc1 = nn.Linear(8, 16)
     with pytest.raises(UserError, match=r"\[16, 8\].*wrong size"):
+        model(images(16))
+
+
+@pytest.mark.parametrize("where", ["stages.0.blocks.0", "stages.0.blocks.1", "stages.0"])
+@pytest.mark.parametrize("tokens", [32, 65])
+def test_a_hook_that_changes_the_number_of_tokens_is_named(where, tokens):
+    model = nano(dtype=torch.float32, depths=(2, 1)).eval()
+    model.get_submodule(where).register_forward_hook(
+        lambda _, args, out: out.new_ones(len(out), tokens, out.shape[2])
+    )
+    with pytest.raises(UserError, match=rf"input of shape \[2, {tokens}, .*hook"):
         model(images(16))

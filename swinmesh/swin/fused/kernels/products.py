@@ -48,8 +48,7 @@ def _tiling(weight: Tensor, whole_rows: bool = False) -> dict[str, int]:
     rows, depth = (
         (largest // 2, largest // 4) if whole_rows else (largest, _side(inputs, largest // 2))
     )
-    # Left to itself, the assembler spills a few registers to fit a second program beside this one.
-    limit = {"maxnreg": 255} if whole_rows else {}
+    limit = tiles.ALL_REGISTERS if whole_rows else {}
     warps = 8 if rows * columns >= 64 * largest else 4
     return {
         "ROWS": rows,

@@ -4,15 +4,16 @@ It takes a few samples at a time through a whole branch. The branch's wide tenso
 cache, and are small enough for the allocator to reuse instead of mapping them afresh.
 """
 
-from collections.abc import Iterator
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swinmesh.swin.fused import lanes
 from swinmesh.swin.fused.blocked_mixers import Attention, Gelu
-from swinmesh.swin.fused.interface import Gradients, Held, Job, Weights
+from swinmesh.swin.fused.interface import NEIGHBOURS, Gradients, Held, Job, Weights
 
 BLOCK_ROWS = 3200
 BLOCK_VALUES = 2**22
@@ -56,31 +57,55 @@ class _Rows(NamedTuple):
             torch.addcmul(stream[self.samples], rows, scale, out=out[self.samples])
 
 
-def _block_count(job: Job, weights: Weights, x: Tensor) -> int:
-    if not x.is_cpu or type(x) is not Tensor:
-        return 1  # A GPU is fastest on large operands, and fake tensors have no cache to stay in.
-    most = min(BLOCK_ROWS, BLOCK_VALUES // max(weights.first.shape))
-    rows_in_sample = max(1, x[0].numel() // weights.first.shape[1])
-    count = len(x if job.kept.samples is None else job.kept.samples)
-    return -(-count // max(1, most // rows_in_sample))
-
-
-def _blocks(job: Job, stream: Tensor, blocks: int) -> Iterator[_Rows]:
-    """Cut the kept samples into blocks of about equal size."""
-    (count, tokens, _), (samples, scale), index = stream.shape, job.kept, None
-    if samples is not None and len(samples) == count:
-        samples = None
-    if samples is not None or job.order is not None:
-        samples = torch.arange(count, device=stream.device) if samples is None else samples
+def _rows(job: Job, stream: Tensor, block: slice) -> _Rows:
+    (batch, tokens, _), (samples, scale), flat = stream.shape, job.kept, None
+    if job.order is not None or (samples is not None and len(samples) < batch):
+        samples = torch.arange(batch, device=stream.device) if samples is None else samples
         order = torch.arange(tokens, device=stream.device) if job.order is None else job.order
-        index, count = torch.add(order, samples[:, None], alpha=tokens), len(samples)
-    for block in range(blocks):
-        part = slice(count * block // blocks, count * (block + 1) // blocks)
-        yield _Rows(
-            part,
-            None if index is None else index[part],
-            None if scale is None else scale[part, None, None],
-        )
+        flat = torch.add(order, samples[block, None], alpha=tokens)
+    return _Rows(block, flat, None if scale is None else scale[block, None, None])
+
+
+def _rows_in_sample(job: Job, weights: Weights, stream: Tensor) -> int:
+    tokens = stream.shape[1] if job.order is None else len(job.order)
+    return tokens // NEIGHBOURS if weights.second is None else tokens
+
+
+def _cut(job: Job, weights: Weights, x: Tensor) -> list[list[slice]]:
+    """The kept samples, by lane and then by block. All lanes have as many blocks."""
+    count, rows = (
+        len(x if job.kept.samples is None else job.kept.samples),
+        _rows_in_sample(job, weights, x),
+    )
+    if not x.is_cpu or type(x) is not Tensor:
+        # A GPU is fastest on large operands, and fake tensors have no cache to stay in.
+        return [[slice(0, count)]]
+    ways = lanes.count(count, rows)
+    # Lanes share the cache.
+    most = min(BLOCK_ROWS, BLOCK_VALUES // max(weights.first.shape)) // min(ways, 2)
+    blocks = min(count // ways, -(-count // (ways * max(1, most // rows))))
+    return [_split(lane, blocks) for lane in _split(slice(0, count), ways)]
+
+
+def _split(whole: slice, parts: int) -> list[slice]:
+    edges = [whole.start + (whole.stop - whole.start) * i // parts for i in range(parts + 1)]
+    return [slice(*pair) for pair in pairwise(edges)]
+
+
+def _buffers(job: Job, weights: Weights, x: Tensor, block: slice) -> tuple[Tensor | None, ...]:
+    """Room for what a block holds. In a lane's thread, malloc would map it afresh each step."""
+    samples, exact = block.stop - block.start, torch.promote_types(job.dtype, torch.float32)
+    rows = samples * _rows_in_sample(job, weights, x)
+    shapes: list[tuple[int, ...] | None] = []
+    if job.windows is not None:
+        shapes = Attention.held_shapes(weights, job.windows, samples, job.recompute)
+    elif weights.second is not None:
+        shapes = Gelu.held_shapes(weights, rows, job.recompute)
+    mixer = (None if shape is None else x.new_empty(shape, dtype=job.dtype) for shape in shapes)
+    if job.recompute is None:
+        return None, None, *mixer
+    normed = x.new_empty(rows, len(weights.gain), dtype=job.dtype)
+    return normed, x.new_empty(rows, 1, dtype=exact), *mixer
 
 
 class _Branch:
@@ -103,16 +128,23 @@ class _Branch:
     def affine(self, normed: Tensor) -> Tensor:
         return torch.addcmul(self.shift, normed, self.gain).to(self.job.dtype)
 
-    def forward(self, rows: Tensor) -> tuple[Tensor, tuple[Tensor | None, ...]]:
-        rows = rows.reshape(-1, len(self.gain)).to(self.exact)
-        normed, _, rstd = torch.native_layer_norm(
-            rows, rows.shape[1:], *self.identity, self.job.eps
-        )
-        held = normed.to(self.job.dtype), rstd
+    def forward(self, rows: Tensor, held: Any) -> Tensor:
+        """It fills those of `held` that are not None."""
+        rows, eps = rows.reshape(-1, len(self.gain)).to(self.exact), self.job.eps
+        if held[0] is None:
+            inputs = F.layer_norm(rows, rows.shape[1:], self.gain, self.shift, eps).to(
+                self.job.dtype
+            )
+        else:
+            normed, _, rstd = torch.native_layer_norm(rows, rows.shape[1:], *self.identity, eps)
+            held[0].copy_(normed)
+            held[1].copy_(rstd)
+            inputs = self.affine(normed)
         if self.mixer is None:
-            return F.linear(self.affine(normed), self.cast.first, self.cast.first_bias), held
-        mixed, more = self.mixer.forward(self.affine(normed), self.job.recompute)
-        return F.linear(mixed, self.cast.second, self.cast.second_bias), held + more
+            return F.linear(inputs, self.cast.first, self.cast.first_bias)
+        return F.linear(
+            self.mixer.forward(inputs, held[2:]), self.cast.second, self.cast.second_bias
+        )
 
     def backward(self, d_rows: Tensor, held: Any, sums: "_Sums", wants_input: bool) -> Any:
         normed, rstd, *more = held
@@ -166,17 +198,22 @@ class Blocked:
     name = "blocked"
 
     def forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Held:
-        branch, held = _Branch(job, weights), []
-        for rows in _blocks(job, x, _block_count(job, weights, x)):
-            inputs = rows.read(x)
-            outputs, kept = branch.forward(inputs)
-            if job.adds:
-                rows.add(out, x, outputs.view_as(inputs), rows.scale)
-            else:
-                out[rows.samples] = outputs.view(-1, *out.shape[1:])
-            if job.recompute is not None:
-                held.append(kept)
-        return held
+        cut = _cut(job, weights, x)
+        held = [[_buffers(job, weights, x, block) for block in blocks] for blocks in cut]
+
+        def run_lane(lane: int) -> None:
+            branch = _Branch(job, weights)
+            for block, buffers in zip(cut[lane], held[lane], strict=True):
+                rows = _rows(job, x, block)
+                inputs = rows.read(x)
+                outputs = branch.forward(inputs, buffers)
+                if job.adds:
+                    rows.add(out, x, outputs.view_as(inputs), rows.scale)
+                else:
+                    out[block] = outputs.view(-1, *out.shape[1:])
+
+        lanes.run(run_lane, len(cut))
+        return list(chain(*held))
 
     def backward(
         self,
@@ -187,21 +224,41 @@ class Blocked:
         d_x: Tensor | None,
         wanted: tuple[bool, ...],
     ) -> Gradients:
-        branch = _Branch(job, weights)
-        sums = _Sums(wanted, branch.exact)
-        blocks = _blocks(job, d_out if d_x is None else d_x, len(held))
-        for rows, kept in zip(blocks, held, strict=True):
-            stream = rows.read(d_out) if job.adds else d_out[rows.samples]
-            d_rows = stream if rows.scale is None else stream * rows.scale
-            d_normed = branch.backward(
-                d_rows.flatten(0, 1).to(job.dtype), kept, sums, d_x is not None
-            )
-            rstd: Any = kept[1]
-            if d_x is not None and job.adds:
-                rows.add(d_x, d_out, d_normed.view_as(stream), rstd.view(*stream.shape[:2], 1))
-            elif d_x is not None:
-                rows.write(d_x, d_normed.mul_(rstd).view(len(stream), -1, d_x.shape[2]))
-        if isinstance(branch.mixer, Attention):
-            for name, gradient in branch.mixer.gradients().items():
-                sums.add(name, gradient)
-        return [sums.totals.get(name) for name in Weights._fields]
+        source: Any = held
+        stream = d_out if d_x is None else d_x
+        # The blocks are those of forward, though the number of threads may have changed since.
+        rows_in_sample = _rows_in_sample(job, weights, stream)
+        edges = [0, *accumulate(len(normed) // rows_in_sample for normed, *_ in source)]
+        blocks = [slice(*pair) for pair in pairwise(edges)]
+        ways = min(len(blocks), lanes.count(edges[-1], rows_in_sample))
+        shares = _split(slice(0, len(blocks)), ways)
+
+        def run_lane(lane: int) -> dict[str, Tensor]:
+            branch = _Branch(job, weights)
+            sums = _Sums(wanted, branch.exact)
+            for block, kept in zip(blocks[shares[lane]], source[shares[lane]], strict=True):
+                rows = _rows(job, stream, block)
+                taken = rows.read(d_out) if job.adds else d_out[block]
+                d_rows = taken if rows.scale is None else taken * rows.scale
+                d_normed = branch.backward(
+                    d_rows.flatten(0, 1).to(job.dtype), kept, sums, d_x is not None
+                )
+                if d_x is not None and job.adds:
+                    rows.add(d_x, d_out, d_normed.view_as(taken), kept[1].view(*taken.shape[:2], 1))
+                elif d_x is not None:
+                    rows.write(d_x, d_normed.mul_(kept[1]).view(len(taken), -1, d_x.shape[2]))
+            if isinstance(branch.mixer, Attention):
+                for name, gradient in branch.mixer.gradients().items():
+                    sums.add(name, gradient)
+            return sums.totals
+
+        totals, *others = lanes.run(run_lane, ways)
+
+        def add_up(lane: int) -> None:
+            for other in others:
+                for name, part in other.items():
+                    totals[name].tensor_split(ways)[lane].add_(part.tensor_split(ways)[lane])
+
+        if others:
+            lanes.run(add_up, ways)
+        return [totals.get(name) for name in Weights._fields]

@@ -1,7 +1,7 @@
 """For the blocked back end, a branch's first linear layer and what follows it.
 
-`forward` gives the second layer's input and what to hold. In backward, `restore` recomputes what
-was not held, and `backward` gives the gradient of the first layer's output.
+`forward` gives the second layer's input, and fills buffers of the `held_shapes`. In backward,
+`restore` recomputes what was not held, and `backward` gives the first layer's output's gradient.
 """
 
 from typing import Any
@@ -16,24 +16,37 @@ from swinmesh.swin.fused.padding import filler_gradient, to_slots, to_tokens
 from swinmesh.swin.geometry import Windows
 from swinmesh.swin.settings import Recompute
 
-Tensors = tuple[Tensor | None, ...]
+Shapes = list[tuple[int, ...] | None]
 
 
 class Gelu:
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
 
-    def forward(self, inputs: Tensor, recompute: Recompute | None) -> tuple[Tensor, Tensors]:
-        hidden = F.linear(inputs, self.weights.first, self.weights.first_bias)
-        if recompute in (None, "full"):
-            return torch.ops.aten.gelu_(hidden), (None, None)
-        active = F.gelu(hidden)
-        return active, (hidden, active if recompute == "none" else None)
+    @staticmethod
+    def held_shapes(weights: Weights, rows: int, recompute: Recompute | None) -> Shapes:
+        """Of GELU's input and output."""
+        shape = rows, len(weights.first)
+        return [
+            shape if recompute in ("none", "cheap") else None,
+            shape if recompute == "none" else None,
+        ]
+
+    def _hidden(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        weight, bias = self.weights.first.t(), self.weights.first_bias
+        if bias is None:
+            return torch.mm(inputs, weight, out=out)
+        return torch.addmm(bias, inputs, weight, out=out)
+
+    def forward(self, inputs: Tensor, held: Any) -> Tensor:
+        hidden = self._hidden(inputs, held[0])
+        if held[1] is not None:
+            return torch.ops.aten.gelu.out(hidden, out=held[1])
+        return torch.ops.aten.gelu_(hidden) if held[0] is None else F.gelu(hidden)
 
     def restore(self, inputs: Tensor, held: Any) -> tuple[Tensor, Any]:
         hidden, active = held
-        if hidden is None:
-            hidden = F.linear(inputs, self.weights.first, self.weights.first_bias)
+        hidden = self._hidden(inputs) if hidden is None else hidden
         return F.gelu(hidden) if active is None else active, hidden
 
     def backward(self, d_active: Tensor, hidden: Tensor) -> Tensor:
@@ -53,35 +66,47 @@ class Attention:
         self._d_bias: Any = 0
         self._d_filler: Any = 0
 
-    def _qkv(self, inputs: Tensor) -> Tensor:
+    @staticmethod
+    def held_shapes(
+        weights: Weights, windows: Windows, samples: int, recompute: Recompute | None
+    ) -> Shapes:
+        """Of q, k and v, of the softmax, and of attention's output."""
+        if recompute not in ("none", "cheap") or weights.table is None:
+            return [None] * 3
+        slots = windows.tokens if windows.padding is None else len(windows.padding.order)
+        heads, width, area = weights.table.shape[1], len(weights.first) // 3, windows.area
+        matrices = samples * slots // area * heads
+        softmax = (matrices, area, area) if recompute == "none" else None
+        return [(3, matrices, area, width // heads), softmax, (samples * windows.tokens, width)]
+
+    def _qkv(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
         """[rows, C] -> [3, windows * heads, area, d]"""
         rows = to_slots(inputs @ self.weights.first.t(), self.windows.padding)
         by_head = rows.view(-1, self.windows.area, self.heads, 3, self.depth).permute(3, 0, 2, 1, 4)
-        qkv = rows.new_empty(by_head.shape)
+        qkv = rows.new_empty(by_head.shape) if out is None else out.view(by_head.shape)
         if (bias := self.weights.first_bias) is None:
             return qkv.copy_(by_head).flatten(1, 2)
         # Adding the bias makes the copy that the products need, and also fills the empty slots.
         bias = bias.view(1, 1, self.heads, 3, self.depth).permute(3, 0, 2, 1, 4)
         return torch.add(by_head, bias, out=qkv).flatten(1, 2)
 
-    def _softmax(self, q: Tensor, k: Tensor) -> Tensor:
-        scores = torch.bmm(q, k.mT)
+    def _softmax(self, q: Tensor, k: Tensor, out: Tensor | None = None) -> Tensor:
+        scores = torch.bmm(q, k.mT, out=out)
         by_window = scores.view(-1, *self.bias.shape)
         torch.add(self.bias, by_window, alpha=self.scale, out=by_window)
         return torch.softmax(scores, -1, out=scores)
 
-    def _mix(self, softmax: Tensor, v: Tensor) -> Tensor:
-        by_head = torch.bmm(softmax, v).unflatten(0, (-1, self.heads))
-        rows = by_head.transpose(1, 2).reshape(-1, self.heads * self.depth)
-        return to_tokens(rows, self.windows.padding)
+    def _mix(self, softmax: Tensor, v: Tensor, out: Tensor | None = None) -> Tensor:
+        by_slot = torch.bmm(softmax, v).unflatten(0, (-1, self.heads)).transpose(1, 2)
+        if out is not None and self.windows.padding is None:
+            out.view(by_slot.shape).copy_(by_slot)
+            return out
+        rows = to_tokens(by_slot.reshape(-1, self.heads * self.depth), self.windows.padding)
+        return rows if out is None else out.copy_(rows)
 
-    def forward(self, inputs: Tensor, recompute: Recompute | None) -> tuple[Tensor, Tensors]:
-        q, k, v = qkv = self._qkv(inputs)
-        softmax = self._softmax(q, k)
-        mixed = self._mix(softmax, v)
-        if recompute in (None, "full"):
-            return mixed, (None, None, None)
-        return mixed, (qkv, softmax if recompute == "none" else None, mixed)
+    def forward(self, inputs: Tensor, held: Any) -> Tensor:
+        q, k, v = self._qkv(inputs, held[0])
+        return self._mix(self._softmax(q, k, held[1]), v, held[2])
 
     def restore(self, inputs: Tensor, held: Any) -> tuple[Tensor, Any]:
         qkv, softmax, mixed = held

@@ -1,5 +1,10 @@
 """The fused operators on the blocked back end, against the plain form in fp64."""
 
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from swinmesh import UserError, create_model
-from swinmesh.swin.fused import blocked
+from swinmesh.swin.fused import blocked, lanes
 from swinmesh.swin.passes import prepare
 from tests.swin.peers import images, randomised
 from tests.swin.test_model import SIZES, assert_same, masks, nano, outcome
@@ -48,20 +53,76 @@ def test_the_stream_is_overwritten_only_between_fused_branches_that_nothing_watc
     assert [form.owns_gradient for form in first] == [True, False, True, True]
 
 
-@settings(max_examples=20)
+@contextmanager
+def in_lanes(threads):
+    """Even the smallest and most uneven work gets a lane for each of `threads`."""
+    before = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lanes, "FEWEST_ROWS", 1)
+        patch.setattr(lanes, "MOST_IDLE", 1)
+        torch.set_num_threads(threads)
+        try:
+            yield patch
+        finally:
+            torch.set_num_threads(before)
+
+
+def test_lanes_run_on_threads_of_their_own_and_leave_the_thread_count_alone():
+    meeting = threading.Barrier(2, timeout=60)
+
+    def threads_in_lane(lane):
+        meeting.wait()
+        return torch.get_num_threads()
+
+    with in_lanes(2):
+        lanes._pool.cache_clear()
+        assert lanes.run(threads_in_lane, 2) == [1, 1]
+        with ThreadPoolExecutor(1) as later:
+            assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 2
+        with pytest.raises(ZeroDivisionError):
+            lanes.run(lambda lane: 1 / (1 - lane), 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_lanes_run_in_a_forked_process():
+    with in_lanes(2):
+        assert lanes.run(str, 2) == ["0", "1"]
+        child = multiprocessing.get_context("fork").Process(target=lanes.run, args=(str, 2))
+        child.start()
+        child.join(60)
+        child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(("forward", "backward"), [(2, 2), (1, 3), (3, 2)])
+def test_lanes_give_the_same_bits_again_and_the_thread_count_may_change(forward, backward):
+    model, batch = nano(), images(16, 7, torch.float64)
+
+    def gradients():
+        with in_lanes(forward):
+            loss = model(batch, masks(model, 7)).sin().sum()
+        with in_lanes(backward):
+            return torch.autograd.grad(loss, list(model.parameters()))
+
+    assert_same(gradients(), gradients(), 0)
+    assert_same(gradients(), outcome(nano(kernels="plain"), batch, masks(model, 7))[2:])
+
+
+@settings(max_examples=30)
 @given(
     size=st.tuples(st.integers(2, 26), st.integers(2, 26)),
     window=st.integers(1, 5),
-    batch=st.integers(1, 5),
+    batch=st.integers(1, 7),
     rows=st.sampled_from([1, 100, 10_000]),
     recompute=st.sampled_from(["none", "cheap", "full"]),
     drop_mode=st.sampled_from(["skip", "multiply"]),
+    threads=st.integers(1, 3),
 )
-def test_blocked_equals_plain(size, window, batch, rows, recompute, drop_mode):
+def test_blocked_equals_plain(size, window, batch, rows, recompute, drop_mode, threads):
     plain = nano(size, window=window, kernels="plain")
     model = nano(size, window=window, recompute=recompute, drop_mode=drop_mode)
     pixels, keep = images(size, batch, torch.float64), masks(plain, batch)
-    with pytest.MonkeyPatch.context() as patch:
+    with in_lanes(threads) as patch:
         patch.setattr(blocked, "BLOCK_ROWS", rows)
         wanted = outcome(plain, pixels, keep)
         assert_same(outcome(model, pixels, keep), wanted, 1e-10)

@@ -10,8 +10,13 @@ def compile_module(module: nn.Module) -> None:
     config: Any = torch._dynamo.config
     # All blocks run one function, whose graphs count against one limit.
     config.recompile_limit = max(config.recompile_limit, 64)
-    # Every index is our own, so the kernels need not check its range.
-    module.compile(dynamic=False, options={"assert_indirect_indexing": False})
+    options: dict[str, Any] = {
+        # Every index is our own, so the kernels need not check its range.
+        "assert_indirect_indexing": False,
+        # It would hold a channels-last copy of the images, for the sake of one convolution.
+        "layout_optimization": False,
+    }
+    module.compile(dynamic=False, options=options)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import os
 import re
 from collections.abc import Iterable
 from importlib import import_module
@@ -14,6 +15,24 @@ _DISK_ADVICE = dict.fromkeys(
     (errno.EACCES, errno.EPERM, errno.EROFS),
     "Mend the permissions, or choose another place (run.dir, for a run's files).",
 )
+_LOST_PEER = "Connection (closed|reset) by peer|gloo.*Broken pipe|remote process exited"
+
+_COMPILE_ERRORS = ("InductorError", "BackendCompilerFailed", "TritonMissing", "GPUTooOldForTriton")
+_COMPILE_ADVICE = {
+    "InvalidCxxCompiler|Failed to find C(..)? compiler": (
+        "It needs a C and C++ compiler: install gcc and g++, or set CC and CXX. "
+    ),
+    r"Python\.h|CalledProcessError.*'-shared'": (
+        "The compiler needs Python's headers, as in the package python3-dev. "
+    ),
+    "No space left|quota exceeded|Stale file handle|failed to map segment|Permission denied": (
+        "{cache} must be on a local disk that has room and can run code. Set "
+        "TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR to such a folder. "
+    ),
+    "file too short|invalid ELF header|JSONDecodeError|UnpicklingError|EOFError": (
+        "A compile that was killed can leave a damaged file: delete {cache}. "
+    ),
+}
 
 
 class UserError(ValueError):
@@ -47,6 +66,12 @@ def require(module: str, extra: str, needed_by: str) -> ModuleType:
         ) from error
 
 
+def resume_advice() -> str:
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        return "If torchrun has a restart left, the run resumes by itself."
+    return "Run the same command again to resume."
+
+
 def explain(error: BaseException) -> str | None:
     """The message for an error that is no fault of the code; None if it needs its traceback."""
     text = str(error)
@@ -62,17 +87,27 @@ def explain(error: BaseException) -> str | None:
     if isinstance(error, OSError) and error.errno in _DISK_ADVICE:
         where = f": {error.filename}" if error.filename else ""
         return f"{error.strerror}{where}. {_DISK_ADVICE[error.errno]}"
-    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer", text):
-        return "Another rank has died. Run the same command again to resume."
+    if isinstance(error, RuntimeError) and re.search(_LOST_PEER, text):
+        return f"Another rank has died. {resume_advice()}"
     if isinstance(error, RuntimeError) and "connectFullMesh" in text:
         return (
             "The ranks cannot reach each other over gloo, which they use beside NCCL too. Set "
             "GLOO_SOCKET_IFNAME to the network interface that joins the hosts."
         )
-    if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
-        return (
-            f"Compiling the model failed: {text.strip().splitlines()[0]} It needs a C and C++ "
-            "compiler. If an earlier compile was killed, delete compiled/ in swinmesh's cache. "
-            "To train without compiling, set train.compile=false."
-        )
+    if type(error).__name__ in _COMPILE_ERRORS:
+        return _explain_compile(error)
     return None
+
+
+def _explain_compile(error: BaseException) -> str:
+    cause = getattr(error, "inner_exception", error)
+    lines = f"{type(cause).__name__}: {cause}".strip().splitlines()
+    # A compile worker sends its traceback as text, and a C++ compiler's output follows its command.
+    reasons = (line for line in reversed(lines) if re.search(r"^[\w.]+Error: |\berror: ", line))
+    reason = next(reasons, lines[0]).strip().rstrip(".")
+    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "the compile cache")
+    advice = next((a for sign, a in _COMPILE_ADVICE.items() if re.search(sign, reason)), "")
+    return (
+        f"Compiling the model failed: {reason}. {advice.format(cache=cache)}"
+        "To train without compiling, set train.compile=false."
+    )

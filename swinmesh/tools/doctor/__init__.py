@@ -15,6 +15,7 @@ from swinmesh import __version__
 from swinmesh.cache import cache_dir
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
+from swinmesh.parallel.devices import choose_device, query_driver
 from swinmesh.tools.doctor import checks, layouts
 from swinmesh.tools.doctor.checks import Finding, Skipped
 
@@ -37,27 +38,49 @@ def _machine() -> Iterator[tuple[str, str]]:
     nccl = dist.is_nccl_available()
     yield "NCCL", ".".join(map(str, torch.cuda.nccl.version())) if nccl else "not available"
     yield "CPU", f"{os.cpu_count()} cores"
-    for index in range(torch.cuda.device_count()):
-        gpu = torch.cuda.get_device_properties(index)
-        memory = f"{gpu.total_memory / 2**30:.0f} GiB"
-        yield f"GPU {index}", f"{gpu.name}, {memory}, sm_{gpu.major}{gpu.minor}"
-    if not torch.cuda.is_available():
-        yield "GPU", "none, so the checks run in their CPU forms"
+    driver = query_driver()
+    yield "Driver", "for CUDA {}.{}".format(*driver.cuda) if driver else "none"
+
+
+def _gpus() -> tuple[torch.device, list[str]]:
+    """Print a line for each GPU. Return the device for the checks, and why any GPU is unusable."""
+    device, faults = torch.device("cpu"), []
+    for index in range(max(1, torch.cuda.device_count())):
+        try:
+            found = choose_device(index)
+        except UserError as error:
+            line = "FAILED, likewise" if str(error) in faults else f"FAILED: {error}"
+            faults.append(str(error))
+        else:
+            if found.type == "cpu":
+                break
+            device = found if index == 0 else device
+            gpu = torch.cuda.get_device_properties(found)
+            line = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, sm_{gpu.major}{gpu.minor}"
+        print(f"{f'GPU {index}':<12} {line}")
+    if device.type == "cpu":
+        print(f"{'GPU':<12} none in use, so the checks run in their CPU forms")
+    return device, faults
+
+
+def _no_layouts(device: torch.device, scratch: Path) -> Iterator[Finding]:
+    yield from ()
+    raise Skipped("They train on the visible GPUs, and torch cannot use all of those.")
 
 
 def run(config: Config) -> None:
     for name, value in _machine():
         print(f"{name:<12} {value}")
+    device, faults = _gpus()
     print()
     # The checks' own runs have nothing to tell the user.
     logging.disable(logging.WARNING)
-    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     every: dict[str, Callable[[torch.device, Path], Iterator[Finding]]] = {
         "DALI against the torch loader": checks.loaders,
         "Triton against SDPA": checks.kernel,
         "Fused kernels against the plain form": checks.fused,
         "Mixed precision against fp32": checks.mixed_precision,
-        "Layouts against one process": layouts.check,
+        "Layouts against one process": _no_layouts if faults else layouts.check,
     }
     if device.type == "cuda":
         # It is the default there. On a CPU it is not, and takes longer than all the rest.
@@ -68,12 +91,15 @@ def run(config: Config) -> None:
             passed = {n: _report(n, check(device, Path(scratch))) for n, check in every.items()}
     finally:
         logging.disable(logging.NOTSET)
+    problems = faults[:1]
     if failed := [name for name, good in passed.items() if not good]:
-        raise UserError(
+        problems.append(
             f"These checks failed: {'; '.join(failed)}. Until that is mended, train without the "
             "part at fault: data.loader=torch, model.kernels=plain, model.attention=sdpa, "
             "train.precision=fp32, train.compile=false or one rank."
         )
+    if problems:
+        raise UserError(" ".join(problems))
     print("\nNo check failed.")
 
 

@@ -1,19 +1,17 @@
 """The processes of one job: who they are, how they agree, and how they end together."""
 
 import os
-import sys
-import threading
-import time
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from swinmesh.errors import UserError, explain
+from swinmesh.parallel.alarm import Alarm
+from swinmesh.parallel.devices import choose_device
+from swinmesh.parallel.rendezvous import attempt_store
 
 T = TypeVar("T")
 
@@ -56,16 +54,10 @@ class World:
 
 
 def _device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= count:
-        raise UserError(
-            f"Local rank {index} has no GPU: this host shows {count}. Start at most {count} ranks "
-            "on it, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = choose_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 @contextmanager
@@ -82,10 +74,9 @@ def join() -> Iterator[World]:
         return
 
     store, rank, size = next(dist.rendezvous("env://"))
-    # After --max-restarts, the store still holds the keys of the ranks that died.
-    store = dist.PrefixStore(f"try {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = attempt_store(store, rank, size)
     # A connection of its own, because a waiting rank blocks the one that the groups use.
-    alarm = _Alarm(store.clone(), rank)
+    alarm = Alarm(store.clone(), rank)
     try:
         device = _device()
         cuda = device.type == "cuda"
@@ -114,55 +105,3 @@ def host_group() -> dist.ProcessGroup:
 
 def _world(device: torch.device) -> World:
     return World(dist.get_rank(), dist.get_world_size(), device, host_group())
-
-
-class _Alarm:
-    """Ends this rank when another has failed, even while it is stuck in a collective."""
-
-    def __init__(self, store: dist.Store, rank: int) -> None:
-        self.store, self.rank = store, rank
-        self.host = os.environ.get("GROUP_RANK", "0")
-        self.finished = threading.Event()
-        self.thread = threading.Thread(target=self._watch, daemon=True)
-        self.thread.start()
-
-    def _watch(self) -> None:
-        while not self.finished.wait(0.5):
-            try:
-                if not self.store.check(["failure"]):
-                    continue
-                host, _, message = self.store.get("failure").decode().partition(" ")
-            except dist.DistError:
-                host, message = "", "The launcher is gone. Run the same command again to resume."
-            if host != self.host and os.environ.get("LOCAL_RANK", "0") == "0":
-                print(f"Error: {message}", file=sys.stderr)
-            self._exit()
-
-    def raise_for(self, error: Exception) -> NoReturn:
-        """The first rank to fail prints why, and only then lets the others go."""
-        first = True
-        with suppress(dist.DistError):
-            first = self.store.add("failures", 1) == 1
-        if not first:
-            time.sleep(10)
-        message = explain(error)
-        if message is None:
-            traceback.print_exception(error)
-            message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
-        sys.stdout.flush()
-        print(f"Error: {message}", file=sys.stderr, flush=True)
-        with suppress(dist.DistError):
-            self.store.set("failure", f"{self.host} {message}")
-            # Torchrun stops the other hosts' ranks without a word; give them time to pass it on.
-            if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:
-                self.finished.set()
-                time.sleep(1)
-        self._exit()
-
-    @staticmethod
-    def _exit() -> NoReturn:
-        # An orderly exit would wait for collectives that the failed rank never joins.
-        with suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(1)

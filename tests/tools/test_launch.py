@@ -3,13 +3,17 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
+import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from swinmesh.checkpoint_format import Checkpoint
+from swinmesh.engine import Hook
 from tests import jobs
 from tests.plugins import plug
 
@@ -47,6 +51,53 @@ def test_a_killed_rank_recovers_under_max_restarts(tmp_path, unbroken):
     status, output = jobs.finish(jobs.start(command, torchrun=[*LOCAL, "--max-restarts=1"]))
     assert status == 0, output
     assert "Resuming after step" in output
+    jobs.assert_same_run(tmp_path / "run", unbroken)
+
+
+class Stuck(Hook):
+    """After step 6 of the first attempt, kills rank 1 and holds rank 0, as NCCL would."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def after_step(self, trainer):
+        once = self.folder / f"once-{trainer.world.rank}"
+        if trainer.step != 6 or once.exists():
+            return
+        once.touch()
+        # Spares the 30 seconds that torchrun gives a rank before it kills it.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if trainer.world.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        threading.Event().wait()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rendezvous", "survivor"), [("c10d", "exits"), ("c10d", "is stuck"), ("static", "is stuck")]
+)
+def test_one_kill_takes_one_restart_on_two_hosts(tmp_path, unbroken, rendezvous, survivor):
+    kill = plug("Mishap", what="SIGKILL", step=6, rank=1, once=tmp_path / "once")
+    if survivor == "is stuck":
+        kill = [f"hooks.test._target_={__name__}.Stuck", f"hooks.test.folder={tmp_path}"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = ["--nnodes=2", "--max-restarts=2", "--local-addr=127.0.0.1", "--rdzv-id=test"]
+    flags += [f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint={endpoint}"]
+    own = "--rdzv-conf=is_host={}" if rendezvous == "c10d" else "--node-rank={}"
+    command = jobs.arguments(tmp_path / "run", *KEYS, *kill)
+    environment = os.environ | {"LOGLEVEL": "INFO"}
+    agents = [jobs.start(command, torchrun=[*flags, own.format(n)], env=environment) for n in "01"]
+    try:
+        ends = [jobs.finish(agent, timeout=200) for agent in agents]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    for status, output in ends:
+        assert status == 0, output
+        assert output.count("will restart worker group") == 1, output
+        for advice in ("Run the same command again", "GLOO_SOCKET_IFNAME to"):
+            assert advice not in output
     jobs.assert_same_run(tmp_path / "run", unbroken)
 
 

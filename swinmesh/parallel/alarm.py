@@ -1,0 +1,70 @@
+"""Ending all ranks of a job when one fails, with one message for each host."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from swinmesh.errors import explain
+
+
+def announce(store: dist.Store, message: str, printed_on: str = "") -> None:
+    """End the ranks that watch `store`. Each host but `printed_on` prints the first message."""
+    store.compare_set("failure", "", f"{printed_on} {message}")
+
+
+class Alarm:
+    """Ends this rank when another has failed, even while it is stuck in a collective."""
+
+    def __init__(self, store: dist.Store, rank: int) -> None:
+        self.store, self.rank = store, rank
+        self.host = os.environ.get("GROUP_RANK", "0")
+        self.finished = threading.Event()
+        self.thread = threading.Thread(target=self._watch, daemon=True)
+        self.thread.start()
+
+    def _watch(self) -> None:
+        while not self.finished.wait(0.5):
+            try:
+                if not self.store.check(["failure"]):
+                    continue
+                host, _, message = self.store.get("failure").decode().partition(" ")
+            except dist.DistError:
+                host, message = "", "The launcher is gone. Run the same command again to resume."
+            if host != self.host and os.environ.get("LOCAL_RANK", "0") == "0":
+                print(f"Error: {message}", file=sys.stderr)
+            self._exit()
+
+    def raise_for(self, error: Exception) -> NoReturn:
+        """The first rank to fail prints why, and only then lets the others go."""
+        first = True
+        with suppress(dist.DistError):
+            first = self.store.add("failures", 1) == 1
+        if not first:
+            time.sleep(10)
+        message = explain(error)
+        if message is None:
+            traceback.print_exception(error)
+            message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+        sys.stdout.flush()
+        print(f"Error: {message}", file=sys.stderr, flush=True)
+        with suppress(dist.DistError):
+            announce(self.store, message, self.host)
+            # Torchrun stops the other hosts' ranks without a word; give them time to pass it on.
+            if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:
+                self.finished.set()
+                time.sleep(1)
+        self._exit()
+
+    @staticmethod
+    def _exit() -> NoReturn:
+        # An orderly exit would wait for collectives that the failed rank never joins.
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(1)

@@ -2,10 +2,12 @@ import csv
 import os
 import signal
 import statistics
+import sys
 import time
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -13,10 +15,11 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 
 from swinmesh.configs import compose
 from swinmesh.configs.overrides import quote, split
+from swinmesh.data.loaders import cores_per_rank
 from swinmesh.engine import Hook, run_dir
 from swinmesh.parallel.world import World
 from swinmesh.tools.cli import main
-from swinmesh.tools.sweep import grid, processes, report
+from swinmesh.tools.sweep import cores, grid, processes, report
 from swinmesh.tools.sweep.results import Result, effects, summary
 from tests import jobs
 
@@ -313,3 +316,51 @@ def test_trials_run_side_by_side_on_gpus_of_their_own(tmp_path, monkeypatch):
     assert sweep(tmp_path, "nproc=2,1", *hook) == 0
     assert sorted(note.name for note in notes.iterdir()) == ["97,98 2", "99 1"]
     jobs.assert_same_run(tmp_path / "nproc=2", tmp_path / "nproc=1")
+
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
+
+
+@on_linux
+def test_cores_are_divided_by_socket_and_keep_their_hyperthreads(tmp_path, monkeypatch):
+    for cpu in range(8):
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "physical_package_id").write_text(f"{cpu % 2}\n")
+        (folder / "core_id").write_text(f"{cpu // 2 % 2}\n")
+    monkeypatch.setattr(cores, "_SYSFS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    assert cores.divide(4) == [[0, 4], [2, 6], [1, 5], [3, 7]]
+    assert cores.divide(3) == [[0, 4], [2, 6, 1], [5, 3, 7]]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {2, 3})
+    assert cores.divide(4) == [[2], [2], [3], [3]]
+
+
+class NotesCores(Hook):
+    def on_start(self, trainer):
+        found = [sorted(os.sched_getaffinity(0)), cores_per_rank(), torch.get_num_threads()]
+        trainer.report({"cores": found})
+
+
+@on_linux
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [None, "2"])
+def test_trials_side_by_side_get_cores_of_their_own_and_the_same_numbers(tmp_path, threads):
+    if len(pair := sorted(os.sched_getaffinity(0))[:2]) < 2:
+        pytest.skip("needs two cores")
+    environment = {name: value for name, value in os.environ.items() if "_NUM_THREADS" not in name}
+    hook = f"hooks.cores._target_={__name__}.NotesCores"
+    keys = [hook, "train.precision=fp32", "train.batch_size=24"]
+    with cores.confined_to(set(pair)):
+        command = ["sweep", *words(tmp_path / "sweep", *keys, "seed=0,1", "sweep.jobs=2")]
+        chosen = {"OMP_NUM_THREADS": threads} if threads else {}
+        status, output = jobs.finish(jobs.start(command, env=environment | chosen))
+    assert status == 0, output
+    notes = [jobs.lines(tmp_path / f"sweep/seed={seed}", "cores")[0]["cores"] for seed in "01"]
+    assert sorted(note[:2] for note in notes) == [[[core], 1] for core in pair]
+
+    # The number of threads sets the rounding, and the cores that they run on do not.
+    alone = ["train", *words(tmp_path / "alone", *keys)]
+    environment["OMP_NUM_THREADS"] = threads or str(notes[0][2])
+    assert jobs.finish(jobs.start(alone, env=environment))[0] == 0
+    assert jobs.lines(tmp_path / "alone", "cores")[0]["cores"][2] == notes[0][2]
+    jobs.assert_same_run(tmp_path / "sweep/seed=0", tmp_path / "alone", tolerance=0)

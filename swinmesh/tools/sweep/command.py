@@ -38,9 +38,6 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
         waiting = [trial for trial in trials if results[trial.folder].status != "finished"]
         log.info(f"Sweep: {root}; {len(trials) - len(waiting)} of {len(trials)} trials finished")
         first = trials[0].config
-        if waiting and all(trial.config.data == first.data for trial in trials):
-            # If it cannot be read or downloaded, every trial would fail alike.
-            log.info(f"Data: {open_dataset(first.data, seed=first.seed)}")
 
         def ended(trial: Trial, status: int) -> None:
             results[trial.folder] = result = _outcome(trial, status)
@@ -50,6 +47,11 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
             run_dir.write_file(root / "results.csv", report.as_csv(list(results.values())))
 
         runner = processes.Runner(root, gpus, first.sweep.jobs, ended)
+        if waiting:
+            runner.check_gpus(waiting)
+        if waiting and all(trial.config.data == first.data for trial in trials):
+            # If it cannot be read or downloaded, every trial would fail alike.
+            log.info(f"Data: {open_dataset(first.data, seed=first.seed)}")
         runner.run(waiting)
         flags = [word for word in trials[0].arguments if word.startswith("--")]
         command = shlex.join(["swinmesh", "sweep", *flags, *overrides])

@@ -1,6 +1,7 @@
 """Running trials: each in new processes, side by side where there are GPUs for it."""
 
 import fcntl
+import heapq
 import logging
 import os
 import signal
@@ -17,7 +18,9 @@ from rich.progress import MofNCompleteColumn, TextColumn
 
 from swinmesh import terminal
 from swinmesh.engine.signals import StopRequest
+from swinmesh.parallel.devices import choose_device
 from swinmesh.tools.launch import UNFINISHED
+from swinmesh.tools.sweep import cores
 from swinmesh.tools.sweep.grid import Trial, describe
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,8 @@ class _Job(NamedTuple):
     trial: Trial
     process: subprocess.Popen[bytes]
     gpus: list[str]
+    shares: list[int]
+    """Which of the runner's shares of the cores it holds."""
 
 
 def visible_gpus() -> list[str]:
@@ -49,7 +54,7 @@ def last_line(trial: Trial) -> str:
 
 
 class Runner:
-    """Keeps at most `jobs` trials running, each on GPUs of its own if there are any.
+    """Keeps at most `jobs` trials running, each on cores and GPUs of its own.
 
     `ended` hears of each trial's end, with its exit status, which is negative for a signal.
     """
@@ -61,9 +66,16 @@ class Runner:
         self.jobs = jobs or len(gpus) or 1
         self.stop = StopRequest()
         self._running: list[_Job] = []
+        self._shares: list[list[int]] = []
+
+    def check_gpus(self, trials: Sequence[Trial]) -> None:
+        """Refuse the GPUs that these trials would get, if torch cannot use one of them."""
+        for index in range(self._most_at_once(trials) if self.gpus else 1):
+            choose_device(index)
 
     def run(self, trials: Sequence[Trial]) -> None:
         """Run the trials in order, until all have ended or a signal has stopped them."""
+        self._shares = cores.divide(self._most_at_once(trials))
         with (self.root / ".trials").open("a") as self._lock:
             self._await_orphans()
             try:
@@ -73,6 +85,14 @@ class Runner:
                 for job in self._running:
                     job.process.kill()
                     job.process.communicate()
+
+    def _demand(self, trial: Trial) -> int:
+        """A trial gets a share of the cores for each of its GPUs, or one if there are none."""
+        return trial.config.nproc if self.gpus else 1
+
+    def _most_at_once(self, trials: Sequence[Trial]) -> int:
+        demand = sum(heapq.nlargest(self.jobs, map(self._demand, trials)))
+        return min(demand, len(self.gpus) or demand)
 
     def _await_orphans(self) -> None:
         """Trials inherit this lock, so it is held until those of a killed sweep have saved."""
@@ -130,7 +150,10 @@ class Runner:
                 "OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // at_once))
             )
         trial.folder.mkdir(exist_ok=True)
-        with (trial.folder / OUTPUT).open("ab") as output:
+        held = {share for job in self._running for share in job.shares}
+        shares = sorted(set(range(len(self._shares))) - held)[: self._demand(trial)]
+        own = {core for share in shares for core in self._shares[share]}
+        with (trial.folder / OUTPUT).open("ab") as output, cores.confined_to(own):
             process = subprocess.Popen(
                 [sys.executable, "-m", "swinmesh.tools.sweep.trial", *trial.arguments],
                 stdin=subprocess.PIPE,
@@ -141,7 +164,7 @@ class Runner:
                 # Ctrl-C then reaches a trial once: a second signal cuts torchrun's wait short.
                 start_new_session=True,
             )
-        self._running.append(_Job(trial, process, gpus))
+        self._running.append(_Job(trial, process, gpus, shares))
 
     def _reap(self, job: _Job) -> None:
         self._running.remove(job)

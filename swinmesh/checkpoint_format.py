@@ -31,6 +31,10 @@ class Damaged(UserError):
     """A checkpoint whose files are not the ones that were written."""
 
 
+class Unreadable(UserError):
+    """A whole checkpoint whose tensor files this swinmesh does not read."""
+
+
 def folder_name(step: int) -> str:
     return f"step-{step:08d}"
 
@@ -152,13 +156,32 @@ class _Reader(dcp.FileSystemReader):
             if not all(type(entry) is dcp.TensorStorageMetadata for entry in entries):
                 raise pickle.UnpicklingError("it holds objects other than tensors")
         except Exception as error:
-            raise UserError(
-                f"{folder / METADATA} was not written by swinmesh, and is refused because "
-                f"opening it could run code: {error}."
-            ) from None
+            raise Unreadable(
+                f"{folder / METADATA} is refused because opening it could run code: {error}. If "
+                "swinmesh wrote it with a newer torch, upgrade swinmesh."
+            ) from error
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         return self.metadata
+
+    def load_into(self, tensors: dict[str, Tensor]) -> None:
+        try:
+            dcp.load(tensors, storage_reader=self, no_dist=True)
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            if isinstance(cause, pickle.UnpicklingError):
+                cause = ValueError("it holds objects other than tensors, which could run code")
+            raise Unreadable(f"The checkpoint {self.path} cannot be read: {cause}") from cause
+
+
+def read_back(folder: Path) -> None:
+    """Read the metadata and the smallest tensor of each dtype, or raise `Unreadable`."""
+    reader = _Reader(folder)
+    entries = sorted(reader.metadata.state_dict_metadata.items(), key=lambda e: -e[1].size.numel())
+    smallest = {entry.properties.dtype: (path, entry.size) for path, entry in entries}
+    reader.load_into(
+        {path: torch.empty(size, dtype=dtype) for dtype, (path, size) in smallest.items()}
+    )
 
 
 class Checkpoint:
@@ -212,11 +235,5 @@ class Checkpoint:
             return wanted[path]
 
         state = _join(tree, allocate)
-        try:
-            dcp.load(wanted, storage_reader=reader, no_dist=True)
-        except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            if isinstance(cause, pickle.UnpicklingError):
-                cause = ValueError("it holds objects other than tensors, which could run code")
-            raise UserError(f"The checkpoint {self.path} cannot be read: {cause}") from None
+        reader.load_into(wanted)
         return state

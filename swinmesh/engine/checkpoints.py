@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
+from swinmesh import __version__
 from swinmesh import checkpoint_format as layout
 from swinmesh.engine.hook import Hook
 from swinmesh.engine.run_dir import sync, write_file
@@ -49,6 +50,19 @@ class _Writer(dcp.FileSystemWriter):
         self.commit()
 
 
+def _read_back(folder: Path) -> None:
+    """torch may change what it writes from one release to the next, and our reader is strict."""
+    try:
+        layout.read_back(folder)
+    except layout.Unreadable as error:
+        raise layout.Unreadable(
+            f"{folder} is saved, but swinmesh {__version__} cannot read back what torch "
+            f"{torch.__version__} wrote there ({error.__cause__}), so the run stops. Every "
+            "checkpoint is kept. Upgrade swinmesh, and the same command resumes from this one. "
+            "Or install an older torch, and move this one out of checkpoints/."
+        ) from None
+
+
 class Checkpoints(Hook):
     """Saves into `run_dir/checkpoints`. It comes last, so that it sees every hook's new state.
 
@@ -58,6 +72,7 @@ class Checkpoints(Hook):
     def __init__(self, run_dir: Path, info: dict[str, Any], best_step: Callable[[], int]) -> None:
         self.folder, self.info, self.best_step = run_dir / "checkpoints", info, best_step
         self._pending: Any = None
+        self._is_first = True
 
     def on_start(self, trainer: Trainer) -> None:
         self._keep = trainer.settings.keep_checkpoints
@@ -104,6 +119,7 @@ class Checkpoints(Hook):
         final = self.folder / layout.folder_name(trainer.step)
         draft = final.with_name(f".{final.name}")
         best, healthy = self.best_step(), not trainer.train_step.guard.streak
+        first, self._is_first = self._is_first, False
 
         def commit() -> None:
             write_file(draft / layout.STATE, state)
@@ -111,6 +127,9 @@ class Checkpoints(Hook):
             draft.rename(final)
             sync(self.folder)
             self._link(best)
+            if first:
+                # Before pruning, so that a checkpoint that cannot be read replaces no other.
+                _read_back(final)
             if healthy:
                 self._prune(best)
 
@@ -132,6 +151,8 @@ class Checkpoints(Hook):
             pending.result()
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
+            if isinstance(cause, layout.Unreadable):
+                raise cause from None
             shutil.rmtree(self._draft, ignore_errors=True)
             why = explain(cause) or f"{cause!r}. Earlier checkpoints are intact."
             raise UserError(

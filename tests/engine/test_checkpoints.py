@@ -7,10 +7,17 @@ import resource
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
+from swinmesh import UserError, checkpoint_format
 from swinmesh.checkpoint_format import Checkpoint, saved
+from swinmesh.configs.compose import load
+from swinmesh.engine import checkpoints
+from swinmesh.tools import train
 from swinmesh.tools.cli import main
 from tests import jobs
 
@@ -102,6 +109,40 @@ def test_a_failed_write_leaves_earlier_checkpoints_intact(runs, stopped):
     assert "The checkpoint of step 6 could not be written" in message
     assert [Checkpoint.open(folder).step for folder in saved(stopped)] == [2, 4]
     jobs.assert_same_run(jobs.train(stopped, *KEYS), runs / "whole", 0)
+
+
+def _train_with_another_torch(folder, change):
+    """Train while torch writes an object that it does not write today, and return the error."""
+    if change == "metadata":
+        patch = mock.patch.object(checkpoints._Writer, "storage_meta", return_value=Path("new"))
+    else:
+        save = torch.save
+        patch = mock.patch("torch.save", lambda tensor, file: save([tensor, Path("new")], file))
+    with patch, pytest.raises(UserError) as caught:
+        train.run(load(jobs.arguments(folder, *KEYS, "train.keep_checkpoints=1")[1:]))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(("change", "ranks"), [("metadata", 1), ("tensors", 1), ("metadata", 2)])
+def test_a_checkpoint_that_cannot_be_read_back_stops_the_run_and_replaces_none(
+    runs, stopped, change, ranks
+):
+    shutil.rmtree(saved(stopped)[-1])
+    for message in jobs.on_ranks(ranks, _train_with_another_torch, stopped, change):
+        assert "step-00000004 is saved" in message
+        assert f"cannot read back what torch {torch.__version__} wrote" in message
+    assert [Checkpoint.open(folder).step for folder in saved(stopped)] == [2, 4]
+    saved(stopped)[-1].rename(stopped / "moved out")
+    jobs.assert_same_run(jobs.train(stopped, *KEYS), runs / "whole", 0)
+
+
+def test_a_reader_that_knows_the_new_metadata_resumes_from_it(runs, tmp_path, monkeypatch, capsys):
+    assert "step-00000002 is saved" in _train_with_another_torch(tmp_path, "metadata")
+    assert "upgrade swinmesh" in jobs.refusal(capsys, tmp_path, *KEYS)
+    reader = checkpoint_format._MetadataUnpickler
+    monkeypatch.setattr(reader, "ALLOWED", re.compile(f"{reader.ALLOWED.pattern}|pathlib.*"))
+    jobs.assert_same_run(jobs.train(tmp_path, *KEYS), runs / "whole", 0)
+    assert "Resuming after step 2" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("room", [0, 100_000])

@@ -5,8 +5,10 @@ BIN := $(VENV)/bin
 DALI ?= dali
 # Test files run side by side, one process each.
 JOBS ?= 2
+# Where `make test-oldest` installs the oldest releases that pyproject.toml allows.
+OLDEST ?= .venv-oldest
 
-.PHONY: demo test test-slow lint check-wheel
+.PHONY: demo test test-slow test-oldest lint check-wheel
 
 demo: $(VENV)/.demo
 	$(BIN)/swinmesh train experiment=digits run.dir=runs/demo
@@ -18,6 +20,9 @@ test: $(VENV)/.all
 
 test-slow: $(VENV)/.all
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m slow
+
+test-oldest: $(OLDEST)/floors.txt
+	$(MAKE) test VENV=$(OLDEST) PIP_FLAGS='--constraint $<'
 
 lint: $(VENV)/.all
 	$(BIN)/ruff check .
@@ -36,5 +41,9 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[demo,$(DALI),onnx,dev]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.[demo,$(DALI),onnx,dev]'
 	touch $@ $(VENV)/.demo
+
+$(OLDEST)/floors.txt: pyproject.toml scripts/floors.py
+	mkdir -p $(OLDEST)
+	$(PYTHON) scripts/floors.py $@

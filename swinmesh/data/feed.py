@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from swinmesh.data.dataset import Dataset
-from swinmesh.data.device import Normalizer, erase, noise_bank, staged
+from swinmesh.data.device import BatchedEraser, Eraser, Normalizer, noise_bank, upload
 from swinmesh.data.loaders import open_loader
-from swinmesh.data.mixup import Mix, apply_mixes, draw_mixes, soft_targets
+from swinmesh.data.mixup import Mix, apply_mixes, apply_mixes_batched, draw_mixes, soft_targets
 from swinmesh.data.order import step_samples
 from swinmesh.data.plan import draw_erasures
 from swinmesh.data.reader import Batch, Task
@@ -77,7 +77,10 @@ class TrainFeed:
         self._batch_size, self._share, self._seed = batch_size, share, seed
         self._smoothing = label_smoothing
         self._normalize = Normalizer(data, device, dtype)
-        self._noise = noise_bank(seed, data.size).to(device, dtype)
+        # A GPU's cost is the number of launches, and a CPU's the number of pixels that it touches.
+        self._batched = device.type == "cuda"
+        noise = noise_bank(seed, data.size).to(device, dtype)
+        self._erase = BatchedEraser(noise) if self._batched else Eraser(noise)
         self._bad: set[int] = set()
         self._seen = 0
         self._loader = open_loader(
@@ -89,7 +92,8 @@ class TrainFeed:
         with closing(self.unmixed(start)) as batches:
             for images, labels, mixes in batches:
                 targets = soft_targets(labels, self._classes, self._smoothing, images.dtype)
-                apply_mixes(images, targets, mixes)
+                mix = apply_mixes_batched if self._batched and len(mixes) > 1 else apply_mixes
+                mix(images, targets, mixes)
                 yield images, targets
 
     def unmixed(self, start: int) -> Generator[Unmixed, None, None]:
@@ -102,7 +106,7 @@ class TrainFeed:
                 if self._augment.erase:
                     samples, epoch = batch.task
                     boxes = draw_erasures(self._augment.erase, size, seed, epoch, samples)
-                    erase(images, boxes, self._noise)
+                    self._erase(images, boxes)
                 labels = _labels(self._source, batch, images.device)
                 yield Unmixed(
                     images, labels, draw_mixes(self._mixup, size, seed, step, self._share)
@@ -170,8 +174,7 @@ class EvalFeed:
 
 
 def _labels(source: Source, batch: Batch, device: torch.device) -> Tensor:
-    labels = np.array(source.labels[batch.samples], dtype=np.int64)
-    return staged(labels, device).to(device, non_blocking=True)
+    return upload(np.array(source.labels[batch.samples], dtype=np.int64), device)
 
 
 def _warn(source: Source, batch: Batch, known: set[int], outcome: str) -> None:

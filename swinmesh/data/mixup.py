@@ -3,10 +3,12 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from swinmesh import randomness
+from swinmesh.data.device import box_masks, upload
 from swinmesh.data.settings import MixupSettings
 
 
@@ -63,6 +65,26 @@ def apply_mixes(images: Tensor, targets: Tensor, mixes: list[Mix]) -> None:
             top, bottom, left, right = box
             pairs = images[rows, :, top:bottom, left:right].unflatten(0, (-1, 2))
             pairs.copy_(pairs.flip(1))
+
+
+def apply_mixes_batched(images: Tensor, targets: Tensor, mixes: list[Mix]) -> None:
+    """The same for mixes that cover the batch, in ten kernels however many they are."""
+    pair_counts = [(mix.rows.stop - mix.rows.start) // 2 for mix in mixes]
+    # Cutmix leaves the images out of the blend, and mixup has an empty box.
+    lams = np.repeat([(mix.lam, 1.0 if mix.box else mix.lam) for mix in mixes], pair_counts, 0).T
+    boxes = np.repeat([mix.box or (0, 0, 0, 0) for mix in mixes], pair_counts, 0)
+    dtype = np.float64 if images.dtype == torch.float64 else np.float32
+    own, other = upload(np.stack([lams, 1 - lams]).astype(dtype, order="C"), images.device)
+
+    pairs = targets.unflatten(0, (-1, 2))
+    partners = pairs.flip(1).mul_(other[0].view(-1, 1, 1))
+    pairs.mul_(own[0].view(-1, 1, 1)).add_(partners)
+
+    pairs = images.unflatten(0, (-1, 2))
+    partners = pairs.flip(1)
+    pairs.mul_(own[1].view(-1, 1, 1, 1, 1)).add_(partners * other[1].view(-1, 1, 1, 1, 1))
+    inside = box_masks(boxes, (images.shape[2], images.shape[3]), images.device)
+    torch.where(inside[:, None], partners, pairs, out=pairs)
 
 
 def _blend(batch: Tensor, lam: float) -> None:

@@ -20,7 +20,7 @@ class DataSettings(Settings):
     """Where the images are, and how they are read."""
 
     LAYOUT_KEYS: ClassVar[frozenset[str]] = frozenset(
-        {"root", "workers", "loader", "bad_files", "max_bad_share"}
+        {"root", "workers", "loader", "hardware_decoder", "bad_files", "max_bad_share"}
     )
     """The keys that may change on a resume, because they are no part of the recipe."""
 
@@ -44,7 +44,10 @@ class DataSettings(Settings):
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of each class that is held out, by the seed, if there is no validation split."""
     loader: Literal["auto", "dali", "torch"] = "auto"
-    """What decodes and augments. auto takes DALI on CUDA when it is installed."""
+    """What decodes and augments. auto takes DALI on CUDA when it is installed and works."""
+    hardware_decoder: Literal["auto"] | bool = "auto"
+    """Whether DALI uses the GPU's hardware JPEG decoder, if it has one. Its pixels differ a little
+    from the software decoder's. auto is on in bf16 and fp16, and off otherwise."""
     workers: NonNegativeInt | None = None
     """Loader processes per rank; 0 loads in the main process. By default, 0 on a CPU, and on a GPU
     the rank's share of the cores, up to 16."""
@@ -70,6 +73,12 @@ class DataSettings(Settings):
         if isinstance(self.image_size, int):
             return self.image_size, self.image_size
         return self.image_size
+
+    def for_precision(self, precision: str) -> Self:
+        """With `hardware_decoder=auto` resolved. A loader takes one that is left as off."""
+        if self.hardware_decoder != "auto":
+            return self
+        return self.model_copy(update={"hardware_decoder": precision in ("bf16", "fp16")})
 
 
 class AugmentSettings(Settings):

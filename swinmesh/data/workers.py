@@ -5,14 +5,11 @@ stays small, and is safe to start after CUDA and threads. Arrays cross in anonym
 which no kill can leave behind. One thread of the main process talks to each worker.
 """
 
-import mmap
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -20,13 +17,21 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import IO, Any
 
+from swinmesh.data.messages import FilePool, pack, packed, unpack
 from swinmesh.errors import UserError
 
 _STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
-_ALIGNMENT = 64
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Otherwise glibc returns each batch's memory to the system, and page faults fetch it again.
+    "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+}
 _FINISHED_AHEAD = 2
 """A finished batch may be in a GPU's memory, so their number does not grow with the workers'."""
 
@@ -34,11 +39,24 @@ _FINISHED_AHEAD = 2
 class Workers:
     """Computes `finish(job(task))`: `job` in a worker, and `finish` in a thread, task by task.
 
+    With `start`, it is `finish(start(job(task)))`, and that thread starts each task before it
+    finishes the one before. `cleanup` is called on closing, once the thread has ended.
+
     Workers start when they are first needed. With `count` 0, the caller's thread does it all.
     """
 
-    def __init__(self, job: Callable[[Any], Any], finish: Callable[[Any], Any], count: int) -> None:
+    def __init__(
+        self,
+        job: Callable[[Any], Any],
+        finish: Callable[[Any], Any],
+        count: int,
+        *,
+        start: Callable[[Any], Any] | None = None,
+        cleanup: Callable[[], None] | None = None,
+    ) -> None:
         self._job, self._finish, self._count = job, finish, count
+        self._start, self._cleanup = start, cleanup
+        self._files = FilePool()
         self._children: list[tuple[subprocess.Popen, socket.socket]] = []
         self._threads = ThreadPoolExecutor(max(count, 1), "swinmesh-loader")
         self._finisher = ThreadPoolExecutor(1, "swinmesh-finisher")
@@ -50,12 +68,16 @@ class Workers:
     def map(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
         """The results in order, computed a few tasks ahead."""
         if not self._count:
-            yield from (self._finish(self._job(task)) for task in tasks)
+            jobs = map(self._job, tasks)
+            yield from map(self._finish, map(self._start, jobs) if self._start else jobs)
             return
-        jobs = _ahead((self._threads.submit(self._run, task) for task in tasks), self._count - 1)
-        finishing = (self._finisher.submit(lambda j: self._finish(j.result()), job) for job in jobs)
-        with closing(jobs), closing(_ahead(finishing, _FINISHED_AHEAD)) as results:
-            for result in results:
+        submitted = (self._threads.submit(self._run, task) for task in tasks)
+        with ExitStack() as stages:
+            results = stages.enter_context(closing(_ahead(submitted, self._count - 1)))
+            if self._start:
+                results = stages.enter_context(closing(self._then(results, self._start, 1)))
+            finished = self._then(results, self._finish, _FINISHED_AHEAD)
+            for result in stages.enter_context(closing(finished)):
                 yield result.result()
 
     def close(self) -> None:
@@ -67,13 +89,21 @@ class Workers:
             channel.close()
         if self._packed_job:
             self._packed_job.close()
+        self._files.close()
+        if self._cleanup:
+            self._cleanup()
+
+    def _then(
+        self, futures: Iterator[Future], stage: Callable[[Any], Any], ahead: int
+    ) -> Generator[Future, None, None]:
+        submit = self._finisher.submit
+        return _ahead((submit(lambda f: stage(f.result()), future) for future in futures), ahead)
 
     def _run(self, task: Any) -> Any:
         try:
             if not hasattr(self._own, "channel"):
-                self._start()
-            _send(self._own.channel, task)
-            result = _receive(self._own.channel)
+                self._launch()
+            result = self._ask(self._own.channel, task)
         except (EOFError, ConnectionError):
             raise UserError(
                 f"A loader worker ended with status {self._own.process.wait()}. If the system "
@@ -83,14 +113,27 @@ class Workers:
             raise result
         return result
 
-    def _start(self) -> None:
+    def _ask(self, channel: socket.socket, task: Any) -> Any:
+        """The worker gets a file with the task, and another for the result."""
+        reply = self._files.take()
+        try:
+            with packed(task) as request:
+                socket.send_fds(channel, [b"."], [request.fileno(), reply.fileno()])
+            if not channel.recv(1):
+                raise EOFError
+        except BaseException:
+            reply.close()
+            raise
+        return unpack(reply, partial(self._files.give_back, reply))
+
+    def _launch(self) -> None:
         # A child inherits this thread's mask, so no stop signal reaches it even while it starts.
         # The main process takes those signals, ends its step and then closes the workers.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         with self._starting:
             if not self._end_children.alive:
                 raise RuntimeError("The loader is closed.")
-            self._packed_job = self._packed_job or _pack(self._job)
+            self._packed_job = self._packed_job or packed(self._job)
             self._own.channel, theirs = socket.socketpair()
             self._own.channel.settimeout(None)
             theirs.settimeout(None)
@@ -102,7 +145,7 @@ class Workers:
                     + [str(entry) for entry in sys.path],
                     stdin=subprocess.DEVNULL,
                     pass_fds=inherited,
-                    env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                    env=os.environ | _ENVIRONMENT,
                 )
             self._children.append((self._own.process, self._own.channel))
 
@@ -132,13 +175,13 @@ def _end(children: list[tuple[subprocess.Popen, socket.socket]]) -> None:
 def serve(parent: int, channel_fd: int, job_fd: int) -> None:
     """A worker's life."""
     threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
-    job = _unpack(job_fd)
-    with socket.socket(fileno=channel_fd) as channel:
-        try:
-            while True:
-                _send(channel, _attempt(job, _receive(channel)))
-        except (EOFError, ConnectionError):
-            return
+    with open(job_fd, "r+b") as file:
+        job = unpack(file)
+    with socket.socket(fileno=channel_fd) as channel, suppress(ConnectionError):
+        while descriptors := socket.recv_fds(channel, 1, 2)[1]:
+            with open(descriptors[0], "r+b") as request, open(descriptors[1], "r+b") as reply:
+                pack(_attempt(job, unpack(request)), reply)
+            channel.sendall(b".")
 
 
 def _attempt(job: Callable[[Any], Any], task: Any) -> Any:
@@ -154,43 +197,3 @@ def _leave_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
-
-
-def _send(channel: socket.socket, message: Any) -> None:
-    with _pack(message) as file:
-        socket.send_fds(channel, [b"."], [file.fileno()])
-
-
-def _receive(channel: socket.socket) -> Any:
-    _, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
-    if not descriptors:
-        raise EOFError
-    return _unpack(descriptors[0])
-
-
-def _pack(message: Any) -> IO[bytes]:
-    """A nameless file with the message's arrays, then its pickle, then where that starts."""
-    if sys.platform == "linux":
-        file = os.fdopen(os.memfd_create("swinmesh-loader"), "w+b")
-    else:
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-    spans = []
-
-    def write(buffer: pickle.PickleBuffer) -> None:
-        start = file.tell()
-        spans.append((start, start + file.write(buffer.raw())))
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-
-    body = pickle.dumps(message, protocol=5, buffer_callback=write)
-    start = file.tell()
-    file.write(pickle.dumps((body, spans)) + start.to_bytes(8))
-    file.flush()
-    return file
-
-
-def _unpack(descriptor: int) -> Any:
-    """The message, whose arrays are views of the file. It is freed with the last of them."""
-    memory = memoryview(mmap.mmap(descriptor, 0))
-    os.close(descriptor)
-    body, spans = pickle.loads(memory[int.from_bytes(memory[-8:]) : -8])
-    return pickle.loads(body, buffers=[memory[start:stop] for start, stop in spans])

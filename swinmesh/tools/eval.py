@@ -37,10 +37,15 @@ def run(config: Config) -> int:
         dataset = open_validation(restored, "data.holdout" in config.given)
         folder = world.on_main(lambda: _folder(config))
         log.info(f"Data: {dataset.layout}; {len(dataset.val):,} validation images")
-        log.info("Loader: {loader}; {precision}".format(**parts.arithmetic(settled, world.device)))
 
         results = []
         with closing(parts.eval_feed(settled, dataset, layout, world)) as feed:
+            # The ranks agree on the loader as they open it, so it is known only now.
+            arithmetic = parts.arithmetic(settled, world.device)
+            decoder = (
+                ", with the hardware decoder" if arithmetic.get("hardware_decoder") == "on" else ""
+            )
+            log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
             for index, source in enumerate(sources):
                 restored = restore(config, source) if index else restored
                 place = folder / Path(source).name if config.eval.all_checkpoints else folder

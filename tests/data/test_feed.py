@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 from itertools import islice
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -134,6 +135,30 @@ def test_few_results_are_finished_ahead_however_many_workers_there_are():
         assert set(finished) <= {0, 1, 2}
         assert len(list(results)) == 19
     assert finished == list(range(20))
+
+
+def test_workers_run_on_a_python_without_memfd(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with closing(Workers(np.arange, np.sum, 1)) as workers:
+        assert list(workers.map([3, 5, 4])) == [3, 10, 6]
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="looks for memfd files in /proc")
+def test_shared_memory_is_reused_once_nothing_reads_it():
+    def mapped():
+        with open("/proc/self/maps") as maps:
+            return {line.split()[4] for line in maps if "swinmesh-loader" in line}
+
+    kept, files = {}, set()
+    with closing(Workers(np.arange, lambda array: array, 1)) as workers:
+        lengths = [9000 - 37 * n * (-1) ** n for n in range(60)]
+        for length, array in zip(lengths, workers.map(lengths), strict=True):
+            files |= mapped()
+            if len(kept) < 3:
+                kept[length] = torch.from_numpy(array)[1:]
+            assert np.array_equal(array, np.arange(length))
+    assert len(files) <= 12
+    assert all(torch.equal(view, torch.arange(1, length)) for length, view in kept.items())
 
 
 def test_workers_outlast_the_stop_signals():

@@ -165,14 +165,14 @@ def test_pillow_never_decodes_a_clean_jpeg_for_dali(tmp_path, monkeypatch):
 def test_a_file_that_only_dali_fails_on_is_used_and_named(tmp_path, monkeypatch, caplog, failure):
     from nvidia.dali import Pipeline
 
-    run, picky = Pipeline.run, ODD["progressive.jpg"][0]
+    feed, picky = Pipeline.feed_input, ODD["progressive.jpg"][0]
 
-    def fussy(self, **inputs):
-        if any(content.tobytes() == picky for content in inputs["content"]):
+    def fussy(self, name, data):
+        if name == "content" and any(np.asarray(file).tobytes() == picky for file in data):
             raise failure("no such stream")
-        return run(self, **inputs)
+        return feed(self, name, data)
 
-    monkeypatch.setattr(Pipeline, "run", fussy)
+    monkeypatch.setattr(Pipeline, "feed_input", fussy)
     found = squashed(write(tmp_path, {"fine.jpg": WHOLE, "picky.jpg": picky}), loader="dali")
     assert (found["picky.jpg"] - pixels(COLOUR)).abs().mean() < 1.0
     (warning,) = caplog.messages

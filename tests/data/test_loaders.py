@@ -1,7 +1,6 @@
 """Both loaders' pixels, against timm's and torchvision's."""
 
 import io
-import sys
 import warnings
 from contextlib import closing
 
@@ -15,14 +14,12 @@ from torchvision.transforms import functional
 
 from swinmesh.data import reader
 from swinmesh.data.dataset import image_files
-from swinmesh.data.loaders import choose_loader, open_loader
+from swinmesh.data.loaders import open_loader
 from swinmesh.data.plan import Plan, draw_plans
 from swinmesh.data.randaugment import WARPS, Op, arguments
 from swinmesh.data.settings import AugmentSettings
 from swinmesh.data.source import ArraySource
-from swinmesh.errors import UserError
 from tests.data.samples import (
-    CPU,
     RAW,
     class_folders,
     each_loader,
@@ -155,39 +152,6 @@ def test_padded_crop_moves_whole_pixels(loader, device):
         np.testing.assert_array_equal(images[n], padded[y : y + 32, x : x + 32])
 
 
-@needs_dali
-@pytest.mark.parametrize("encoded", [True, False])
-def test_the_gpu_graph_keeps_every_pixel_on_the_gpu(photos, encoded):
-    from nvidia.dali import backend
-
-    from swinmesh.data.dali.graph import define, input_names
-    from swinmesh.data.dali.reader import DaliReader
-
-    source = photos if encoded else ArraySource("", np.zeros((1, 8, 8, 3), np.uint8), np.zeros(1))
-    job = DaliReader(source, settings(), AugmentSettings(padding=2))
-    pipeline = define(job, True, batch_size=4, num_threads=1, device_id=None)
-    assert pipeline.serialize()  # DALI checks each operator's arguments and inputs here.
-
-    known = {
-        "cpu": backend.RegisteredCPUOps(),
-        "gpu": backend.RegisteredGPUOps(),
-        "mixed": backend.RegisteredMixedOps(),
-    }
-    used, fed = set(), set()
-    for node in pipeline._ops:
-        name, device = getattr(node._op, "schema_name", "ExternalSource"), node._op.device
-        assert name in known[device], name
-        assert device != "cpu" or all(edge.device == "cpu" for edge in node.inputs), name
-        used.add((name.rpartition("__")[2], device))
-        fed |= {node.name} if name == "ExternalSource" else set()
-    pixel_ops = ["Resize", "Slice", "WarpAffine", "CoordTransform", "Filter", "Equalize", "Min"]
-    assert {(name, "gpu") for name in pixel_ops} <= used
-    assert not {(name, "cpu") for name in pixel_ops} & used
-    assert (("ImageSlice", "mixed") in used) == encoded
-    assert fed == set(input_names(job))
-    assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
-
-
 @pytest.mark.gpu
 @each_loader
 def test_cuda_batches_are_the_cpus_and_never_wait(tmp_path, loader):
@@ -204,19 +168,3 @@ def test_cuda_batches_are_the_cpus_and_never_wait(tmp_path, loader):
     assert len(heard) <= 2 * once  # Setting up waits for the device; more steps do not.
     assert (ours[0].cpu() - images).abs().mean() < (2 if loader == "dali" else 1e-9)
     torch.testing.assert_close(ours[1].cpu(), targets)
-
-
-@needs_dali
-def test_auto_takes_dali_on_cuda_only():
-    assert choose_loader("auto", torch.device("cuda"))[0] == "dali"
-    assert choose_loader("auto", CPU)[0] == "torch"
-    assert choose_loader("dali", CPU)[0] == "dali"
-
-
-def test_without_dali(monkeypatch):
-    monkeypatch.setitem(sys.modules, "nvidia.dali", None)
-    name, why = choose_loader("auto", torch.device("cuda"))
-    assert name == "torch"
-    assert "not installed" in why
-    with pytest.raises(UserError, match=r"pip install '\.\[dali"):
-        choose_loader("dali", CPU)

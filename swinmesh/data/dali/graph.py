@@ -3,15 +3,19 @@
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, fn, pipeline_def, types
-from nvidia.dali import math as dali_math
+from nvidia.dali import Pipeline, backend, fn, pipeline_def
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType, DALIImageType, DALIInterpType
 
-from swinmesh.data.dali.reader import FLOOR, LUMA, Branch, DaliReader
+from swinmesh.data.dali.operations import FLOOR, LUMA, Branch, lookup_table
+from swinmesh.data.dali.reader import DaliReader
 from swinmesh.data.randaugment import fill_colour
 
 _UINT8, _INT32, _FLOAT = DALIDataType.UINT8, DALIDataType.INT32, DALIDataType.FLOAT
+# In older releases these two are experimental.
+_filter, _equalize = (
+    getattr(fn if hasattr(fn, name) else fn.experimental, name) for name in ("filter", "equalize")
+)
 
 
 def define(reader: DaliReader, on_gpu: bool, **options: int | None) -> Pipeline:
@@ -20,37 +24,26 @@ def define(reader: DaliReader, on_gpu: bool, **options: int | None) -> Pipeline:
     It reads the content in place, so that must outlive the run. `options` are a DALI Pipeline's.
     """
     graph = pipeline_def(enable_conditionals=True)(_graph)
+    # At this depth DALI starts no run by itself; the caller decides how many are under way.
     return graph(reader, on_gpu, prefetch_queue_depth=1, exec_dynamic=True, **options)
 
 
-def input_names(reader: DaliReader) -> list[str]:
-    """The reader's outputs that the graph has a use for."""
-    names = ["content", "region_start", "region_end"]
-    if reader.source.encoded:
-        names += ["box_start", "box_size"]
-    if reader.augment and reader.augment.padding:
-        names += ["shift"]
-    for layer in range(reader.augment.rand_ops if reader.augment else 0):
-        names += [f"branch{layer}", f"parameters{layer}"]
-    return names
-
-
 def _graph(reader: DaliReader, on_gpu: bool) -> DataNode:
+    images: Any = _framed(reader, on_gpu)
+    for layer in range(reader.augment.rand_ops if reader.augment is not None else 0):
+        branch = fn.external_source(name=f"branch{layer}", dtype=_INT32, ndim=0)
+        values = fn.external_source(name=f"parameters{layer}", dtype=_FLOAT, ndim=2)
+        if branch:  # It is 0 for an image that skips this layer.
+            images = _operate(images, branch, values, fill_colour(reader.data.mean))
+    return images
+
+
+def _framed(reader: DaliReader, on_gpu: bool) -> DataNode:
+    """The images at the model's size: cropped, resized, flipped and shifted."""
     height, width = reader.data.size
     images: Any
     if reader.source.encoded:
-        images = fn.decoders.image_slice(
-            fn.external_source(name="content", dtype=_UINT8, ndim=1, no_copy=True),
-            start=fn.external_source(name="box_start", dtype=_INT32, ndim=1),
-            shape=fn.external_source(name="box_size", dtype=_INT32, ndim=1),
-            axis_names="WH",
-            device="mixed" if on_gpu else "cpu",
-            output_type=DALIImageType.RGB,
-            adjust_orientation=False,
-            jpeg_fancy_upsampling=True,
-            # Which images the hardware decoder gets depends on their place in the rank's batch.
-            hw_decoder_load=0.0,
-        )
+        images = _decoded(reader, on_gpu)
     else:
         images = fn.external_source(name="content", dtype=_UINT8, layout="HWC", no_copy=True)
         images = images.gpu() if on_gpu else images
@@ -70,46 +63,83 @@ def _graph(reader: DaliReader, on_gpu: bool) -> DataNode:
             axis_names="WH",
             out_of_bounds_policy="pad",
         )
-    for layer in range(reader.augment.rand_ops if reader.augment is not None else 0):
-        branch = fn.external_source(name=f"branch{layer}", dtype=_INT32, ndim=0)
-        values = fn.external_source(name=f"parameters{layer}", dtype=_FLOAT, ndim=1)
-        if branch != int(Branch.SKIP):
-            images = _operate(images, branch, values, fill_colour(reader.data.mean))
     return images
+
+
+def _decoded(reader: DaliReader, on_gpu: bool) -> Any:
+    content = fn.external_source(name="content", dtype=_UINT8, ndim=1, no_copy=True)
+    options: dict[str, Any] = {
+        "device": "mixed" if on_gpu else "cpu",
+        "output_type": DALIImageType.RGB,
+        "jpeg_fancy_upsampling": True,
+        # All or nothing: at any share between, an image's place in a batch would pick its decoder.
+        "hw_decoder_load": 1.0 if reader.data.hardware_decoder is True else 0.0,
+    }
+    # The decoder of older releases never turns an image, and has no such argument.
+    if backend.GetSchema("decoders__Image").HasArgument("adjust_orientation"):
+        options["adjust_orientation"] = False
+    if not reader.crops_files:
+        return fn.decoders.image(content, **options)
+    box: dict[str, Any] = {
+        "start": fn.external_source(name="box_start", dtype=_INT32, ndim=1),
+        "shape": fn.external_source(name="box_size", dtype=_INT32, ndim=1),
+        "axis_names": "WH",
+    }
+    if reader.decodes_whole:
+        # The resize cannot do the cut, because its filter would read pixels outside the box.
+        return fn.slice(fn.decoders.image(content, **options), **box)
+    return fn.decoders.image_slice(content, **box, **options)
 
 
 def _operate(
     images: DataNode, branch: DataNode, values: DataNode, fill: tuple[int, ...]
 ) -> DataNode:
-    """DALI turns these conditions into splits of the batch."""
+    """DALI turns these conditions into splits of the batch. The commonest leave it first."""
     if branch == int(Branch.WARP):
-        # A warp fills all channels with one value, so the fill colour is moved to zero for it.
-        centred = _minus(images, [float(level) for level in fill], _FLOAT)
-        matrix = fn.reshape(values[:6], shape=[2, 3])
-        warped = fn.warp_affine(centred, matrix=matrix, fill_value=0.0)
-        result = _minus(warped, [-level - FLOOR for level in fill], _UINT8)
+        result = _warp(images, values[:2, :3], fill)
     elif branch == int(Branch.RECOLOR):
-        result = fn.coord_transform(images, MT=fn.reshape(values, shape=[3, 4]), dtype=_UINT8)
+        result = fn.coord_transform(images, MT=values, dtype=_UINT8)
+    elif branch == int(Branch.LOOKUP):
+        offset = fn.cast(values[0, 0], dtype=DALIDataType.UINT16)
+        result = images ^ _look_up(images + offset, lookup_table())
     elif branch == int(Branch.SHARPEN):
-        result = fn.filter(images, fn.reshape(values[:9], shape=[3, 3]), border="clamp")
+        result = _filter(images, values[:, :3], border="clamp")
     elif branch == int(Branch.CONTRAST):
-        grey = fn.reductions.mean(fn.coord_transform(images, M=LUMA.astype(np.float32).tolist()))
-        offset = (1 - values[0]) * dali_math.floor(grey + 0.5) + FLOOR
-        result = fn.cast(images * values[0] + offset, dtype=_UINT8)
+        result = _contrast(images, values[0, 0])
     elif branch == int(Branch.AUTO_CONTRAST):
-        low = fn.reductions.min(images, axes=[0, 1], keep_dims=True)
-        span = fn.reductions.max(images, axes=[0, 1], keep_dims=True) - low
-        scale = 255 / (span + 255 * (span == 0))  # A flat channel stays as it is.
-        result = fn.cast(images * scale + (FLOOR - low * (span > 0) * scale), dtype=_UINT8)
-    elif branch == int(Branch.EQUALIZE):
-        result = fn.equalize(images)
-    elif branch == int(Branch.POSTERIZE):
-        result = images & fn.cast(values[0], dtype=_UINT8)
-    elif branch == int(Branch.SOLARIZE):
-        result = images ^ ((images >= values[0]) * types.Constant(255).uint8())
+        result = _auto_contrast(images)
     else:
-        result = images + (images < types.Constant(128).uint8()) * fn.cast(values[0], dtype=_UINT8)
+        result = _equalize(images)
     return result
+
+
+def _warp(images: DataNode, matrix: DataNode, fill: tuple[int, ...]) -> DataNode:
+    # A warp fills all channels with one value, so the fill colour is moved to zero for it.
+    centred = _minus(images, [float(level) for level in fill], _FLOAT)
+    warped = fn.warp_affine(centred, matrix=matrix, fill_value=0.0)
+    return _minus(warped, [-level - FLOOR for level in fill], _UINT8)
+
+
+def _contrast(images: DataNode, factor: DataNode) -> DataNode:
+    grey = fn.reductions.mean(fn.coord_transform(images, M=LUMA.astype(np.float32).tolist()))
+    offset = (1 - factor) * fn.cast(grey, dtype=_UINT8) + FLOOR
+    return fn.cast(images * factor + offset, dtype=_UINT8)
+
+
+def _auto_contrast(images: DataNode) -> DataNode:
+    low = fn.reductions.min(images, axes=[0, 1], keep_dims=True)
+    span = fn.reductions.max(images, axes=[0, 1], keep_dims=True) - low
+    stretch = 255 / np.arange(1, 256, dtype=np.float32)
+    # A flat channel, whose span is 0, stays as it is.
+    scale = _look_up(span, np.r_[1, stretch], _FLOAT)
+    offset = FLOOR - low * _look_up(span, np.r_[0, stretch], _FLOAT)
+    return fn.cast(images * scale + offset, dtype=_UINT8)
+
+
+def _look_up(keys: DataNode, table: np.ndarray, dtype: DALIDataType = _UINT8) -> DataNode:
+    (listed,) = table.nonzero()  # DALI fills in the zeros.
+    values = table[listed].astype(float).tolist()
+    return fn.lookup_table(keys, keys=listed.tolist(), values=values, dtype=dtype)
 
 
 def _minus(images: DataNode, colour: list[float], dtype: DALIDataType) -> DataNode:

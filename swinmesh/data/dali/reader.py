@@ -2,116 +2,93 @@
 
 import io
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
+from pickle import PickleBuffer
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
+from swinmesh.data.dali.operations import layer_inputs
 from swinmesh.data.images import decode, oddity, read_header
+from swinmesh.data.jpeg import simple_jpeg_size
 from swinmesh.data.pil_reader import framed
 from swinmesh.data.plan import Frame, Plan
-from swinmesh.data.randaugment import WARPS, Op, affine
 from swinmesh.data.reader import Reader
 from swinmesh.data.source import Pixels
 
-LUMA = np.array([0.299, 0.587, 0.114])
-FLOOR = -0.499
-"""Pillow rounds down, and DALI rounds to the nearest; adding this makes up for it."""
-PARAMETERS = 12
-# DALI holds a whole batch of decoded crops, which for large photos would be gigabytes.
-_LARGEST_CROP = 4_000_000
-_SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]]) / 13
-_CENTRE = np.array([[0, 0, 0], [0, 1, 0], [0, 0, 0]])
+# DALI holds whole batches of decoded images, which for large photos would be many gigabytes.
+_MOST_DECODED_PIXELS = 4_000_000
+
+Inputs = dict[str, Any]
+"""A batch by the names of the graph's inputs: `content` is a list, and the others are arrays."""
 
 
-class Branch(IntEnum):
-    """The 15 operations share 9 paths through the graph, so that each kernel gets more images."""
-
-    SKIP = 0
-    WARP = 1
-    RECOLOR = 2
-    SHARPEN = 3
-    CONTRAST = 4
-    AUTO_CONTRAST = 5
-    EQUALIZE = 6
-    POSTERIZE = 7
-    SOLARIZE = 8
-    SOLARIZE_ADD = 9
+class Prepared(NamedTuple):
+    content: bytes | Pixels
+    frame: Frame
+    plan: Plan
 
 
 @dataclass
 class DaliReader(Reader):
+    decodes_whole: bool = False
+    """The graph decodes each image whole and then slices it, instead of decoding the crop alone."""
     refused: frozenset[int] = frozenset()
     """Samples that look like plain JPEGs, but on which DALI has failed."""
 
-    def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> dict[str, Any]:
-        if isinstance(content, bytes):
-            content, frame = self._decodable(sample, content, plan)
-            shape: tuple[int, ...] = (len(content),)
-        else:
-            frame = plan.frame(content.shape[0], content.shape[1], self.data)
-            left, top, right, bottom = frame.box
-            cut = content[top:bottom, left:right]
-            content, shape = cut.tobytes(), cut.shape
-        left, top, right, bottom = frame.box
-        x0, y0, x1, y1 = frame.region
-        if plan.flip:  # A region that ends before it starts is mirrored as it is resized.
-            x0, x1 = x1, x0
-        inputs: dict[str, Any] = {
-            "content": content,
-            "content_shape": shape,
-            "box_start": (left, top),
-            "box_size": (right - left, bottom - top),
-            "region_start": (y0, x0),
-            "region_end": (y1, x1),
-            "shift": plan.shift,
-        }
-        for layer in range(self.augment.rand_ops if self.augment else 0):
-            branch, values = Branch.SKIP, np.zeros(PARAMETERS)
-            if layer < len(plan.ops):
-                op, value = plan.ops[layer]
-                branch, given = lower(Op(op), value, self.data.size)
-                values[: np.size(given)] = np.ravel(given)
-            inputs |= {f"branch{layer}": int(branch), f"parameters{layer}": values}
-        return inputs
+    @property
+    def crops_files(self) -> bool:
+        """Whether the graph cuts a box out of each file's image. Arrays are cut on the host."""
+        augment = self.augment
+        return self.source.encoded and augment is not None and augment.crop and not augment.padding
 
-    def collate(self, prepared: list[dict[str, Any]]) -> dict[str, NDArray[Any]]:
+    def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> Prepared:
+        if isinstance(content, bytes):
+            return self._decodable(sample, content, plan)
+        frame = plan.frame(content.shape[0], content.shape[1], self.data)
+        left, top, right, bottom = frame.box
+        return Prepared(np.ascontiguousarray(content[top:bottom, left:right]), frame, plan)
+
+    def collate(self, prepared: list[Prepared]) -> Inputs:
         if not prepared:
             return {}
-        content = bytearray().join(sample.pop("content") for sample in prepared)
-        inputs: dict[str, NDArray[Any]] = {"content": np.frombuffer(content, dtype=np.uint8)}
-        for name in prepared[0]:
-            dtype = np.float32 if name.startswith(("region", "parameters")) else np.int32
-            inputs[name] = np.array([sample[name] for sample in prepared], dtype=dtype)
+        contents, frames, plans = zip(*prepared, strict=True)
+        regions = np.array([frame.region for frame in frames], np.float32)
+        # A region that ends before it starts is mirrored as it is resized.
+        flipped = np.array([plan.flip for plan in plans])
+        regions[flipped] = regions[flipped][:, [2, 1, 0, 3]]
+        inputs: Inputs = {
+            # As a PickleBuffer, a file's bytes go straight into shared memory.
+            "content": list(map(PickleBuffer, contents) if self.source.encoded else contents),
+            "region_start": regions.take([1, 0], axis=1),
+            "region_end": regions.take([3, 2], axis=1),
+        }
+        if self.crops_files:
+            boxes = np.array([frame.box for frame in frames], np.int32)
+            inputs |= {"box_start": boxes[:, :2].copy(), "box_size": boxes[:, 2:] - boxes[:, :2]}
+        if self.augment and self.augment.padding:
+            inputs["shift"] = np.array([plan.shift for plan in plans], np.int32)
+        for layer in range(self.augment.rand_ops if self.augment else 0):
+            inputs |= layer_inputs([plan.ops for plan in plans], layer, self.data.size)
         return inputs
 
-    def _decodable(self, sample: int, content: bytes, plan: Plan) -> tuple[bytes, Frame]:
+    def _decodable(self, sample: int, content: bytes, plan: Plan) -> Prepared:
         """A plain JPEG as it is. Anything else is framed by Pillow, and passed on as a bitmap."""
-        image = read_header(content, self.data)
-        frame = plan.frame(image.height, image.width, self.data)
-        left, top, right, bottom = frame.box
-        plain = sample not in self.refused and oddity(image, content, self.data) is None
-        if plain and (right - left) * (bottom - top) <= _LARGEST_CROP:
-            return content, frame
-        picture = framed(decode(image, self.data), plan, self.data)
+        if sample not in self.refused and (size := self._plain_size(content)):
+            height, width = size
+            frame = plan.frame(height, width, self.data)
+            left, top, right, bottom = (0, 0, width, height) if self.decodes_whole else frame.box
+            if (right - left) * (bottom - top) <= _MOST_DECODED_PIXELS:
+                return Prepared(content, frame, plan)
+        picture = framed(decode(read_header(content, self.data), self.data), plan, self.data)
         bitmap = io.BytesIO()
         picture.save(bitmap, "BMP")
         whole = (0, 0, *picture.size)
-        return bitmap.getvalue(), Frame(whole, whole)
+        return Prepared(bitmap.getvalue(), Frame(whole, whole), plan)
 
-
-def lower(op: Op, value: float, size: tuple[int, int]) -> tuple[Branch, ArrayLike]:
-    """The branch that does an operation, and that branch's parameters."""
-    if op in WARPS:
-        return Branch.WARP, affine(op, value, *size)
-    if op == Op.INVERT:
-        return Branch.RECOLOR, np.c_[-np.eye(3), [255] * 3]
-    if op in (Op.COLOR, Op.BRIGHTNESS):
-        towards = LUMA if op == Op.COLOR else 0
-        return Branch.RECOLOR, np.c_[value * np.eye(3) + (1 - value) * towards, [FLOOR] * 3]
-    if op == Op.SHARPNESS:
-        return Branch.SHARPEN, value * _CENTRE + (1 - value) * _SMOOTH
-    if op == Op.POSTERIZE:
-        return Branch.POSTERIZE, 256 - 2 ** (8 - value)
-    return Branch[op.name], value
+    def _plain_size(self, content: bytes) -> tuple[int, int] | None:
+        """The (height, width) of a plain JPEG, and None for any other image."""
+        size = simple_jpeg_size(content)
+        if size and size[0] * size[1] <= self.data.max_pixels:
+            return size
+        image = read_header(content, self.data)
+        return None if oddity(image, content, self.data) else (image.height, image.width)

@@ -17,6 +17,7 @@ from swinmesh.data.feed import TrainFeed
 from swinmesh.data.loaders import choose_loader
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.source import Source
+from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
 from swinmesh.tools.bench.contenders import Setup
@@ -88,6 +89,7 @@ def loader(setup: Setup) -> list[Row]:
     except UserError as error:
         log.info(f"DALI is left out: {error}")
 
+    data = config.data.for_precision(Precision.choose(config.train.precision, device).name)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
@@ -95,7 +97,7 @@ def loader(setup: Setup) -> list[Row]:
         for name in names:
             feed = TrainFeed(
                 dataset,
-                config.data.model_copy(update={"loader": name, "workers": 0}),
+                data.model_copy(update={"loader": name, "workers": 0}),
                 AugmentSettings(),
                 MixupSettings(),
                 batch_size=batch,

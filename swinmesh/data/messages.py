@@ -1,0 +1,78 @@
+"""Messages between processes, in nameless files of shared memory. Arrays are read in place."""
+
+import mmap
+import os
+import pickle
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import IO, Any
+
+_ALIGNMENT = 64
+
+
+class FilePool:
+    """Files to write messages in. A used file has its pages already, which makes writing faster."""
+
+    def __init__(self) -> None:
+        self._spare: deque[IO[bytes]] = deque()
+        self._closed = False
+
+    def take(self) -> IO[bytes]:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return _new_file()
+
+    def give_back(self, file: IO[bytes]) -> None:
+        if self._closed:
+            file.close()
+        else:
+            self._spare.append(file)
+
+    def close(self) -> None:
+        self._closed = True
+        while self._spare:
+            self._spare.pop().close()
+
+
+def _new_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):  # Not on macOS, nor in some conda builds of Python for Linux.
+        return os.fdopen(os.memfd_create("swinmesh-loader"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def pack(message: Any, file: IO[bytes]) -> None:
+    """Overwrite a file with the message's arrays, then its pickle, then where that starts."""
+    spans = []
+    file.seek(0)
+
+    def write(buffer: pickle.PickleBuffer) -> None:
+        start = file.tell()
+        length = file.write(buffer.raw())
+        spans.append((start, start + length))
+        file.write(bytes(-length % _ALIGNMENT))
+
+    body = pickle.dumps(message, protocol=5, buffer_callback=write)
+    start = file.tell()
+    file.write(pickle.dumps((body, spans)) + start.to_bytes(8))
+    file.truncate()
+    file.flush()
+
+
+def packed(message: Any) -> IO[bytes]:
+    """A new file with the message."""
+    file = _new_file()
+    pack(message, file)
+    return file
+
+
+def unpack(file: IO[bytes], on_release: Callable[[], None] | None = None) -> Any:
+    """The message, whose arrays are views of the file. `on_release` follows the last one's end."""
+    mapping = mmap.mmap(file.fileno(), 0)
+    if on_release:
+        weakref.finalize(mapping, on_release)
+    memory = memoryview(mapping)
+    body, spans = pickle.loads(memory[int.from_bytes(memory[-8:]) : -8])
+    return pickle.loads(body, buffers=[memory[start:stop] for start, stop in spans])

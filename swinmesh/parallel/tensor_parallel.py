@@ -77,11 +77,11 @@ class LeavingLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return self.leave(F.linear(x, self.weight))
 
-    def agree(self, choice: list[str]) -> list[str]:
+    def agree(self, choice: list[int]) -> list[int]:
         """The choice of the group's first rank. Ranks that round alike keep equal activations."""
-        box = [choice]
-        dist.broadcast_object_list(box, group=self.group, group_src=0)
-        return box[0]
+        shared = torch.tensor(choice, device=self.weight.device)
+        dist.broadcast(shared, group=self.group, group_src=0)
+        return shared.tolist()
 
 
 def _cross(x: Tensor, mesh: DeviceMesh, source: Mode, target: Mode) -> Tensor:

@@ -56,18 +56,22 @@ def unedited(module: nn.Module) -> bool:
     return True
 
 
-def hooked(module: nn.Module) -> bool:
-    """Whether a hook sees what goes into or out of `module` itself, in either direction."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module_hooks._global_forward_hooks
-        or module_hooks._global_forward_pre_hooks
-        or module_hooks._global_backward_hooks
-        or module_hooks._global_backward_pre_hooks
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """Where the hooks are kept that see what goes into or out of `module`, in either direction."""
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        module_hooks._global_forward_hooks,
+        module_hooks._global_forward_pre_hooks,
+        module_hooks._global_backward_hooks,
+        module_hooks._global_backward_pre_hooks,
     )
+
+
+def hooked(module: nn.Module) -> bool:
+    return any(hook_tables(module))
 
 
 def hooked_inside(module: nn.Module) -> bool:
@@ -81,7 +85,11 @@ def replayable(*modules: nn.Module) -> bool:
     return torch.compiler.is_compiling() or all(unedited(m) and not hooked(m) for m in modules)
 
 
+def weighted(branch: nn.Module) -> list[Any]:
+    """An unedited branch's norm and linear layers, in the order in which it calls them."""
+    layers = branch._modules
+    return [layers[name] for name, kind in _PARTS[type(branch)].items() if kind is not nn.GELU]
+
+
 def linears(branch: nn.Module) -> list[Any]:
-    """An unedited branch's linear layers, in the order in which it calls them."""
-    parts = _PARTS[type(branch)]
-    return [branch._modules[name] for name, kind in parts.items() if kind is nn.Linear]
+    return weighted(branch)[1:]

@@ -18,7 +18,7 @@ from swinmesh.swin.settings import ModelSettings, Recompute
 
 log = logging.getLogger(__name__)
 
-_agreed: dict[tuple[tuple[Case, ...], torch.device, Any], list[str]] = {}
+_agreed: dict[tuple[tuple[Case, ...], torch.device, Any], list[int]] = {}
 """The choices of this process, by cases, device and group of ranks."""
 
 
@@ -72,6 +72,10 @@ def can_fuse(images: Tensor) -> bool:
     return len(images) > 0 and (images.is_cpu or (images.is_cuda and type(images) is Tensor))
 
 
+def _name(backend: Backend | None) -> str:
+    return verdicts.PLAIN if backend is None else backend.name
+
+
 class Chooser:
     """For one pass, gives the back ends of unedited branches. None stands for the plain form."""
 
@@ -91,6 +95,7 @@ class Chooser:
                 "for Linux. Use model.kernels=auto."
             )
         self._chosen: dict[int, dict[str, str]] = {}
+        self._known: dict[tuple[Any, ...], list[Backend | None]] = {}
         self._news = False
 
     def __call__(self, branches: dict[Kind, Any], site: Site) -> list[Backend | None]:
@@ -102,26 +107,40 @@ class Chooser:
             return plain
         if not self.triton:
             return [candidates.BLOCKED] * len(branches) if self.blocked else plain
+        # A stage's blocks are alike, unless some have been edited.
+        sizes = [(stock.linears(b)[0].weight.shape, is_split(b)) for b in branches.values()]
+        key = site.stage, *branches, *sizes
+        if key not in self._known:
+            self._known[key] = self._on_triton(branches, site)
+        return self._known[key]
+
+    def _on_triton(self, branches: dict[Kind, Any], site: Site) -> list[Backend | None]:
         cases = tuple(self.conditions.case(kind, branch, site) for kind, branch in branches.items())
         options = [candidates.on_triton(case.shape, self.device) for case in cases]
         if not all(options):
-            return plain
+            return [None] * len(branches)
         if self.settings.kernels == "fused":
             return [backends[0] for backends in options]
-        names = self._measured(cases, site, next(iter(branches.values())))
-        self._chosen.setdefault(site.stage, {}).update(zip(branches, names, strict=True))
-        return [
-            next((backend for backend in backends if backend.name == name), None)
-            for backends, name in zip(options, names, strict=True)
-        ]
+        return self._measured(branches, cases, options, site)
 
-    def _measured(self, cases: tuple[Case, ...], site: Site, branch: Any) -> list[str]:
-        shard = stock.linears(branch)[-1] if cases[0].split else None
+    def _measured(
+        self,
+        branches: dict[Kind, Any],
+        cases: tuple[Case, ...],
+        options: list[tuple[Backend, ...]],
+        site: Site,
+    ) -> list[Backend | None]:
+        shard = stock.linears(next(iter(branches.values())))[-1] if cases[0].split else None
+        menus: list[list[Backend | None]] = [[*backends, None] for backends in options]
         key = cases, self.device, shard and shard.group
         if key not in _agreed:
             names = verdicts.fastest([verdicts.verdict(c, site.where, self.device) for c in cases])
-            _agreed[key], self._news = shard.agree(names) if shard else names, True
-        return _agreed[key]
+            picks = [list(map(_name, m)).index(name) for m, name in zip(menus, names, strict=True)]
+            _agreed[key], self._news = shard.agree(picks) if shard else picks, True
+        chosen = [menu[pick] for menu, pick in zip(menus, _agreed[key], strict=True)]
+        named = zip(branches, map(_name, chosen), strict=True)
+        self._chosen.setdefault(site.stage, {}).update(named)
+        return chosen
 
     def announce(self) -> None:
         """Log the choices, if this pass made a new one."""

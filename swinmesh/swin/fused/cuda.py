@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swinmesh.swin.attention import position_bias
+from swinmesh.errors import UserError
 from swinmesh.swin.fused.interface import NEIGHBOURS, Gradients, Held, Job, Weights
 from swinmesh.swin.fused.kernels import attention, mlp, products, rows
 from swinmesh.swin.fused.kernels import weights as weight_kernels
@@ -27,7 +27,7 @@ def _places(job: Job, stream: Tensor) -> Places:
 
 
 def _dense(weights: Weights) -> Weights:
-    return Weights._make(None if weight is None else weight.contiguous() for weight in weights)
+    return Weights._make([None if weight is None else weight.contiguous() for weight in weights])
 
 
 def _norm_buffers(first: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -98,7 +98,10 @@ class Triton:
         return weight_kernels.gradients(d_y, x)
 
     def forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Held:
-        with torch.cuda.device_of(x):
+        device = x.get_device()
+        if any(weight is not None and weight.get_device() != device for weight in weights):
+            raise UserError(f"A branch's input is on {x.device}, and some of its weights are not.")
+        with torch.cuda.device(device):
             return [self._forward(job, _dense(weights), x, out)]
 
     def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
@@ -138,7 +141,8 @@ class Triton:
         if job.windows is None or weights.table is None:
             return outputs.out, outputs.active, None
         qkv = to_slots(outputs.out, job.windows.padding, weights.first_bias)
-        position = position_bias(weights.table, job.windows)
+        position = weights.table.t().index_select(1, job.windows.offsets)
+        position = position.view(-1, job.windows.area, job.windows.area)
         mixed = attention.forward(qkv, position, job.windows.regions)
         return qkv, to_tokens(mixed, job.windows.padding), position
 

@@ -17,19 +17,22 @@ from swinmesh.swin.geometry import Gather, Windows
 
 def residual(branch: Any, x: Tensor, kept: Kept, form: Form, windows: Windows | None) -> Tensor:
     """x + drop_path(branch(x)), for a stock attention or MLP branch."""
-    norm, (first, second) = branch.norm, stock.linears(branch)
+    norm, first, second = stock.weighted(branch)
     shift, table = (None, None) if windows is None else (windows.shift, branch.table)
-    weights = Weights(norm.weight, norm.bias, first.weight, first.bias, table, second.weight)
+    *inner, bias = *_pair(norm), *_pair(first), table, *_pair(second)
     if is_split(branch):
         # The sums over ranks are the plain form's, so ranks that differ in form still match.
-        job = Job(Kept(), None, windows, False, norm.eps, compute_dtype(x), form.recompute)
-        part = _apply(
-            job, Form(form.backend, form.recompute), norm.enter(take(x, kept, shift)), weights
-        )
+        job = Job(Kept(), None, windows, False, float(norm.eps), compute_dtype(x), form.recompute)
+        rows = norm.enter(take(x, kept, shift))
+        part = _apply(job, Form(form.backend, form.recompute), rows, Weights(*inner))
         return add(x, second.leave(part), kept, shift)
     order = None if shift is None else shift.order
-    job = Job(kept, order, windows, True, norm.eps, compute_dtype(x), form.recompute)
-    return _apply(job, form, x, weights._replace(second_bias=second.bias))
+    job = Job(kept, order, windows, True, float(norm.eps), compute_dtype(x), form.recompute)
+    return _apply(job, form, x, Weights(*inner, bias))
+
+
+def _pair(layer: nn.Module) -> tuple[Any, Any]:
+    return layer.weight, layer.bias
 
 
 def is_split(branch: nn.Module) -> bool:
@@ -40,7 +43,8 @@ def is_split(branch: nn.Module) -> bool:
 def merge(module: Any, x: Tensor, neighbours: Gather, form: Form) -> Tensor:
     """What a stock `PatchMerging` gives."""
     norm, linear = module.norm, module.reduction
-    job = Job(Kept(), neighbours.order, None, False, norm.eps, compute_dtype(x), form.recompute)
+    eps = float(norm.eps)
+    job = Job(Kept(), neighbours.order, None, False, eps, compute_dtype(x), form.recompute)
     if x.shape[1] != neighbours.inverse.shape[0]:
         raise UserError(
             f"A merge of {len(neighbours.inverse)} tokens cannot take an input of shape "
@@ -48,7 +52,7 @@ def merge(module: Any, x: Tensor, neighbours: Gather, form: Form) -> Tensor:
         )
     if neighbours.padded:
         x = F.pad(x, (0, 0, 0, 1))
-    return _apply(job, form, x, Weights(norm.weight, norm.bias, linear.weight, linear.bias))
+    return _apply(job, form, x, Weights(*_pair(norm), *_pair(linear)))
 
 
 def project_patches(conv: nn.Conv2d, images: Tensor, order: Tensor) -> Tensor:
@@ -121,7 +125,7 @@ class _Fused(torch.autograd.Function):
         held = form.backend.forward(job, weights, x, out)
         if out is x:
             ctx.mark_dirty(x)
-        stand_in = x.new_empty(()).expand(x.shape)
+        stand_in = x.new_empty_strided(x.shape, (0, 0, 0))
         ctx.job, ctx.form, ctx.block_length = job, form, len(held[0])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(stand_in, *weights, *(tensor for block in held for tensor in block))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from swinmesh import create_model
+from swinmesh import UserError, create_model
 from swinmesh.configs.compose import load
 from swinmesh.parallel.world import join
 from swinmesh.swin.fused import choice, trial
@@ -107,3 +107,50 @@ def test_sharded_ranks_make_the_same_collectives(keys, tmp_path):
     first, second = ((tmp_path / f"nccl.{rank}").read_text() for rank in range(2))
     assert first == second
     assert len(first.splitlines()) > 8
+
+
+def _launched_both_ways():
+    """What reaches the driver's launcher for each kernel of a pass: from Triton, and from us."""
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    from swinmesh.swin.fused.kernels.launcher import Kernel
+
+    model = create_model("tiny", 8, drop_path=0.5, kernels="fused", **SMALL).cuda()
+
+    def run():
+        with torch.autocast("cuda", torch.bfloat16):
+            model(torch.zeros(4, 3, 56, 56, device="cuda")).float().sum().backward()
+
+    run()
+    seen, launch = [], Kernel._launch
+
+    def record(_, x, y, z, stream, function, metadata, described, enter, leave, *arguments):
+        plain = [a.data_ptr() if torch.is_tensor(a) else a or 0 for a in arguments]
+        seen.append((enter is None, x, y, z, stream, function, metadata, plain))
+
+    def twice(kernel, grid, *args, **constants):
+        kernel.jit[grid](*args, **constants)
+        launch(kernel, grid, *args, **constants)
+
+    CudaLauncher.__call__, Kernel._launch = record, twice
+    with torch.cuda.stream(torch.cuda.Stream()):
+        run()
+    return seen
+
+
+def test_our_launcher_passes_on_what_tritons_would():
+    seen = nullgpu.run(_launched_both_ways)
+    assert len(seen) > 60
+    for (theirs_is_ours, *theirs), (is_ours, *ours) in zip(seen[::2], seen[1::2], strict=True):
+        assert (theirs_is_ours, is_ours, ours) == (False, True, theirs)
+
+
+def _weights_left_on_the_host():
+    model = create_model("tiny", 8, kernels="fused", **SMALL).cuda()
+    model.stages[0].blocks[1].mlp.fc2.cpu()
+    model(torch.zeros(4, 3, 56, 56, device="cuda"))
+
+
+def test_no_kernel_is_handed_an_address_on_the_host():
+    with pytest.raises(UserError, match="input is on cuda:0, and some of its weights are not"):
+        nullgpu.run(_weights_left_on_the_host)

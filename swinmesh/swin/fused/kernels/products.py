@@ -1,14 +1,18 @@
 """Matrix products that also do the elementwise work before and after them."""
 
 # mypy: allow-untyped-defs
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from swinmesh.swin.fused.kernels import tiles
-from swinmesh.swin.fused.kernels.tiles import Places, cdiv, cover, kernel
+from swinmesh.swin.fused.kernels.launcher import Kernel
+from swinmesh.swin.fused.kernels.tiles import Places, cdiv, cover
 
 WIDEST_ROW = 256
 """The most channels that a product's tile takes at once, as a norm inside it needs."""
@@ -25,14 +29,22 @@ class Outputs(NamedTuple):
     hidden: Tensor | None = None
 
 
-def _matrix(weight: Tensor) -> dict[str, Any]:
+def _constants(tiling: Callable[..., dict[str, int]], weight: Tensor) -> dict[str, Any]:
     """Describe the right operand, which is [INPUTS, OUTPUTS] and may be a transposed view."""
-    return {
-        "INPUTS": weight.shape[0],
-        "OUTPUTS": weight.shape[1],
-        "TRANSPOSED": not weight.is_contiguous(),
-        "PRECISION": tiles.precision(weight.dtype),
-    }
+    dtype = weight.dtype
+    return _describe(tiling, weight.shape, dtype, weight.is_contiguous(), tiles.precision(dtype))
+
+
+@lru_cache(maxsize=1024)
+def _describe(
+    tiling: Callable[..., dict[str, int]],
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    contiguous: bool,
+    precision: str,
+) -> dict[str, Any]:
+    matrix = {"INPUTS": shape[0], "OUTPUTS": shape[1], "TRANSPOSED": not contiguous}
+    return matrix | {"PRECISION": precision} | tiling(*shape, dtype.itemsize)
 
 
 def _side(size: int, largest: int) -> int:
@@ -40,23 +52,27 @@ def _side(size: int, largest: int) -> int:
     return min(cover(size), largest // 2 if size % largest else largest)
 
 
-def _tiling(weight: Tensor, whole_rows: bool = False) -> dict[str, int]:
-    """Tiles that fit the registers and the 99 KiB of shared memory of the smallest card."""
-    inputs, outputs = weight.shape
-    largest = 256 // weight.element_size()
-    columns = cover(outputs) if whole_rows or outputs <= largest else _side(outputs, largest)
-    rows, depth = (
-        (largest // 2, largest // 4) if whole_rows else (largest, _side(inputs, largest // 2))
-    )
-    limit = tiles.ALL_REGISTERS if whole_rows else {}
-    warps = 8 if rows * columns >= 64 * largest else 4
-    return {
-        "ROWS": rows,
-        "COLUMNS": columns,
-        "DEPTH": depth,
-        "num_warps": warps,
-        "num_stages": 3,
-    } | limit
+# These tilings fit the registers and the 99 KiB of shared memory of the smallest card.
+
+
+def _square_tiles(inputs: int, outputs: int, itemsize: int) -> dict[str, int]:
+    rows = 256 // itemsize
+    columns = cover(outputs) if outputs <= rows else _side(outputs, rows)
+    sides = {"ROWS": rows, "COLUMNS": columns, "DEPTH": _side(inputs, rows // 2)}
+    return sides | {"num_warps": 8 if columns >= 64 else 4, "num_stages": 3}
+
+
+def _whole_output_rows(inputs: int, outputs: int, itemsize: int) -> dict[str, int]:
+    rows, columns = 128 // itemsize, cover(outputs)
+    sides = {"ROWS": rows, "COLUMNS": columns, "DEPTH": rows // 2}
+    return sides | {"num_warps": 8 if columns >= 128 else 4, "num_stages": 3} | tiles.ALL_REGISTERS
+
+
+def _whole_input_rows(inputs: int, outputs: int, itemsize: int) -> dict[str, int]:
+    depth = cover(inputs)
+    rows = min(128, 32768 // (depth * itemsize))
+    columns = min(cover(outputs), 64, max(16, 16384 // (depth * itemsize)))
+    return {"ROWS": rows, "COLUMNS": columns, "DEPTH": depth, "num_warps": 8, "num_stages": 2}
 
 
 @triton.jit
@@ -106,17 +122,17 @@ def _finish(y, out, bias, active, hidden, top, count, columns, WIDTH: tl.constex
         tiles.store(active, value, top, count, columns, WIDTH)
 
 
-def _grid(count: int, weight: Tensor, tiling: dict[str, int]) -> tuple[int]:
-    return (cdiv(count, tiling["ROWS"]) * cdiv(weight.shape[1], tiling["COLUMNS"]),)
+def _grid(count: int, constants: dict[str, Any]) -> tuple[int]:
+    return (cdiv(count, constants["ROWS"]) * cdiv(constants["OUTPUTS"], constants["COLUMNS"]),)
 
 
 def linear(x: Tensor, weight: Tensor, outputs: Outputs) -> None:
     """x @ weight"""
-    tiling, count = _tiling(weight), x.shape[0]
-    _linear[_grid(count, weight, tiling)](x, weight, *outputs, count, **_matrix(weight), **tiling)
+    constants, count = _constants(_square_tiles, weight), x.shape[0]
+    _linear[_grid(count, constants)](x, weight, *outputs, count, **constants)
 
 
-@kernel
+@Kernel
 def _linear(
     x, weight, out, bias, active, hidden, count,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TRANSPOSED: tl.constexpr,
@@ -145,16 +161,13 @@ def gather_linear(
     outputs: Outputs,
 ) -> None:
     """`rows.gather` and then `linear`, for rows of at most WIDEST_ROW channels."""
-    depth = cover(weight.shape[0])
-    rows = min(128, 32768 // (depth * weight.element_size()))
-    columns = min(cover(weight.shape[1]), 64, max(16, 16384 // (depth * weight.element_size())))
-    _gather_linear[(cdiv(places.count, rows),)](
-        stream, dense, rstd, weight, *outputs, *places, eps, **_matrix(weight),
-        ROWS=rows, COLUMNS=columns, DEPTH=depth, num_warps=8, num_stages=2,
-    )  # fmt: skip
+    constants = _constants(_whole_input_rows, weight)
+    _gather_linear[(cdiv(places.count, constants["ROWS"]),)](
+        stream, dense, rstd, weight, *outputs, *places, eps, **constants
+    )
 
 
-@kernel
+@Kernel
 def _gather_linear(
     stream, dense, rstd, weight, out, bias, active, hidden,
     samples, order, scale, tokens, length, count, eps,
@@ -184,13 +197,13 @@ def linear_scatter(
     places: Places,
 ) -> None:
     """`linear` and then `rows.scatter`. A norm needs rows of at most WIDEST_ROW channels."""
-    tiling = _tiling(weight, whole_rows=normed is not None)
-    _linear_scatter[_grid(places.count, weight, tiling)](
-        x, weight, bias, normed, rstd, base, out, *places, **_matrix(weight), **tiling
+    constants = _constants(_square_tiles if normed is None else _whole_output_rows, weight)
+    _linear_scatter[_grid(places.count, constants)](
+        x, weight, bias, normed, rstd, base, out, *places, **constants
     )
 
 
-@kernel
+@Kernel
 def _linear_scatter(
     x, weight, bias, normed, rstd, base, out, samples, order, scale, tokens, length, count,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TRANSPOSED: tl.constexpr,

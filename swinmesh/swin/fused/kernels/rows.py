@@ -1,6 +1,7 @@
 """Kernels without products: between the stream and dense rows, and GELU's gradient."""
 
 # mypy: allow-untyped-defs
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from swinmesh.swin.fused.kernels import tiles
-from swinmesh.swin.fused.kernels.tiles import Places, cdiv, cover, kernel
+from swinmesh.swin.fused.kernels.launcher import Kernel
+from swinmesh.swin.fused.kernels.tiles import Places, cdiv, cover
 
 
+@lru_cache
 def _shape(width: int, group: int) -> dict[str, Any]:
     columns = cover(width)
     rows = max(group, 4096 // columns)
@@ -26,7 +29,7 @@ def gather(
     _gather[(cdiv(places.count, shape["ROWS"]),)](stream, dense, rstd, *places, eps, **shape)
 
 
-@kernel
+@Kernel
 def _gather(
     stream, dense, rstd, samples, order, scale, tokens, length, count, eps,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -57,7 +60,7 @@ def scatter(
     _scatter[grid](dense, bias, normed, rstd, base, out, *places, **shape)
 
 
-@kernel
+@Kernel
 def _scatter(
     dense, bias, normed, rstd, base, out, samples, order, scale, tokens, length, count,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -82,7 +85,7 @@ def gelu_backward(d_active: Tensor, hidden: Tensor, active: Tensor | None) -> Te
     return sums.sum(0)
 
 
-@kernel
+@Kernel
 def _gelu_backward(
     d_active, hidden, active, sums, count, run,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

@@ -27,8 +27,8 @@ _PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
 
 
 def flops(kernel: Any, arguments: Mapping[str, Any]) -> int:
-    """Of one launch, from its arguments by name."""
-    total, sizes = _PRODUCTS.get(kernel, (0, ()))
+    """Of one launch of a Triton function, from its arguments by name."""
+    total, sizes = next((work for k, work in _PRODUCTS.items() if k.jit is kernel), (0, ()))
     for name in sizes:
         total *= arguments[name]
     return 2 * total

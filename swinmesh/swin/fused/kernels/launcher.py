@@ -1,0 +1,61 @@
+"""Launching a Triton kernel in a third of the host time that Triton's own launcher takes.
+
+Triton works out which build to run from every argument, in each launch. Ours are only ever built
+for a device, their tensors' dtypes and their constants, so that is the key here.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
+from math import gcd
+from typing import Any
+
+import torch
+import triton
+
+SCALARS = ["tokens", "length", "count", "run", "windows", "eps", "masked"]
+"""The arguments that are numbers. Drop path and the image size change them, so no build does."""
+ALIGNMENT = 16
+"""Triton specialises a build for addresses that are multiples of this."""
+
+
+class Kernel:
+    """Use it in place of `triton.jit`, on a function of tensors, then `SCALARS`, then constants.
+
+    Pass tensors and scalars by position. The tensors must be on the current device.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.jit = triton.jit(function, do_not_specialize=SCALARS)
+        parameters = signature(function).parameters.values()
+        self._names = [parameter.name for parameter in parameters]
+        self._variables = sum(p.annotation is p.empty for p in parameters)
+        self._tensors = self._variables - len(set(self._names) & set(SCALARS))
+        self._builds: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return partial(self._launch, grid)
+
+    def _launch(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+        tensors = args[: self._tensors]
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        device = args[0].get_device()
+        # Tools that count or profile launches watch Triton's launcher.
+        watched = (
+            torch._C._len_torch_dispatch_stack() or triton.knobs.runtime.launch_enter_hook.calls
+        )
+        if device < 0 or watched or gcd(*addresses) % ALIGNMENT:
+            self.jit[grid](*args, **constants)
+            return
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        key = device, *dtypes, *args[self._variables :], *constants.values()
+        if (build := self._builds.get(key)) is None:
+            built = self.jit[grid](*args, **constants)
+            named = [constants[name] for name in self._names[len(args) :]]
+            self._builds[key] = built.run, built.function, built.packed_metadata, named
+            return
+        run, function, metadata, named = build
+        x, y, z, *_ = *grid, 1, 1
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        rest = args[self._tensors :]
+        run(x, y, z, stream, function, metadata, None, None, None, *addresses, *rest, *named)

@@ -1,12 +1,20 @@
 """Window attention in the plain form: one function, with interchangeable back ends."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from swinmesh.swin.fused.attention_op import triton_attention
 from swinmesh.swin.geometry import Windows
 from swinmesh.swin.recompute import product
+
+_SDPA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Those that training takes. Without a gradient, torch may prefer cuDNN, which plans each shape."""
+_LONGEST_AXIS = 2**16 - 1
+"""The efficient kernel's grid has an axis for the batch and one for the heads."""
 
 
 def resolve(backend: str, device: torch.device) -> str:
@@ -55,7 +63,16 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     # SDPA has one batch axis and one head axis. Masked windows count as heads, so that the bias is
     # never expanded over the batch.
     axes = (1, 2) if bias.ndim == 4 else (0, 1)
-    out = F.scaled_dot_product_attention(
-        q.flatten(*axes), k.flatten(*axes), v.flatten(*axes), bias.flatten(0, -3)[None]
-    )
+    with sdpa_kernel(_SDPA_KERNELS) if q.is_cuda else nullcontext():
+        out = _in_parts(*(x.flatten(*axes) for x in (q, k, v)), bias.flatten(0, -3)[None])
     return out.unflatten(axes[0], q.shape[axes[0] : axes[1] + 1])
+
+
+def _in_parts(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """SDPA on [batch, heads, area, d], with at most `_LONGEST_AXIS` of either in one call."""
+    for axis in (0, 1):
+        if q.shape[axis] > _LONGEST_AXIS:
+            parts = [x.split(_LONGEST_AXIS, axis) for x in (q, k, v)]
+            biases = bias.split(_LONGEST_AXIS, 1) if axis else [bias] * len(parts[0])
+            return torch.cat([_in_parts(*part) for part in zip(*parts, biases, strict=True)], axis)
+    return F.scaled_dot_product_attention(q, k, v, bias)

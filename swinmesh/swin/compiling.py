@@ -15,6 +15,8 @@ def compile_module(module: nn.Module) -> None:
         "assert_indirect_indexing": False,
         # It would hold a channels-last copy of the images, for the sake of one convolution.
         "layout_optimization": False,
+        # It has a threshold on the rows, so drop path's counts would recompile in mid-run.
+        "triton.mix_order_reduction": False,
     }
     module.compile(dynamic=False, options=options)
 

@@ -106,3 +106,48 @@ class Jump(Hook):
 
     def on_start(self, trainer):
         trainer.step = trainer.step or self.steps
+
+
+class Meddle(Hook):
+    """After step 2, changes something that a CUDA graph has taken for granted."""
+
+    def __init__(self, what, rank=None):
+        self.what, self.rank = what, rank
+
+    def after_step(self, trainer):
+        if trainer.step != 2 or self.rank not in (None, trainer.world.rank):
+            return
+        model = trainer.model.module
+        if self.what == "hook":
+            model.head.register_forward_hook(lambda _, __, logits: 2 * logits)
+        elif self.what == "layer":
+            model.stages[0].blocks[0].mlp.act = torch.nn.ReLU()
+        elif self.what == "freeze":
+            model.embed.requires_grad_(False)
+        elif self.what == "rates":
+            model.drop_rates[:] = 0
+        elif self.what == "decay":
+            trainer.optimizer.param_groups[0]["weight_decay"] = 0.5
+        elif self.what == "moments":
+            trainer.optimizer.state.clear()
+
+
+class Noise(Hook):
+    """Rounds every gradient of the last rank differently, as another GPU kernel would."""
+
+    def on_start(self, trainer):
+        if trainer.world.rank == trainer.world.size - 1:
+            for weight in trainer.model.module.parameters():
+                weight.register_hook(lambda grad: grad + 1e-7 * torch.randn_like(grad))
+
+    def on_end(self, trainer):
+        weights = trainer.model.module.named_parameters()
+        own = {name: weight.detach() for name, weight in weights}
+        torch.save(own, trainer.hooks["checkpoints"].folder.parent / f"{trainer.world.rank}.pt")
+
+
+class HighScale(Hook):
+    """Starts fp16's loss scale where the first steps overflow."""
+
+    def on_start(self, trainer):
+        trainer.train_step.guard.scale.fill_(2.0**22)

@@ -60,8 +60,8 @@ def evaluate(
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Score:
     """Score the ranks' feeds together. `on_batch` sees this rank's batches and their logits."""
-    # Images, top-1 hits, top-5 hits, loss, images with non-finite logits.
-    sums = torch.zeros(5, dtype=torch.float64, device=world.device)
+    # Top-1 hits, top-5 hits, loss, images with non-finite logits.
+    scored, sums = 0, torch.zeros(4, dtype=torch.float64, device=world.device)
     skipped: list[str] = []
     blank = sums.new_zeros(0, 3, *model.module.image_size, dtype=precision.dtype)
     (rounds,) = world.largest(len(feed))
@@ -87,11 +87,12 @@ def evaluate(
             with precision.autocast():
                 logits = module(pad(images, count))[: len(images)].to(precision.dtype)
             if batch is not None and len(images):
+                scored += len(images)
                 sums += _tally(logits, batch.labels)
                 if on_batch:
                     on_batch(batch, logits)
 
-    ranks = world.gather((sums.tolist(), skipped))
+    ranks = world.gather(([scored, *sums.tolist()], skipped))
     count_, top1, top5, loss, broken = (math.fsum(r[0][i] for r in ranks) for i in range(5))
     skipped = sorted(name for _, names in ranks for name in names)
     if not count_:
@@ -115,5 +116,5 @@ def verdicts(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _tally(logits: Tensor, labels: Tensor) -> Tensor:
     top1, top5, broken = verdicts(logits, labels)
     loss = F.cross_entropy(logits.double(), labels, reduction="none")
-    columns = [torch.ones_like(loss), top1, top5, loss, broken]
+    columns = [top1, top5, loss, broken]
     return torch.stack([column.double() for column in columns]).sum(1)

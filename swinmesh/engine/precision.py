@@ -30,13 +30,17 @@ class Precision:
         return torch.float64 if self.name == "fp64" else torch.float32
 
     @property
+    def half(self) -> torch.dtype | None:
+        """What mixed precision casts to; None without it."""
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.name)
+
+    @property
     def products(self) -> torch.dtype:
         """Of the operands of matrix products."""
-        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.name, self.dtype)
+        return self.half or self.dtype
 
     def autocast(self) -> AbstractContextManager[Any]:
-        mixed = self.products != self.dtype
-        return torch.autocast(self.device.type, self.products if mixed else None, enabled=mixed)
+        return torch.autocast(self.device.type, self.half, enabled=self.half is not None)
 
 
 class Guard:
@@ -57,14 +61,18 @@ class Guard:
         """Bad steps in a row. An overflow that a lower loss scale may cure does not count."""
         self._clean = torch.tensor(0, device=precision.device)
 
+    def tensors(self) -> list[Tensor]:
+        """Its whole state. They change in place, so that a CUDA graph can hold their addresses."""
+        return [self.scale, self.skipped, self.streak, self._clean]
+
     def update(self, bad: Tensor) -> None:
         self.skipped += bad
-        self.streak = (self.streak + 1) * (bad & (self.scale <= 1))
+        self.streak.add_(1).mul_(bad & (self.scale <= 1))
         if self._dynamic:
-            self._clean = (self._clean + 1) * ~bad
+            self._clean.add_(1).mul_(~bad)
             grow = self._clean == self.GROWTH_INTERVAL
             self._clean *= ~grow
-            self.scale = (self.scale * torch.where(bad, 0.5, 1.0 + grow)).clamp(min=1)
+            self.scale.mul_(torch.where(bad, 0.5, 1.0 + grow)).clamp_(min=1)
 
     def state_dict(self) -> dict[str, float]:
         counts = {"skipped": self.skipped, "streak": self.streak, "clean": self._clean}

@@ -32,6 +32,8 @@ class TrainSettings(Settings):
     """`auto` is fp32 on a CPU, and on CUDA bf16, or fp16 before Ampere. fp64 is for proofs."""
     compile: Literal["auto"] | bool = "auto"
     """Compile the patch embedding, and what runs in the plain form. `auto` does so on CUDA."""
+    cuda_graphs: Literal["auto"] | bool = "auto"
+    """Capture the step and replay it. `auto` does so on CUDA if the host is what limits it."""
     recompute: Recompute = "cheap"
     """What backward recomputes instead of storing: norm and GELU outputs, or whole branches."""
     log_every: PositiveInt = 10

@@ -1,13 +1,12 @@
 """One optimizer step on one global batch."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swinmesh.engine.precision import Guard, Precision
@@ -25,6 +24,15 @@ class Outcome(NamedTuple):
     grad_norm: Tensor
     """Of the global batch's gradient, before clipping."""
     lr: float
+
+
+class Pass(NamedTuple):
+    """One micro-batch."""
+
+    images: Tensor
+    targets: Tensor
+    keep: NDArray[np.bool]
+    """Drop path's masks: [branches, ranks of the tp group, images]"""
 
 
 def pad(batch: Tensor, count: int) -> Tensor:
@@ -50,6 +58,12 @@ class TrainStep:
         self.precision, self.shares, self.seed = precision, shares, seed
         self.guard = Guard(precision)
         self._pass_size = model.layout.pass_size(settings.batch_size, settings.micro_batch_size)
+        self._multiplied = [
+            model.parameters[name]
+            for prefix, layer in model.module.named_modules()
+            if isinstance(layer, nn.Linear | nn.Conv2d)
+            for name, _ in layer.named_parameters(prefix, recurse=False)
+        ]
 
     def __call__(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Outcome:
         """Train on this rank's share of the batch of `step`, counted from 0."""
@@ -60,54 +74,81 @@ class TrainStep:
         return Outcome(loss, grad_norm, lr)
 
     def backward(self, step: int, images: Tensor, targets: Tensor) -> Tensor:
-        """Leave the gradient of the global batch's mean loss, times the loss scale."""
-        losses = []
-        for inputs, wanted, keep, last in self._passes(step, images, targets):
-            with self.model.accumulating(more_to_come=not last):
-                with self.precision.autocast():
-                    logits = self.model(inputs, keep)
-                loss = F.cross_entropy(logits.to(wanted.dtype), wanted, reduction="sum")
-                loss = loss / self.settings.batch_size
-                losses.append(loss.detach())
-                # The dp axis averages, which dp undoes. 0 x loss is NaN if the loss is not
-                # finite, and so carries that news to every rank inside the gradients.
-                loss.backward(self.guard.scale * self.model.layout.dp + 0 * losses[-1])
+        """Leave the gradient of the global batch's mean loss, times `gradient_scale`."""
+        passes = self.passes(step, images, targets)
+        losses = [self.run_pass(one, more_to_come=one is not passes[-1]) for one in passes]
         self.model.finish_gradients()
         return torch.stack(losses).sum()
+
+    def run_pass(self, one: Pass, *, more_to_come: bool) -> Tensor:
+        with self.model.accumulating(more_to_come):
+            with self.precision.autocast():
+                logits = self.model(one.images, one.keep)
+            return self.backpropagate(logits, one.targets)
+
+    def backpropagate(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Add to the gradients, and return these images' part of the loss."""
+        loss = F.cross_entropy(logits.to(targets.dtype), targets, reduction="sum")
+        loss = loss / self.settings.batch_size
+        # 0 x loss is NaN if the loss is not finite, which so reaches every rank in the gradients.
+        loss.backward(self.guard.scale + 0 * loss.detach())
+        return loss.detach()
+
+    @property
+    def gradient_scale(self) -> Tensor:
+        """The loss scale, over dp because the data axis averages where the loss is a sum."""
+        return self.guard.scale.to(self.precision.dtype) / self.model.layout.dp
 
     @torch.no_grad()
     def clip(self) -> Tensor:
         """Unscale and clip the gradients in one pass; return their norm before clipping."""
         whole = [p.grad for p in self.model.parameters.values() if p.grad is not None]
-        grads = [local(grad) for grad in whole]
-        norm = whole_norms(grads, like=whole).norm() / self.guard.scale
+        grads, scale = [local(grad) for grad in whole], self.gradient_scale
+        fp16 = self.precision.name == "fp16"
+        extra = self._overflow() if fp16 else []
+        norm = whole_norms(grads + extra, like=whole + whole[: len(extra)]).norm() / scale
         limit = self.settings.clip_grad
-        if limit or self.precision.name == "fp16":
+        if limit or fp16 or self.model.layout.dp > 1:
             factor = (limit / (norm + 1e-6)).clamp(max=1) if limit else 1
-            torch._foreach_mul_(grads, factor / self.guard.scale)
+            torch._foreach_mul_(grads, factor / scale)
         return norm
 
-    def update(self, lr: float, skip: Tensor) -> None:
+    def _overflow(self) -> list[Tensor]:
+        """Infinity if a linear layer's scaled gradient is past fp16's range, and else zero.
+
+        One pass over the whole batch would overflow there. Shorter sums, over a rank's or a
+        micro-batch's images, may not, and the layout would decide which steps are skipped.
+        """
+        shards = [local(weight.grad) for weight in self._multiplied if weight.grad is not None]
+        if not (shards := [shard for shard in shards if shard.numel()]):
+            return [self.guard.scale.new_zeros(())]
+        largest = torch.stack(torch._foreach_norm(shards, torch.inf)).max() * self.model.layout.dp
+        return [torch.where(largest.half().isfinite(), 0.0, torch.inf)]
+
+    @property
+    def skips_on_device(self) -> bool:
+        """Whether the optimizer reads the flag of a skipped step itself, so the host need not."""
+        return isinstance(self.optimizer, torch.optim.Adam) and self.optimizer.defaults["fused"]
+
+    def set_rate(self, lr: float | Tensor) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
-        if isinstance(self.optimizer, torch.optim.Adam) and self.optimizer.defaults["fused"]:
-            # The fused kernel reads the flag on the device, so the host need not wait for it.
+
+    def update(self, lr: float | Tensor, skip: Tensor) -> None:
+        self.set_rate(lr)
+        if self.skips_on_device:
             self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
             self.optimizer.step()
         elif not skip.item():
             self.optimizer.step()
         self.guard.update(skip)
 
-    def _passes(
-        self, step: int, images: Tensor, targets: Tensor
-    ) -> Iterator[tuple[Tensor, Tensor, NDArray[np.bool], bool]]:
-        """Micro-batches, with their drop-path masks and whether they are the last."""
+    def passes(self, step: int, images: Tensor, targets: Tensor) -> list[Pass]:
         # The ranks of a tp group pass equal counts. Filler has zero targets, and so no loss.
         widest = max(map(len, self.shares))
         images, targets = pad(images, widest), pad(targets, widest)
         positions = np.add.outer([share.start for share in self.shares], np.arange(widest))
         keep = drop_path.draw(self.model.module.drop_rates, self.seed, step, positions.ravel())
         keep = keep.reshape(-1, *positions.shape)
-        for start in range(0, widest, self._pass_size):
-            part = slice(start, start + self._pass_size)
-            yield images[part], targets[part], keep[..., part], part.stop >= widest
+        cuts = (slice(at, at + self._pass_size) for at in range(0, widest, self._pass_size))
+        return [Pass(images[cut], targets[cut], keep[..., cut]) for cut in cuts]

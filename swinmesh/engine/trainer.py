@@ -9,15 +9,20 @@ from torch import Tensor
 
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.engine.diagnosis import first_fault
+from swinmesh.engine.graphs.choice import Steps
 from swinmesh.engine.hook import Hook, Record
 from swinmesh.engine.optimizers import load_optimizer_state, optimizer_state
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.signals import StopRequest
 from swinmesh.engine.step import Outcome, TrainStep
 from swinmesh.errors import UserError
+from swinmesh.parallel.vote import Vote
 from swinmesh.parallel.world import World
 
 Batches = Callable[[int], Generator[tuple[Tensor, Tensor], None, None]]
+
+SLOW_STEP = 1.0
+"""Seconds. After a longer step, ranks ask about signals again: torchrun gives them 30 to save."""
 
 
 class Trainer:
@@ -33,7 +38,7 @@ class Trainer:
     ) -> None:
         self.train_step, self.schedule, self.world, self.hooks = train_step, schedule, world, hooks
         self.model, self.optimizer = train_step.model, train_step.optimizer
-        self.settings = train_step.settings
+        self.settings, self.steps = train_step.settings, Steps(train_step, world)
         self.length, self.epoch_steps = schedule.length, epoch_steps
         self.step = 0
         """Steps done."""
@@ -67,16 +72,20 @@ class Trainer:
             for hook in self.hooks.values():
                 cleanup.callback(hook.close)
                 hook.on_start(self)
+            cleanup.callback(self.steps.release)
+            if self.step < last and not self.interrupted:
+                self.steps.prepare()
             batches = cleanup.enter_context(closing(batches_from(self.step)))
+            slow = True
             while self.step < last and not self.interrupted:
                 asked = time.perf_counter()
+                vote = Vote(self.world, self.stop.requested, self.save_requested, slow)
                 self.images, targets = next(batches)
                 self.data_seconds += time.perf_counter() - asked
-                lr = self.schedule(self.step)
-                self.outcome = self.train_step(self.step, lr, self.images, targets)
+                self.outcome = self.steps(self.step, self.schedule(self.step), self.images, targets)
                 self.step += 1
-                flags = self.world.largest(self.stop.requested, self.save_requested)
-                self.interrupted, self.save_agreed = map(bool, flags)
+                slow = time.perf_counter() - asked > SLOW_STEP
+                self._count(vote)
                 self._check_health(targets)
                 for hook in self.hooks.values():
                     hook.after_step(self)
@@ -84,6 +93,12 @@ class Trainer:
                 hook.on_end(self)
         if self.failure:
             raise self.failure
+
+    def _count(self, vote: Vote) -> None:
+        """The vote ran beside the step, so a signal that came meanwhile waits for the next one."""
+        self.interrupted, self.save_agreed, slow = vote.result()
+        if slow or self.world.size == 1:
+            self.interrupted = any(self.world.largest(self.stop.requested))
 
     def report(self, record: Record) -> None:
         """Hand a line of metrics for this step to every hook."""
@@ -97,6 +112,7 @@ class Trainer:
             return
         streak = int(self.train_step.guard.streak)
         if streak >= self.settings.max_bad_steps:
+            self.steps.release()
             fault = first_fault(self.train_step, self.world, self.step - 1, self.images, targets)
             raise UserError(
                 f"The loss or the gradients were not finite in {streak} steps in a row, from step "

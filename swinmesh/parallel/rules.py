@@ -43,6 +43,11 @@ def enters_split(name: str, layout: Layout) -> bool:
     return mode_of(name, layout) == "heads" and (".attn.norm." in name or ".mlp.norm." in name)
 
 
+def is_replicated(name: str, layout: Layout) -> bool:
+    """Whether the ranks of a tp group each hold a copy of a parameter."""
+    return weight_signature(name, layout)[1] == B
+
+
 def has_partial_gradient(name: str, layout: Layout) -> bool:
     """Whether each tp rank has a part of a parameter's gradient: its own images', or heads'."""
     return mode_of(name, layout) == "batch" or enters_split(name, layout)

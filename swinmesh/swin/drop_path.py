@@ -20,6 +20,13 @@ class Kept(NamedTuple):
     """[K] The factor on the branch's output: 1 / (1 - rate), or 0 for a dropped sample."""
 
 
+class Planned(list[Kept]):
+    """What a pass takes in place of masks, if they are on the device already."""
+
+
+Keep = Sequence[ArrayLike] | Planned
+
+
 def branch_rates(last: float, blocks: int) -> NDArray[np.float64]:
     """The rate of every branch: each block's attention, then its MLP."""
     return np.linspace(0, last, blocks).repeat(2)
@@ -42,42 +49,99 @@ def plan(
     compiled: bool,
 ) -> list[Kept]:
     """Turn each branch's mask into indices and factors on the device of `like`."""
-    sizes = [len(mask) for mask in masks]
-    # Rows start on multiples of 16 bytes, as compiled kernels expect.
-    kept = np.zeros((len(masks), -(-max(sizes) // 8) * 8), bool)
-    for row, mask in zip(kept, masks, strict=True):
-        row[: len(mask)] = mask
+    sizes, kept = [len(mask) for mask in masks], _aligned(masks)
     counts = kept.sum(1).tolist()
-
-    # Dropped samples fill up a branch that would be empty, so that its parameters always get a
-    # gradient, and keep a compiled one off size 1, for which Dynamo would build another graph.
-    fewest = 2 if compiled else 1
     # Compiled branches all take one form, whatever they keep, so that they share a graph.
     share_graph = compiled and (rates.any() or counts != sizes)
     skips = [
-        skip and size > fewest and (share_graph or count < size)
+        skip and size > _fewest(compiled) and (share_graph or count < size)
         for size, count in zip(sizes, counts, strict=True)
     ]
-    order = np.argsort(~kept & np.array(skips)[:, None], axis=1, kind="stable")  # kept ones first
-    factors = np.take_along_axis(kept, order, 1) / (1 - rates[:, None])
-    factors = factors.astype(np.float64 if like.dtype == torch.float64 else np.float32)
-    orders, scales = (_send(array, like.device).unbind() for array in (order, factors))
+    sent = (_staged(array, like.device) for array in _arrange(kept, rates, skips, like.dtype))
+    orders, scales = (array.to(like.device, non_blocking=True) for array in sent)
 
     branches = []
     for index, (size, count) in enumerate(zip(sizes, counts, strict=True)):
         if skips[index]:
-            count = max(count, fewest)
-            branches.append(Kept(orders[index][:count], scales[index][:count]))
+            count = max(count, _fewest(compiled))
+            branches.append(Kept(orders[index, :count], scales[index, :count]))
         elif share_graph or count < size or rates[index]:
-            branches.append(Kept(scale=scales[index][:size]))
+            branches.append(Kept(scale=scales[index, :size]))
         else:
             branches.append(Kept())
     return branches
 
 
-def _send(array: NDArray[Any], device: torch.device) -> Tensor:
+class FixedPlan:
+    """`plan` at fixed addresses and in a few fixed shapes, as CUDA graphs need it.
+
+    Each level gives every branch a capacity. A pass takes the first level that its kept samples
+    fit, and dropped samples, with a factor of 0, fill up the rest. The last level fits any pass.
+    """
+
+    FIT_CHANCES = (0.5, 0.8, 0.95)
+    """The least chance that a pass fits, for each level before the last."""
+
+    def __init__(
+        self, rates: NDArray[np.float64], like: Tensor, *, skip: bool, compiled: bool
+    ) -> None:
+        from scipy.stats import binom
+
+        self._rates, self._like, size = rates, like, len(like)
+        scaled = (rates > 0) | (compiled and rates.any())
+        self._skips = (scaled & skip & (size > _fewest(compiled))).tolist()
+        levels = [np.full(len(rates), size)]
+        if any(self._skips):
+            each = np.array(self.FIT_CHANCES)[:, None] ** (1 / np.count_nonzero(rates))
+            levels[:0] = binom.ppf(each, size, 1 - rates).clip(_fewest(compiled)).astype(int)
+        self.capacities = np.unique(levels, axis=0)
+        """[levels, branches]"""
+
+        everyone = _aligned([np.ones(size, bool)] * len(rates))
+        arrays = _arrange(everyone, rates, self._skips, like.dtype)
+        orders, scales = self._buffers = [torch.tensor(a, device=like.device) for a in arrays]
+        self.levels = [
+            Planned(
+                Kept(orders[i, :n] if skips else None, scales[i, :n] if scaled[i] else None)
+                for i, (n, skips) in enumerate(zip(level, self._skips, strict=True))
+            )
+            for level in self.capacities.tolist()
+        ]
+
+    def load(self, masks: NDArray[np.bool]) -> int:
+        """Send a pass's masks, [branches, samples], to the buffers, and return its level."""
+        arrays = _arrange(_aligned(list(masks)), self._rates, self._skips, self._like.dtype)
+        for buffer, array in zip(self._buffers, arrays, strict=True):
+            buffer.copy_(_staged(array, buffer.device), non_blocking=True)
+        return int((masks.sum(1) <= self.capacities).all(1).argmax())
+
+
+def _fewest(compiled: bool) -> int:
+    """Dropped samples fill up a branch that would be empty, so that its parameters always get a
+    gradient, and keep a compiled one off size 1, for which Dynamo would build another graph."""
+    return 2 if compiled else 1
+
+
+def _aligned(masks: Sequence[NDArray[np.bool]]) -> NDArray[np.bool]:
+    """One array whose rows start on multiples of 16 bytes, as compiled kernels expect."""
+    kept = np.zeros((len(masks), -(-max(map(len, masks)) // 8) * 8), bool)
+    for row, mask in zip(kept, masks, strict=True):
+        row[: len(mask)] = mask
+    return kept
+
+
+def _arrange(
+    kept: NDArray[np.bool], rates: NDArray[np.float64], skips: list[bool], dtype: torch.dtype
+) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    """Each branch's samples, with the kept ones first if it skips, and their factors."""
+    order = np.argsort(~kept & np.array(skips)[:, None], axis=1, kind="stable")
+    factors = np.take_along_axis(kept, order, 1) / (1 - rates[:, None])
+    return order, factors.astype(np.float64 if dtype == torch.float64 else np.float32)
+
+
+def _staged(array: NDArray[Any], device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def traced(rates: NDArray[np.float64], images: Tensor) -> list[Kept]:

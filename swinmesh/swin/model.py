@@ -9,13 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from swinmesh.swin import drop_path, stock
 from swinmesh.swin.attention import window_attention
 from swinmesh.swin.compiling import call, compile_module
-from swinmesh.swin.drop_path import Kept
+from swinmesh.swin.drop_path import Keep, Kept
 from swinmesh.swin.fused import operator
 from swinmesh.swin.fused.interface import Form
 from swinmesh.swin.gather import add, reorder, restore, take
@@ -171,7 +170,7 @@ class Swin(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, num_classes)
 
-    def forward(self, images: Tensor, keep: Sequence[ArrayLike] | None = None) -> Tensor:
+    def forward(self, images: Tensor, keep: Keep | None = None) -> Tensor:
         """[B, 3, H, W] -> [B, classes]
 
         `keep` holds, on the host, one boolean mask over the batch for each of `drop_rates`.

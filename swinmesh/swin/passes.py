@@ -13,11 +13,11 @@ from swinmesh.errors import UserError
 from swinmesh.swin import drop_path, geometry, stock
 from swinmesh.swin.attention import resolve
 from swinmesh.swin.compiling import is_compiled, runs_compiled
-from swinmesh.swin.drop_path import Kept
+from swinmesh.swin.drop_path import Keep, Kept, Planned
 from swinmesh.swin.fused.candidates import Kind
 from swinmesh.swin.fused.choice import Chooser, Site, can_fuse
 from swinmesh.swin.fused.interface import Backend, Form
-from swinmesh.swin.geometry import StageGeometry, Windows
+from swinmesh.swin.geometry import Geometry, StageGeometry, Windows
 from swinmesh.swin.settings import Recompute
 
 if TYPE_CHECKING:
@@ -94,8 +94,21 @@ class Plan(NamedTuple):
     stages: list[StagePlan]
 
 
+def _exported() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def locate(model: "Swin", images: Tensor) -> Geometry:
+    """The indices for a pass on these images that starts now."""
+    settings, device = model.settings, images.device
+    grids = tuple(settings.grids((int(images.shape[2]), int(images.shape[3]))))
+    # A tracer's stand-in tensors must not get into the cache.
+    build = geometry.cached if type(images) is Tensor and not _exported() else geometry.build
+    return build(grids, model.windows, device, resolve(settings.attention, device))
+
+
 @torch.compiler.disable
-def prepare(model: "Swin", images: Tensor, keep: Sequence[ArrayLike] | None, traced: bool) -> Plan:
+def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> Plan:
     """`traced` says that a tracer records this pass, which then takes the plain form."""
     if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
         raise UserError(
@@ -103,23 +116,20 @@ def prepare(model: "Swin", images: Tensor, keep: Sequence[ArrayLike] | None, tra
             f"not {images.dtype} of shape {list(images.shape)}."
         )
     settings, rates = model.settings, model.drop_rates
-    grids = tuple(settings.grids((int(images.shape[2]), int(images.shape[3]))))
-    exported = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    # A tracer's stand-in tensors must not get into the cache.
-    locate = geometry.cached if type(images) is Tensor and not exported else geometry.build
-    where = locate(grids, model.windows, images.device, resolve(settings.attention, images.device))
-
+    exported, where = _exported(), locate(model, images)
     compiled = is_compiled(model.embed) and not exported
     draws = keep is None and model.training and rates.any()
     if draws and not exported:
         chances = torch.rand(len(rates), len(images), dtype=torch.float64, device="cpu")
         keep = list(np.greater_equal(chances.numpy(), rates[:, None]))
-    masks = [] if keep is None else _masks(keep, len(rates))
-    if masks:
-        skip = settings.drop_mode == "skip"
-        kept = drop_path.plan(masks, rates, images, skip=skip, compiled=compiled)
-    else:
+    masks: list[NDArray[np.bool]] = []
+    if keep is None:
         kept = drop_path.traced(rates, images) if draws else [Kept()] * len(rates)
+    elif isinstance(keep, Planned):
+        kept = list(keep)
+    else:
+        masks, skip = _masks(keep, len(rates)), settings.drop_mode == "skip"
+        kept = drop_path.plan(masks, rates, images, skip=skip, compiled=compiled)
     sizes = [len(mask) if k.scale is not None else None for mask, k in zip(masks, kept)]  # noqa: B905
 
     trains = model.training and torch.is_grad_enabled() and not exported

@@ -154,13 +154,15 @@ def arithmetic(config: Config, device: torch.device) -> dict[str, str]:
 
 def train_step(config: Config, module: Swin, layout: Layout, world: World) -> TrainStep:
     """Shard `module` in place, and give it an optimizer."""
-    model = ParallelModel(module, layout, world.device, compile=compiles(config, world.device))
+    precision = Precision.choose(config.train.precision, world.device)
+    compiled = compiles(config, world.device)
+    model = ParallelModel(module, layout, world.device, compile=compiled, half=precision.half)
     factory = _target(config.optim, "optim")
     return TrainStep(
         model,
         build_optimizer(factory, config.optim, module, model.parameters),
         config.train,
-        Precision.choose(config.train.precision, world.device),
+        precision,
         layout.shares(config.train.batch_size, world.rank, pairs=config.mixup.enabled),
         config.seed,
     )

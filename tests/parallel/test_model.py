@@ -1,19 +1,26 @@
 """One seed gives one run on every layout."""
 
+from collections import Counter
+
 import pytest
 import torch
 
+from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.configs.compose import load
 from swinmesh.parallel import signature
 from swinmesh.parallel.sbp import local
+from swinmesh.parallel.trace import Trace
 from swinmesh.parallel.world import join
 from swinmesh.tools import parts
 from tests import jobs
+from tests.plugins import plug
 
 # Augmentation, mixup and drop path are on by default.
 PROOF = ["train.precision=fp64", "train.clip_grad=0.5", "mixup.group_size=8"]
 TP2, FSDP = "parallel.tp=2", "parallel.dp_mode=fsdp"
 HEADS, PLAIN = "parallel.stages=[heads,heads]", "model.kernels=plain"
+GRAPHS = "train.cuda_graphs=true"
+MICRO_2 = "train.micro_batch_size=2"
 # The loss and gradient norm of some steps, as release 0.1.0 logged them.
 RELEASED = {
     1: (2.311725478275656, 0.8202292877263541),
@@ -25,6 +32,11 @@ LAYOUTS = {
     "workers": (1, ["data.workers=2"]),
     "multiplied, nothing recomputed": (1, ["model.drop_mode=multiply", "train.recompute=none"]),
     "plain": (1, [PLAIN]),
+    "graphs": (1, [GRAPHS]),
+    "graphs, plain, accumulation": (1, [GRAPHS, PLAIN, "train.micro_batch_size=10"]),
+    "graphs, multiplied": (1, [GRAPHS, "model.drop_mode=multiply"]),
+    "dp 2, graphs, accumulation": (2, [GRAPHS, "train.micro_batch_size=7"]),
+    "fsdp 2, asked for graphs": (2, [FSDP, GRAPHS]),
     "tp 2, plain, full recompute": (2, [TP2, HEADS, PLAIN, "train.recompute=full"]),
     "fsdp 2 x tp 2, plain": (4, [TP2, HEADS, FSDP, PLAIN]),
     "dp 2": (2, []),
@@ -65,6 +77,13 @@ def test_a_layout_gives_the_one_process_run(runs, name):
     jobs.assert_same_run(runs / name, runs / "reference")
 
 
+def test_graphs_are_taken_where_the_layout_allows_them(runs):
+    for name, (_, keys) in LAYOUTS.items():
+        log = (runs / name / "train.log").read_text()
+        assert ("CUDA graphs: the whole step" in log) == (GRAPHS in keys and FSDP not in keys)
+        assert ("No CUDA graphs: the layout fsdp 2" in log) == (GRAPHS in keys and FSDP in keys)
+
+
 def test_the_first_release_gave_this_run(runs):
     found = [(line["loss"], line["grad_norm"]) for line in jobs.lines(runs / "reference")]
     for step, wanted in RELEASED.items():
@@ -81,6 +100,55 @@ def test_ranks_of_a_tp_group_may_differ_in_form(runs, tmp_path):
     keys = [*PROOF, TP2, HEADS, "train.recompute=full"]
     jobs.on_ranks(2, _train_with_hooks_on_rank_0, tmp_path, keys)
     jobs.assert_same_run(tmp_path, runs / "reference")
+
+
+def test_copies_of_a_weight_stay_identical_though_ranks_round_differently(tmp_path):
+    jobs.train(tmp_path, TP2, HEADS, "train.max_steps=3", *plug("Noise"), ranks=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    whole = Checkpoint.open(tmp_path).tensors("model")
+    copies = [name for name in whole if first[name].shape == whole[name].shape]
+    assert {"head.weight", "stages.0.merge.norm.bias", "stages.1.blocks.0.mlp.fc2.bias"} < {*copies}
+    assert [name for name in copies if not first[name].equal(second[name])] == []
+
+
+def test_in_fp16_every_layout_skips_the_same_steps(tmp_path):
+    keys = ["train.precision=fp16", "train.batch_size=8", "mixup.enabled=false", "optim.lr=1e-2"]
+    keys += ["model.depths=[2]", "model.heads=[4]", "train.max_steps=8", *plug("HighScale")]
+    jobs.train_all({tmp_path / "one": keys, tmp_path / "passes": [*keys, MICRO_2]}, 1)
+    jobs.train_all({tmp_path / "dp": keys, tmp_path / "fsdp": [*keys, FSDP]}, 4)
+    skipped = {
+        name: [line["skipped_steps"] for line in jobs.lines(tmp_path / name)]
+        for name in ("one", "passes", "dp", "fsdp")
+    }
+    assert 0 < skipped["one"][-1] < 8
+    assert skipped == dict.fromkeys(skipped, skipped["one"])
+
+
+def _fsdp_step(precision):
+    config = load([*jobs.SMALL, FSDP, f"train.precision={precision}"])
+    with join() as world:
+        module = parts.initial_model(config, range(10))
+        step = parts.train_step(config, module, parts.check(config, world.size), world)
+    torch.manual_seed(0)
+    with Trace() as trace:
+        step.backward(0, torch.randn(12, 3, 16, 16), torch.eye(10)[torch.arange(12) % 10])
+    sent = Counter()
+    for _, kind, nbytes in trace.collectives:
+        sent[kind] += nbytes
+    return sent, local(step.model.parameters["stages.0.blocks.0.mlp.norm.weight"].grad)
+
+
+def _fsdp_steps():
+    return [_fsdp_step(precision) for precision in ("fp32", "bf16")]
+
+
+def test_fsdp_gathers_in_the_compute_precision_and_reduces_in_fp32():
+    (full, wanted), (half, grad) = jobs.on_ranks(2, _fsdp_steps)[0]
+    assert 2 * half["all-gather"] == full["all-gather"] > 0
+    assert half["reduce-scatter"] == full["reduce-scatter"] > 0
+    assert (grad - wanted).norm() < 0.05 * wanted.norm()
+    # Both ranks had the same images, so the mean is one rank's sum, which bf16 never rounded.
+    assert not grad.equal(grad.bfloat16().float())
 
 
 def test_another_seed_gives_another_run(runs, tmp_path):

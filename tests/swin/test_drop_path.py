@@ -68,3 +68,36 @@ def test_every_planned_tensor_is_aligned_for_compiled_kernels():
     keep = drop_path.draw(rates, 0, 0, np.arange(5))
     planned = drop_path.plan(keep, rates, torch.zeros(1).half(), skip=True, compiled=True)
     assert {part.data_ptr() % 16 for kept in planned for part in kept} == {0}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@given(
+    batch=st.integers(1, 300),
+    last=st.floats(0, 0.9),
+    blocks=st.integers(1, 24),
+    step=st.integers(0, 99),
+)
+def test_a_fixed_plan_computes_every_kept_sample_once_at_its_factor(
+    compiled, batch, last, blocks, step
+):
+    rates = drop_path.branch_rates(last, blocks)
+    plan = drop_path.FixedPlan(rates, torch.zeros(batch).double(), skip=True, compiled=compiled)
+    keep = drop_path.draw(rates, 0, step, np.arange(batch))
+    level = plan.load(keep)
+    assert level == 0 or (keep.sum(1) > plan.capacities[level - 1]).any()
+    for planned in plan.levels[level:]:
+        for (samples, scale), mask, rate in zip(planned, keep, rates, strict=True):
+            factors = np.zeros(batch)
+            computed = np.arange(batch) if samples is None else samples.numpy()
+            np.add.at(factors, computed, 1 if scale is None else scale.numpy())
+            assert len(set(computed)) == len(computed) >= min(batch, 1 + compiled)
+            np.testing.assert_array_equal(factors, mask / (1 - rate))
+
+
+def test_a_fixed_plans_levels_fit_as_often_as_they_promise_and_skip_samples():
+    rates = drop_path.branch_rates(0.5, 24)
+    plan = drop_path.FixedPlan(rates, torch.zeros(128), skip=True, compiled=False)
+    levels = np.array([plan.load(drop_path.draw(rates, 0, s, np.arange(128))) for s in range(400)])
+    for level, chance in enumerate(plan.FIT_CHANCES):
+        assert chance - 0.05 < (levels <= level).mean() < 1
+    assert (128 - plan.capacities[levels]).mean() > 0.6 * 128 * rates.mean()

@@ -59,7 +59,7 @@ class _Rows(NamedTuple):
 
 def _rows(job: Job, stream: Tensor, block: slice) -> _Rows:
     (batch, tokens, _), (samples, scale), flat = stream.shape, job.kept, None
-    if job.order is not None or (samples is not None and len(samples) < batch):
+    if job.order is not None or samples is not None:
         samples = torch.arange(batch, device=stream.device) if samples is None else samples
         order = torch.arange(tokens, device=stream.device) if job.order is None else job.order
         flat = torch.add(order, samples[block, None], alpha=tokens)

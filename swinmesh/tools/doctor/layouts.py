@@ -1,6 +1,7 @@
 """The check that takes several ranks: each layout's short run against one process's."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from datetime import timedelta
@@ -28,11 +29,19 @@ RECIPE = [
     "train.log_every=1",
     "train.precision=fp64",
     "train.compile=false",
+    "train.cuda_graphs=false",
 ]
+GRAPHS = "train.cuda_graphs=true"
 FSDP, TP = "parallel.dp_mode=fsdp", ["parallel.tp=2", "parallel.stages=[batch,heads]"]
 LAYOUTS = {
-    2: {"dp 2": [], "fsdp 2": [FSDP], "tp 2": TP},
-    4: {"dp 4": [], "fsdp 4": [FSDP], "dp 2 x tp 2": TP, "fsdp 2 x tp 2": [*TP, FSDP]},
+    2: {"dp 2": [], "dp 2, graphs": [GRAPHS], "fsdp 2": [FSDP], "tp 2": TP},
+    4: {
+        "dp 4": [],
+        "dp 4, graphs": [GRAPHS],
+        "fsdp 4": [FSDP],
+        "dp 2 x tp 2": TP,
+        "fsdp 2 x tp 2": [*TP, FSDP],
+    },
 }
 
 
@@ -70,11 +79,14 @@ def check(device: torch.device, scratch: Path) -> Iterator[Finding]:
     train.run(load([*RECIPE, f"run.dir={scratch / 'unbroken'}"]))
 
     def finding(name: str) -> Finding:
+        if "graphs" in name and "No CUDA graphs" in (scratch / name / "train.log").read_text():
+            return Finding(f"{name}, which ran without them", math.nan, 1e-9)
         gap = (_numbers(scratch / name) - _numbers(scratch / "unbroken")).abs().max().item()
         return Finding(f"{name}, stopped and resumed, in fp64", gap, 1e-9)
 
-    _train(scratch / "one process", [])
-    yield finding("one process")
+    for name, keys in {"one process": [], "one process, graphs": [GRAPHS]}.items():
+        _train(scratch / name, keys)
+        yield finding(name)
     if room < 2:
         raise Skipped("The other layouts need two GPUs or more.")
     size = 4 if room >= 4 else 2

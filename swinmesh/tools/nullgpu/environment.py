@@ -30,8 +30,8 @@ class Options:
     capability: int = 90
     """The compute capability, times ten. The other properties remain an H100's."""
     zero_reads: bool = False
-    """Every copy to the host gives zeros, so that losses and norms are finite. DDP crashes with
-    this, because it reads the order of its buckets back from the device."""
+    """Every copy to the host gives zeros, so that losses and norms are finite. Only what has
+    just been sent to the device comes back as it was."""
     true_flags: bool = False
     """Every one-byte copy to the host gives 1, so that checks such as `x.all()` pass."""
     trace: bool = False

@@ -130,6 +130,21 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes,
     return cudaSuccess;
 }
 
+// The last copy to the device, and how many kernels had been launched by then.
+static _Thread_local struct {
+    const void *start;
+    size_t size;
+    long launches;
+} sent;
+
+static void note_sent(const void *start, size_t size) {
+    sent.start = start, sent.size = size, sent.launches = nullgpu_launches;
+}
+
+static bool sent_lately(const void *start, size_t size) {
+    return start == sent.start && size == sent.size && nullgpu_launches == sent.launches;
+}
+
 cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size,
                             enum cudaMemcpyKind kind, cudaStream_t stream) {
     bool to_host = kind == cudaMemcpyDeviceToHost, to_device = kind == cudaMemcpyHostToDevice;
@@ -139,9 +154,12 @@ cudaError_t cudaMemcpyAsync(void *target, const void *source, size_t size,
     nullgpu_pageable_copies_to_device += to_device && !is_pinned(source);
     trace("copy %zu bytes %s device\n", size, to_host ? "from" : to_device ? "to" : "on");
 
+    // DDP sends the order of its buckets to the device, broadcasts it, and reads it back.
+    bool returns = to_host && sent_lately(source, size);
+    if (to_device) note_sent(target, size);
     if (to_host && options.true_flags && size == sizeof(bool))
         *(bool *)target = true;
-    else if (to_host && options.zero_reads)
+    else if (to_host && options.zero_reads && !returns)
         memset(target, 0, size);
     else if (size < SMALLEST_SKIPPED_COPY)
         memmove(target, source, size);

@@ -1,0 +1,205 @@
+"""The training step on fixed buffers: a graph for each shape of pass, and one for the update.
+
+On a CPU nothing is captured, and the same functions run on the same buffers.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swinmesh.engine.step import Outcome, Pass, TrainStep
+from swinmesh.parallel.flat_gradients import FlatGradients
+from swinmesh.swin.compiling import is_compiled
+from swinmesh.swin.drop_path import FixedPlan, Planned
+from swinmesh.swin.passes import locate
+
+Work = Callable[[], None]
+
+
+class _Recorder:
+    """Its graphs share one pool of memory. They keep nothing there, and so run in any order."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = device.type == "cuda"
+        if self._cuda:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def warm_up(self, works: list[Work]) -> None:
+        """Run each once on the capturing stream. Nothing may be built during a capture."""
+        if self._cuda:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        with torch.cuda.stream(self._stream if self._cuda else None):
+            for work in works:
+                work()
+        if self._cuda:
+            torch.cuda.synchronize()
+
+    def record(self, work: Work) -> Work:
+        if not self._cuda:
+            return work
+        graph = torch.cuda.CUDAGraph()
+        with (
+            # A capture that fails leaves its stream as the current one; this undoes that.
+            torch.cuda.stream(self._stream),
+            # Other threads, such as NCCL's watchdog, go on calling CUDA.
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            work()
+        return graph.replay
+
+
+class CapturedStep:
+    """Does what `step` does, for batches shaped as the one that `passes` are cut from.
+
+    No graph holds a collective, so each rank is free to replay the graph that its masks fit.
+    """
+
+    def __init__(self, step: TrainStep, passes: list[Pass]) -> None:
+        self.step, module = step, step.model.module
+        self._images, self._targets = passes[0].images.clone(), passes[0].targets.clone()
+        self._geometry = locate(module, self._images)
+        """The graphs read it, so it must outlive its place in the cache."""
+        dp = step.model.mesh.get_group("dp") if step.model.layout.dp > 1 else None
+        self.gradients = FlatGradients(module, dp)
+        self.loss = self._images.new_zeros(())
+        """Of the passes since the last update."""
+        self._lr, self._outcome = self._images.new_zeros(()), self._images.new_zeros(2)
+
+        skip, compiled = module.settings.drop_mode == "skip", is_compiled(module.embed)
+        sizes = dict.fromkeys(len(one.images) for one in passes)
+        self.plans = {
+            size: FixedPlan(module.drop_rates, self._images[:size], skip=skip, compiled=compiled)
+            for size in sizes
+        }
+        # The largest comes first, so that the others fit in the memory that it leaves.
+        works = {
+            (size, level): partial(self._pass, size, kept)
+            for size, plan in self.plans.items()
+            for level, kept in reversed(list(enumerate(plan.levels)))
+        }
+        recorder = _Recorder(self._images.device)
+        recorder.warm_up(list(works.values()))
+        self._graphs = {shape: recorder.record(work) for shape, work in works.items()}
+        self.reset()
+        self._update_graph = self._record_update(recorder) if _can_capture_update(step) else None
+
+    def __call__(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Outcome:
+        self.backward(self.step.passes(step, images, targets))
+        return self.update(lr)
+
+    def backward(self, passes: list[Pass]) -> None:
+        for one in passes:
+            self.replay(one)
+        self.gradients.all_reduce()
+
+    def replay(self, one: Pass, level: int | None = None) -> None:
+        """Add a pass to the loss and to `gradients`; by default, at the first level that fits."""
+        size = len(one.images)
+        self._images[:size].copy_(one.images)
+        self._targets[:size].copy_(one.targets)
+        fitting = self.plans[size].load(one.keep[:, 0])
+        self._graphs[size, fitting if level is None else level]()
+
+    def update(self, lr: float) -> Outcome:
+        if self._update_graph is None:
+            self._update(lr)
+        else:
+            self._lr.fill_(lr)
+            self._update_graph()
+        self.step.set_rate(lr)  # for hooks to read
+        loss, grad_norm = self._outcome.clone()
+        return Outcome(loss, grad_norm, lr)
+
+    @property
+    def captures_update(self) -> bool:
+        return self._update_graph is not None
+
+    def reset(self) -> None:
+        self.gradients.buffer.zero_()
+        self.loss.zero_()
+
+    def _pass(self, size: int, kept: Planned) -> None:
+        step = self.step
+        with _fresh_leaves(step.model.module) as leaves:
+            with step.precision.autocast():
+                logits = step.model.module(self._images[:size], kept)
+            self.loss += step.backpropagate(logits, self._targets[:size])
+        self.gradients.add([leaves[weight].grad for weight in self.gradients.weights])
+
+    def _update(self, lr: float | Tensor) -> None:
+        for weight, gradient in zip(self.gradients.weights, self.gradients.views, strict=True):
+            weight.grad = gradient
+        try:
+            grad_norm = self.step.clip()
+            self.step.update(lr, skip=~grad_norm.isfinite())
+        finally:
+            self.step.model.zero_grad()
+        torch.stack([self.loss, grad_norm], out=self._outcome)
+        self.reset()
+
+    def _record_update(self, recorder: _Recorder) -> Work:
+        work, groups = partial(self._update, self._lr), self.step.optimizer.param_groups
+        before = [group["capturable"] for group in groups]
+        with restored(self.step.guard.tensors()):
+            # A skipped step creates the optimizer's state, and changes none of it.
+            self.gradients.buffer.fill_(torch.nan)
+            recorder.warm_up([work])
+        try:
+            for group in groups:
+                group["capturable"] = True
+            return recorder.record(work)
+        finally:
+            for group, capturable in zip(groups, before, strict=True):
+                group["capturable"] = capturable
+            self.step.set_rate(0.0)
+
+
+def is_stock_adam(optimizer: torch.optim.Optimizer) -> bool:
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not hooked
+
+
+def _can_capture_update(step: TrainStep) -> bool:
+    """Other optimizers count on the host. CUDA reads the rate in fp32, too coarse for fp64."""
+    exact_rate = step.precision.dtype == torch.float32 or step.precision.device.type == "cpu"
+    return step.skips_on_device and is_stock_adam(step.optimizer) and exact_rate
+
+
+@contextmanager
+def _fresh_leaves(module: nn.Module) -> Iterator[dict[Tensor, Any]]:
+    """Swap each parameter for a new one over the same memory.
+
+    DDP hooks the originals, and ties their gradients to a stream that a capture may not touch.
+    """
+    leaves: dict[Tensor, Any] = {
+        weight: nn.Parameter(weight.detach(), weight.requires_grad)
+        for weight in module.parameters()
+    }
+    places = [
+        (layer, name, weight)
+        for layer in module.modules()
+        for name, weight in layer.named_parameters(recurse=False)
+    ]
+    try:
+        for layer, name, weight in places:
+            setattr(layer, name, leaves[weight])
+        yield leaves
+    finally:
+        for layer, name, weight in places:
+            setattr(layer, name, weight)
+
+
+@contextmanager
+def restored(tensors: list[Tensor]) -> Iterator[None]:
+    """Give the tensors their values back afterwards."""
+    saved = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, values in zip(tensors, saved, strict=True):
+            tensor.detach().copy_(values)

@@ -1,0 +1,95 @@
+"""`train.cuda_graphs`: whether steps are replayed, decided by all ranks together."""
+
+import logging
+import math
+
+from torch import Tensor
+
+from swinmesh.engine.graphs import rehearsal
+from swinmesh.engine.graphs.assumptions import Assumptions, obstacle
+from swinmesh.engine.graphs.capture import CapturedStep
+from swinmesh.engine.step import Outcome, TrainStep
+from swinmesh.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+REST_OF_LOOP = 4e-3
+"""About the host's seconds for a step, beside its passes: the batch, the update and the hooks."""
+
+
+class Steps:
+    """Takes each step by replay while that is right and wanted, and otherwise as `step` does."""
+
+    def __init__(self, step: TrainStep, world: World) -> None:
+        self.step, self.world = step, world
+        self.captured: CapturedStep | None = None
+        self._asked = step.settings.cuda_graphs is True
+        self._shape: tuple[int, ...] = ()
+
+    def prepare(self) -> None:
+        """Capture if that is possible and wanted. All ranks call it, before the first step."""
+        step, device = self.step, self.world.device
+        if not (self._asked or (step.settings.cuda_graphs == "auto" and device.type == "cuda")):
+            return
+        if reason := self._first(obstacle(step)):
+            return self._decline(reason, warn=self._asked)
+        needed = math.inf
+        if not self._asked:
+            host, total = self._slowest(rehearsal.time_ordinary(step))
+            if (needed := host + REST_OF_LOOP) <= total:
+                return self._decline(f"the host needs {_ms(needed)} a step, the GPU {_ms(total)}")
+        (images, targets), captured, fault = rehearsal.noise_batch(step, seed=0), None, None
+        try:
+            captured = CapturedStep(step, step.passes(0, images, targets))
+            for what, gap, limit in rehearsal.check(captured):
+                if not gap <= limit:
+                    fault = f"a replay is off by {gap:.2g} in {what}, and the limit is {limit:g}"
+        except Exception as error:  # whatever a driver or a library refuses to capture
+            fault = f"capturing failed with {type(error).__name__}: {_first_line(error)}"
+            step.model.zero_grad()
+        if (fault := self._first(fault)) or captured is None:
+            return self._decline(f"{fault}. See `swinmesh doctor`", warn=True)
+        if not self._asked:
+            total = self._slowest(rehearsal.time_captured(captured)).total
+            if total >= needed:
+                return self._decline(f"a replay takes {_ms(total)}, an ordinary step {_ms(needed)}")
+        self.captured, self._shape = captured, (*images.shape, *targets.shape)
+        self._assumptions = Assumptions(step, with_optimizer=captured.captures_update)
+        step.model.flat = captured.gradients if self.world.size > 1 else None
+        parts = "the whole step" if captured.captures_update else "forward and backward"
+        how = "captured" if device.type == "cuda" else "on fixed buffers; a CPU captures nothing"
+        log.info(f"CUDA graphs: {parts}, {how}")
+
+    def __call__(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Outcome:
+        if self.captured is not None:
+            other_batch = (*images.shape, *targets.shape) != self._shape
+            if (
+                change := "the batch changed its shape"
+                if other_batch
+                else self._assumptions.broken()
+            ):
+                self.release()
+                self._decline(f"{change} after step {step}", warn=True)
+        return (self.captured or self.step)(step, lr, images, targets)
+
+    def release(self) -> None:
+        """Go on without graphs, and free their memory."""
+        self.captured = None
+
+    def _first(self, reason: str | None) -> str | None:
+        return next(filter(None, self.world.gather(reason)), None)
+
+    def _slowest(self, times: rehearsal.Times) -> rehearsal.Times:
+        return rehearsal.Times(*map(max, zip(*self.world.gather(times), strict=True)))
+
+    def _decline(self, reason: str, *, warn: bool = False) -> None:
+        if self.world.is_main:
+            log.log(logging.WARNING if warn else logging.INFO, f"No CUDA graphs: {reason}.")
+
+
+def _ms(seconds: float) -> str:
+    return f"{1000 * seconds:.1f} ms"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

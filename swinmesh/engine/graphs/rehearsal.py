@@ -1,0 +1,145 @@
+"""Timing and checking a captured step beside the ordinary one. The run stays as it was."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swinmesh.engine.graphs.capture import CapturedStep, restored
+from swinmesh.engine.step import Pass, TrainStep
+from swinmesh.swin.fused.interface import uses_tf32
+
+LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+"""The relative gap that rounding explains. tf32 rounds as fp16 does."""
+WORST_TENSOR = 5
+"""How many times as far off one tensor may be."""
+UPDATE_LIMIT = 1e-3
+"""For the change of the weights, which is small beside their own rounding."""
+RATE = 1e-2
+LOSS_SCALE = 2.0**8
+"""A run's own may be too high for its first steps."""
+ROUNDS = 2
+
+
+class Gap(NamedTuple):
+    what: str
+    gap: float
+    limit: float
+
+
+class Times(NamedTuple):
+    host: float
+    """Seconds until all the work is queued."""
+    total: float
+    """Seconds until it is done."""
+
+
+def noise_batch(step: TrainStep, seed: int) -> tuple[Tensor, Tensor]:
+    """Images and targets of the shape of this rank's share."""
+    module, device, dtype = step.model.module, step.precision.device, step.precision.dtype
+    random, count = torch.Generator(device).manual_seed(seed), len(step.shares[0])
+    images = torch.randn(count, 3, *module.image_size, generator=random, device=device, dtype=dtype)
+    scores = torch.randn(count, module.num_classes, generator=random, device=device, dtype=dtype)
+    return images, F.softmax(4 * scores, 1)
+
+
+def time_ordinary(step: TrainStep) -> Times:
+    """Of a step's passes, and their collectives."""
+    images, targets = noise_batch(step, seed=0)
+
+    def work() -> None:
+        step.backward(0, images, targets)
+        step.model.zero_grad()
+
+    return _timed(work, images.device)
+
+
+def time_captured(captured: CapturedStep) -> Times:
+    images, targets = noise_batch(captured.step, seed=0)
+
+    def work() -> None:
+        captured.backward(captured.step.passes(0, images, targets))
+        captured.reset()
+
+    return _timed(work, images.device)
+
+
+def _timed(work: Callable[[], object], device: torch.device) -> Times:
+    """The least of a few rounds, after one that builds what is missing."""
+    rounds = []
+    for _ in range(1 + ROUNDS):
+        torch.get_device_module(device).synchronize(device)
+        start = time.perf_counter()
+        work()
+        queued = time.perf_counter()
+        torch.get_device_module(device).synchronize(device)
+        rounds.append(Times(queued - start, time.perf_counter() - start))
+    return Times(*map(min, zip(*rounds[1:], strict=True)))
+
+
+def check(captured: CapturedStep) -> list[Gap]:
+    """Replay every graph on a batch that it has not seen. No other rank takes part."""
+    step = captured.step
+    products = step.precision.products
+    limit = LIMITS[torch.float16 if uses_tf32(products) else products]
+    by_size = {len(one.images): one for one in step.passes(1, *noise_batch(step, seed=1))}
+    with restored(step.guard.tensors()):
+        step.guard.scale.clamp_(max=LOSS_SCALE)
+        gaps = [
+            Gap(f"the loss and gradients of {size} images", _pass_gap(captured, one), limit)
+            for size, one in by_size.items()
+        ]
+        if captured.captures_update:
+            gap = _update_gap(captured, next(iter(by_size.values())))
+            gaps.append(Gap("the update", gap, UPDATE_LIMIT))
+    return gaps
+
+
+def _pass_gap(captured: CapturedStep, one: Pass) -> float:
+    step, capacities = captured.step, captured.plans[len(one.images)].capacities
+    # Masks that fit every level.
+    one = one._replace(keep=one.keep & (one.keep.cumsum(2) <= capacities[0][:, None, None]))
+    loss = step.run_pass(one, more_to_come=True)
+    weights = step.model.module.parameters()
+    wanted = [weight.grad / step.model.layout.dp for weight in weights if weight.grad is not None]
+    step.model.zero_grad()
+    gaps = []
+    for level in range(len(capacities)):
+        captured.replay(one, level)
+        gaps += [_gap(captured.gradients.views, wanted), _gap([captured.loss], [loss])]
+        captured.reset()
+    return torch.stack(gaps).max().item()
+
+
+def _update_gap(captured: CapturedStep, one: Pass) -> float:
+    """Both take the same gradient, since Adam turns a rounding error near 0 into a whole step."""
+    step, weights = captured.step, captured.gradients.weights
+    moments = [value for state in step.optimizer.state.values() for value in state.values()]
+    state = [*weights, *moments, *step.guard.tensors()]
+    captured.replay(one)
+    with torch.no_grad():
+        with restored(state):
+            for weight, gradient in zip(weights, captured.gradients.views, strict=True):
+                weight.grad = gradient.clone()
+            norm = step.clip()
+            step.update(RATE, skip=~norm.isfinite())
+            step.model.zero_grad()
+            wanted = [weight.clone() for weight in weights]
+        torch._foreach_sub_(wanted, weights)
+        with restored(state):
+            outcome = captured.update(RATE)
+            found = [weight.clone() for weight in weights]
+        torch._foreach_sub_(found, weights)
+        return torch.maximum(_gap(found, wanted), _gap([outcome.grad_norm], [norm])).item()
+
+
+def _gap(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Tensor:
+    """The relative error of the whole, or of the worst tensor, which would hide in a large sum."""
+    errors = torch.stack([(a - b).norm() for a, b in zip(ours, theirs, strict=True)])
+    sizes = torch.stack([b.norm() for b in theirs])
+    whole = sizes.norm().clamp(min=1e-30)
+    worst = (errors / torch.maximum(sizes, whole / len(theirs))).max()
+    return torch.maximum(errors.norm() / whole, worst / WORST_TENSOR)

@@ -1,0 +1,21 @@
+"""Agreeing on flags between ranks, while they go on working."""
+
+import torch
+import torch.distributed as dist
+
+from swinmesh.parallel.world import World
+
+
+class Vote:
+    """It starts at once. All ranks start their votes, and other collectives, in one order."""
+
+    def __init__(self, world: World, *flags: bool) -> None:
+        self._flags, self._work = torch.tensor(flags, dtype=torch.uint8), None
+        if world.size > 1:
+            self._work = dist.all_reduce(self._flags, dist.ReduceOp.MAX, world.control, True)
+
+    def result(self) -> list[bool]:
+        """Whether any rank has raised each flag."""
+        if self._work is not None:
+            self._work.wait()
+        return list(map(bool, self._flags.tolist()))

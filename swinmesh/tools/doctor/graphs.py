@@ -1,0 +1,47 @@
+"""The check of CUDA graphs: replays against ordinary steps, and the time of each."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from swinmesh.configs.compose import load
+from swinmesh.engine.graphs import rehearsal
+from swinmesh.engine.graphs.capture import CapturedStep
+from swinmesh.parallel.world import World
+from swinmesh.tools import parts
+from swinmesh.tools.doctor.checks import Finding
+
+SMALL = ["model=micro", "model.width=32", "model.depths=[2,2]", "model.heads=[1,2]"]
+SMALL += ["model.drop_path=0.5", "data.image_size=16", "train.compile=false"]
+ON_GPU = {
+    "tiny, fused": ["model=tiny", "model.kernels=fused"],
+    "plain, fp16, accumulating": [
+        *SMALL,
+        "model.kernels=plain",
+        "train.precision=fp16",
+        "train.recompute=full",
+        "train.micro_batch_size=24",
+    ],
+}
+ON_CPU = {"fixed buffers, not captured": [*SMALL, "train.precision=fp64"]}
+
+
+def check(device: torch.device, scratch: Path) -> Iterator[Finding]:
+    for name, keys in (ON_GPU if device.type == "cuda" else ON_CPU).items():
+        yield from _findings(name, keys, device)
+
+
+def _findings(name: str, keys: list[str], device: torch.device) -> Iterator[Finding]:
+    config = load([*keys, "train.batch_size=32"])
+    module = parts.initial_model(config, [""] * 10)
+    step = parts.train_step(config, module, parts.check(config, 1), World(device=device))
+    passes = step.passes(0, *rehearsal.noise_batch(step, seed=0))
+    captured = CapturedStep(step, passes)
+    gaps = rehearsal.check(captured)
+    if device.type == "cuda":
+        ordinary = rehearsal.time_ordinary(step).total
+        replayed = rehearsal.time_captured(captured).total
+        name += f", {1000 * replayed:.1f} ms (ordinary {1000 * ordinary:.1f})"
+    for what, gap, limit in gaps:
+        yield Finding(f"{name}, {what}", gap, limit)

@@ -1,0 +1,150 @@
+"""The captured step's arithmetic, which a CPU runs on the same buffers without capturing it."""
+
+import pytest
+import torch
+
+from swinmesh.engine.graphs import rehearsal
+from swinmesh.engine.graphs.capture import CapturedStep
+from swinmesh.engine.graphs.choice import Steps
+from swinmesh.engine.step import Outcome
+from swinmesh.parallel.world import World
+from swinmesh.swin.drop_path import FixedPlan
+from tests import jobs
+from tests.engine.test_step import build
+from tests.plugins import plug
+
+GRAPHS = "train.cuda_graphs=true"
+SHORT = ["train.precision=fp64", "train.max_steps=4", "train.batch_size=8", "train.clip_grad=0.5"]
+
+
+def log(folder):
+    return (folder / "train.log").read_text()
+
+
+def with_and_without(folder, *keys, ranks=1, parts=("model",)):
+    """The log of a run with graphs, once it is known to be the run without."""
+    jobs.train_all({folder / "graphs": [*keys, GRAPHS], folder / "ordinary": keys}, ranks)
+    jobs.assert_same_run(folder / "graphs", folder / "ordinary", parts=parts)
+    return log(folder / "graphs")
+
+
+def test_steps_at_every_level_of_capacity_are_the_ordinary_ones(monkeypatch):
+    monkeypatch.setattr(FixedPlan, "FIT_CHANCES", (0.1, 0.5))
+    keys = ["train.precision=fp64", "train.batch_size=16", "optim.layer_decay=0.8"]
+    ordinary, step = build(*keys), build(*keys)
+    batch = rehearsal.noise_batch(step, seed=0)
+    captured, levels = CapturedStep(step, step.passes(0, *batch)), set()
+    for number in range(12):
+        batch = rehearsal.noise_batch(step, seed=number)
+        levels.add(captured.plans[16].load(step.passes(number, *batch)[0].keep[:, 0]))
+        outcomes = (run(number, 1e-3 * number, *batch) for run in (captured, ordinary))
+        torch.testing.assert_close(*outcomes, rtol=0, atol=1e-9)
+    assert levels == {0, 1, 2}
+    assert captured.plans[16].capacities[0].min() < 14
+    torch.testing.assert_close(step.model.parameters, ordinary.model.parameters, rtol=0, atol=1e-9)
+    rates = ([group["lr"] for group in s.optimizer.param_groups] for s in (step, ordinary))
+    assert next(rates) == next(rates)
+
+
+def test_the_average_evaluations_and_resumes_with_and_without_graphs(tmp_path):
+    keys = [*SHORT, "train.max_steps=8", "data.synthetic_train=24", "train.eval_every=1"]
+    keys += ["ema.enabled=true", "ema.decay=0.7", "optim.freeze_stages=1"]
+    for stop, graphs in [(2, "true"), (4, "false"), (8, "true")]:
+        jobs.train(tmp_path / "cut", *keys, f"train.stop_at={stop}", f"train.cuda_graphs={graphs}")
+    whole = jobs.train(tmp_path / "whole", *keys)
+    jobs.assert_same_run(tmp_path / "cut", whole, parts=("model", "hooks/ema", "optimizer"))
+    assert log(tmp_path / "cut").count("CUDA graphs: the whole step") == 2
+
+
+@pytest.mark.parametrize("optim", ["sgd", "lamb"])
+def test_other_optimizers_follow_captured_passes(tmp_path, optim):
+    assert "forward and backward" in with_and_without(tmp_path, *SHORT, f"optim={optim}")
+
+
+def test_in_fp16_the_same_steps_are_skipped_and_the_scale_falls_alike():
+    ordinary, step = (build("train.precision=fp16", GRAPHS) for _ in range(2))
+    steps = Steps(step, World())
+    for one in (ordinary, step):
+        one.guard.scale.fill_(2.0**20)
+    steps.prepare()
+    assert steps.captured.captures_update
+    for number in range(6):
+        batch = rehearsal.noise_batch(step, seed=number)
+        found, wanted = (run(number, 1e-3, *batch) for run in (steps, ordinary))
+        assert found.grad_norm.isfinite() == wanted.grad_norm.isfinite()
+    assert step.guard.state_dict() == ordinary.guard.state_dict()
+    assert 0 < step.guard.skipped < 6
+
+
+@pytest.mark.parametrize(
+    ("what", "said"),
+    [
+        ("hook", "a hook was added"),
+        ("layer", "the model changed"),
+        ("rates", "the model changed"),
+        ("freeze", "a parameter changed"),
+        ("decay", "the optimizer changed"),
+        ("moments", "the optimizer changed"),
+    ],
+)
+def test_what_a_hook_changes_is_never_bypassed(tmp_path, what, said):
+    printed = with_and_without(tmp_path, *SHORT, *plug("Meddle", what=what))
+    assert f"WARNING No CUDA graphs: {said} after step 2." in printed
+
+
+def test_one_rank_may_fall_out_of_its_graphs(tmp_path):
+    keys = [*SHORT, "train.micro_batch_size=3", *plug("Meddle", what="hook", rank=1)]
+    assert "No CUDA graphs" not in with_and_without(tmp_path, *keys, ranks=2)
+
+
+def test_a_hooked_model_is_not_captured(tmp_path):
+    jobs.train(tmp_path, *SHORT, GRAPHS, *plug("Poison", first=9, last=9, module="head"))
+    assert "WARNING No CUDA graphs: a hook watches head." in log(tmp_path)
+
+
+def _stale_masks(plan, masks):
+    return 0
+
+
+def _stale_rate(captured, lr):
+    captured._update_graph()
+    return Outcome(*captured._outcome, lr)
+
+
+def _refused(*_):
+    raise RuntimeError("operation not permitted when stream is capturing\nand more")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "said"),
+    [
+        (FixedPlan, "load", _stale_masks, "in the loss and gradients of 8 images"),
+        (CapturedStep, "update", _stale_rate, "in the update"),
+        (CapturedStep, "_record_update", _refused, "when stream is capturing. See"),
+    ],
+)
+def test_a_wrong_replay_is_caught_and_the_run_goes_on_without(
+    tmp_path, monkeypatch, owner, name, fault, said
+):
+    monkeypatch.setattr(owner, name, fault)
+    printed = with_and_without(tmp_path, *SHORT, parts=("model", "optimizer"))
+    assert "WARNING No CUDA graphs" in printed
+    assert said in printed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
+@pytest.mark.parametrize("kernels", ["fused", "plain"])
+def test_replays_on_a_gpu_match_and_never_wait(kernels, precision):
+    world = World(device=torch.device("cuda", 0))
+    keys = [f"model.kernels={kernels}", f"train.precision={precision}", "train.compile=false"]
+    steps = Steps(build(*keys, GRAPHS, world=world), world)
+    steps.prepare()
+    assert steps.captured.captures_update
+    batch = rehearsal.noise_batch(steps.step, seed=5)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outcomes = [steps(number, 1e-3, *batch) for number in range(20)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert outcomes[-1].loss < outcomes[0].loss

@@ -1,0 +1,146 @@
+"""The commands as a user runs them on GPUs, here on null ones, which read back only zeros."""
+
+import json
+import logging
+import sys
+
+import pytest
+import torch
+
+from swinmesh.checkpoint_format import Checkpoint
+from swinmesh.configs.compose import load
+from swinmesh.engine.graphs import choice, rehearsal
+from swinmesh.engine.graphs.capture import _Recorder
+from swinmesh.parallel.world import World
+from swinmesh.tools import parts
+from swinmesh.tools.nullgpu import Counters
+from tests import jobs, nullgpu
+
+pytestmark = [nullgpu.required, pytest.mark.slow]
+
+MODEL = ["model=micro", "model.width=32", "model.depths=[2,1]", "model.heads=[2,4]"]
+RUN = [*MODEL, "train.batch_size=32", "train.max_steps=4", "data.synthetic_val=10"]
+RUN += ["data.workers=1", "ema.enabled=true", "train.micro_batch_size=12"]
+
+
+def swinmesh(*command, gpus=2, logs=None):
+    """The output of a command that ends well."""
+    null = [sys.executable, "-m", "swinmesh.tools.nullgpu", "--zero-reads", "--true-flags"]
+    null += [f"--gpus={gpus}", *([f"--log-dir={logs}"] if logs else [])]
+    status, output = jobs.finish(jobs.start(command, prefix=null), timeout=850)
+    assert status == 0, output
+    return output
+
+
+def assert_ranks_match(logs):
+    first, second = ((logs / f"nccl.{rank}").read_text().splitlines() for rank in range(2))
+    assert first == second
+    for rank in range(2):
+        assert set((logs / f"devices.{rank}").read_text().split()) == {str(rank)}
+    return first
+
+
+# Only the first measures its kernels and compiles, which takes a minute.
+QUICK = ["model.kernels=fused", "train.compile=false", "data.loader=torch"]
+LAYOUTS = {
+    "default": ([], "CUDA graphs: the whole step, captured"),
+    "fsdp": ([*QUICK, "parallel.dp_mode=fsdp"], "No CUDA graphs: the layout fsdp 2"),
+    "tp": ([*QUICK, "parallel.tp=2", "parallel.stages=[batch,heads]"], "No CUDA graphs"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_run_trains_resumes_and_is_scored_on_two_gpus(tmp_path, layout):
+    (keys, said), folder, logs = LAYOUTS[layout], tmp_path / "run", tmp_path / "logs"
+    command = ["train", *RUN, *keys, "nproc=2", f"run.dir={folder}"]
+    output = swinmesh(*command, "train.stop_at=2", logs=logs)
+    assert "on cuda, bf16" in output
+    assert said in output
+    assert "Resuming after step 2" in swinmesh(*command, logs=logs)
+    assert (Checkpoint.open(folder).step, jobs.result(folder)["count"]) == (4, 10)
+    scoring = [key for key in keys if not key.startswith("train.")]
+    scoring += ["nproc=2", f"checkpoint={folder}", f"run.dir={tmp_path}/scored"]
+    assert "count 10" in swinmesh("eval", *scoring, logs=logs)
+    gathered = {line.split()[-1] for line in assert_ranks_match(logs) if "all_gather" in line}
+    assert layout != "fsdp" or "bfloat16" in gathered
+
+
+def test_a_step_of_tiny_with_graphs_makes_few_launches_and_never_waits(tmp_path):
+    keys = ["model=tiny", "bench.parts=[loop]", "bench.rounds=1", "train.compile=false"]
+    keys += ["ema.enabled=true", f"run.dir={tmp_path}"]
+    status, output = jobs.finish(jobs.start(["bench", *keys]), timeout=850)
+    assert status == 0, output
+    graphs, ordinary = json.loads((tmp_path / "bench.json").read_text())["loop"]
+    assert (graphs["captured"], graphs["syncs"], ordinary["syncs"]) == (True, 0, 0)
+    assert graphs["kernels"] < 100 < ordinary["kernels"]
+
+
+def _steps(*keys):
+    torch.backends.cudnn.enabled = False
+    config, world = load([*RUN, *QUICK, *keys]), World(device=torch.device("cuda", 0))
+    module = parts.initial_model(config, range(10))
+    return choice.Steps(parts.train_step(config, module, parts.check(config, 1), world), world)
+
+
+def _recorded():
+    """A copy from the host would be replayed from memory that has long been reused."""
+    record, copies, captured = _Recorder.record, [], []
+
+    def counted(recorder, work):
+        def watched():
+            before = Counters.read()
+            work()
+            copies.append((Counters.read() - before).copies_to_device)
+
+        return record(recorder, watched)
+
+    _Recorder.record = counted
+    for keys in (
+        ["train.precision=fp16", "optim.layer_decay=0.9"],
+        ["model.kernels=plain", "train.recompute=full"],
+        ["model.kernels=plain", "optim=lamb"],
+        ["train.precision=fp64"],
+    ):
+        (steps := _steps("train.cuda_graphs=true", *keys)).prepare()
+        captured.append(steps.captured and steps.captured.captures_update)
+    return captured, set(copies)
+
+
+def test_every_form_is_captured_and_no_graph_reads_the_host():
+    found = nullgpu.run(_recorded, zero_reads=True)
+    assert found == ([True, True, False, False], {0})
+
+
+class _Messages(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def emit(self, record):
+        self.seen.append((record.levelname, record.getMessage()))
+
+
+def _decisions():
+    choice.log.setLevel(logging.INFO)
+    choice.log.addHandler(messages := _Messages())
+    for ordinary, replayed in [((8, 20), 21), ((8, 9), 13), ((8, 9), 5)]:
+        rehearsal.time_ordinary = lambda _, t=ordinary: rehearsal.Times(t[0] / 1e3, t[1] / 1e3)
+        rehearsal.time_captured = lambda _, t=replayed: rehearsal.Times(0, t / 1e3)
+        _steps().prepare()
+    # The null GPU refuses a sync inside a capture, as a card does.
+    steps, clip = _steps(), type(_steps().step).clip
+    type(steps.step).clip = lambda step: torch.cuda.synchronize() or clip(step)
+    steps.prepare()
+    steps(0, 1e-3, *rehearsal.noise_batch(steps.step, seed=0))
+    return messages.seen, torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def test_auto_captures_only_where_that_is_faster_and_outlives_a_failed_capture():
+    (*decided, (level, failed)), on_default_stream = nullgpu.run(_decisions, zero_reads=True)
+    assert decided == [
+        ("INFO", "No CUDA graphs: the host needs 12.0 ms a step, the GPU 20.0 ms."),
+        ("INFO", "No CUDA graphs: a replay takes 13.0 ms, an ordinary step 12.0 ms."),
+        ("INFO", "CUDA graphs: the whole step, captured"),
+    ]
+    assert (level, on_default_stream) == ("WARNING", True)
+    assert failed.startswith("No CUDA graphs: capturing failed")

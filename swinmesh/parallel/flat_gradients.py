@@ -12,7 +12,7 @@ class FlatGradients:
     """Like DDP, it leaves the mean over `group`, which is None for a lone rank."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup | None) -> None:
-        self.weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self.weights: list[Tensor] = [w for w in module.parameters() if w.requires_grad]
         self._group, self._ranks = group, 1 if group is None else group.size()
         sizes = [-(-weight.numel() // _ALIGNMENT) * _ALIGNMENT for weight in self.weights]
         self.buffer = self.weights[0].new_zeros(sum(sizes))

@@ -64,7 +64,9 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     # never expanded over the batch.
     axes = (1, 2) if bias.ndim == 4 else (0, 1)
     with sdpa_kernel(_SDPA_KERNELS) if q.is_cuda else nullcontext():
-        out = _in_parts(*(x.flatten(*axes) for x in (q, k, v)), bias.flatten(0, -3)[None])
+        out = _in_parts(
+            q.flatten(*axes), k.flatten(*axes), v.flatten(*axes), bias.flatten(0, -3)[None]
+        )
     return out.unflatten(axes[0], q.shape[axes[0] : axes[1] + 1])
 
 

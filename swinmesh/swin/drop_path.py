@@ -52,7 +52,7 @@ def plan(
     sizes, kept = [len(mask) for mask in masks], _aligned(masks)
     counts = kept.sum(1).tolist()
     # Compiled branches all take one form, whatever they keep, so that they share a graph.
-    share_graph = compiled and (rates.any() or counts != sizes)
+    share_graph = compiled and (bool(rates.any()) or counts != sizes)
     skips = [
         skip and size > _fewest(compiled) and (share_graph or count < size)
         for size, count in zip(sizes, counts, strict=True)

@@ -32,8 +32,7 @@ def test_steps_at_every_level_of_capacity_are_the_ordinary_ones(monkeypatch):
     monkeypatch.setattr(FixedPlan, "FIT_CHANCES", (0.1, 0.5))
     keys = ["train.precision=fp64", "train.batch_size=16", "optim.layer_decay=0.8"]
     ordinary, step = build(*keys), build(*keys)
-    batch = rehearsal.noise_batch(step, seed=0)
-    captured, levels = CapturedStep(step, step.passes(0, *batch)), set()
+    (captured, _), levels = rehearsal.capture_and_check(step), set()
     for number in range(12):
         batch = rehearsal.noise_batch(step, seed=number)
         levels.add(captured.plans[16].load(step.passes(number, *batch)[0].keep[:, 0]))

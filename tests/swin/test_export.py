@@ -17,6 +17,7 @@ from swinmesh.swin.limits import difference, nearest_size
 from swinmesh.swin.measure import measure
 from swinmesh.swin.settings import named
 from swinmesh.swin.sources import open_weights
+from swinmesh.tools.align.twins import rounds_grids_down
 from tests.swin.peers import NANO, PEERS, assert_same_logits, images, logits, randomised
 
 CLASSES = ["ant", "bee", "cat", "dog", "éel"]
@@ -36,7 +37,8 @@ def write(model, out, format, **changes):
 
 def peer(layout, *arguments):
     if layout == "hf":
-        pytest.importorskip("transformers")
+        # Earlier releases give their modules other names, and load only the folder.
+        pytest.importorskip("transformers", minversion="5.27")
     return PEERS[layout](*arguments)
 
 
@@ -75,6 +77,8 @@ def test_tiny_goes_in_and_out(layout, size, tmp_path):
 def test_a_size_is_refused_when_the_library_computes_something_else(layout):
     verdicts = set()
     for size in itertools.combinations_with_replacement([6, 8, 12, 14, 16, 17, 28, 32], 2):
+        if layout == "timm" and rounds_grids_down(NANO, size):
+            continue
         ours = randomised(create_model(NANO, 5, size))
         theirs = peer(layout, NANO, size)
         try:

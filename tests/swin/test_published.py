@@ -8,8 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.utils import httpx
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from PIL import Image
 
 from swinmesh import create_model, load_weights
@@ -33,7 +32,11 @@ def require_hub():
     # A download raises the same error for a 403 or a 500 as for no connection; this call does not.
     try:
         get_hf_file_metadata(hf_hub_url(NAME, "config.json"), timeout=30)
-    except (httpx.ConnectError, httpx.ConnectTimeout, errors.OfflineModeIsEnabled) as error:
+    except Exception as error:
+        # By name, because the hub client's HTTP library depends on its release.
+        offline = ("ConnectError", "ConnectionError", "ConnectTimeout", "OfflineModeIsEnabled")
+        if type(error).__name__ not in offline:
+            raise
         pytest.skip(f"the Hugging Face Hub cannot be reached: {error}")
 
 

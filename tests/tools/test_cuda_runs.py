@@ -1,5 +1,6 @@
 """The commands as a user runs them on GPUs, here on null ones, which read back only zeros."""
 
+import gc
 import json
 import logging
 import sys
@@ -42,8 +43,10 @@ def assert_ranks_match(logs):
 
 # Only the first measures its kernels and compiles, which takes a minute.
 QUICK = ["model.kernels=fused", "train.compile=false", "data.loader=torch"]
+LARGE = ["train.batch_size=256", "train.micro_batch_size=256", "data.image_size=128"]
+ONE_STAGE = ["model.depths=[2]", "model.heads=[2]", "train.micro_batch_size=8"]
 LAYOUTS = {
-    "default": ([], "CUDA graphs: the whole step, captured"),
+    "default": (ONE_STAGE, "CUDA graphs: the whole step, captured"),
     "fsdp": ([*QUICK, "parallel.dp_mode=fsdp"], "No CUDA graphs: the layout fsdp 2"),
     "tp": ([*QUICK, "parallel.tp=2", "parallel.stages=[batch,heads]"], "No CUDA graphs"),
 }
@@ -58,7 +61,7 @@ def test_a_run_trains_resumes_and_is_scored_on_two_gpus(tmp_path, layout):
     assert said in output
     assert "Resuming after step 2" in swinmesh(*command, logs=logs)
     assert (Checkpoint.open(folder).step, jobs.result(folder)["count"]) == (4, 10)
-    scoring = [key for key in keys if not key.startswith("train.")]
+    scoring = [key for key in keys if key.startswith(("parallel", "model.kernels"))]
     scoring += ["nproc=2", f"checkpoint={folder}", f"run.dir={tmp_path}/scored"]
     assert "count 10" in swinmesh("eval", *scoring, logs=logs)
     gathered = {line.split()[-1] for line in assert_ranks_match(logs) if "all_gather" in line}
@@ -109,6 +112,49 @@ def _recorded():
 def test_every_form_is_captured_and_no_graph_reads_the_host():
     found = nullgpu.run(_recorded, zero_reads=True)
     assert found == ([True, True, False, False], {0})
+
+
+def _reserved():
+    steps = _steps("train.cuda_graphs=true", "model.kernels=plain", *LARGE)
+    steps.step(0, 1e-3, *rehearsal.noise_batch(steps.step, seed=0))
+    ordinary = torch.cuda.max_memory_reserved()
+    steps.prepare()
+    return steps.captured is not None, torch.cuda.max_memory_reserved() / ordinary
+
+
+def test_capturing_and_checking_never_hold_the_memory_of_two_passes():
+    captured, growth = nullgpu.run(_reserved, zero_reads=True)
+    assert captured
+    assert growth < 1.4
+
+
+def _gibibytes(recipes):
+    """The most that torch takes from the card, in the plain form, which needs the most."""
+    torch.backends.cudnn.enabled = False
+    world, found = World(device=torch.device("cuda", 0)), {}
+    for name in recipes:
+        keys = [f"experiment={name}", "model.kernels=plain", "train.compile=false"]
+        size = load(keys).train.micro_batch_size
+        config = load([*keys, f"train.batch_size={size}", "train.cuda_graphs=true"])
+        with torch.device("meta"):
+            module = parts.initial_model(config, range(1000), with_weights=False)
+        module.to_empty(device="cuda")
+        step = parts.train_step(config, module, parts.check(config, 1), world)
+        (steps := choice.Steps(step, world)).prepare()
+        with step.model.evaluating(), step.precision.autocast():
+            module(rehearsal.noise_batch(step, seed=0)[0])
+        found[name] = torch.cuda.max_memory_reserved() / 2**30
+        del module, step, steps
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    return found
+
+
+def test_the_recipes_micro_batches_fill_more_than_half_of_a_40_gb_card_and_fit():
+    recipes = ["imagenet_tiny", "imagenet_small", "imagenet_base", "cifar100_base", "finetune_384"]
+    found = nullgpu.run(_gibibytes, recipes, zero_reads=True)
+    assert {name: size for name, size in found.items() if not 20 < size < 36} == {}
 
 
 class _Messages(logging.Handler):

@@ -8,7 +8,7 @@ data:
   crop_pct: 0.875
 train:
   batch_size: 256
-  micro_batch_size: 64
+  micro_batch_size: 256
 mixup:
   # Eight GPUs each drew for their own 32 images.
   group_size: 32

@@ -5,7 +5,7 @@ defaults:
   - override /model: base
 
 train:
-  micro_batch_size: 64
+  micro_batch_size: 256
 mixup:
   # Each GPU drew for its own 64 images.
   group_size: 64

@@ -3,3 +3,6 @@
 defaults:
   - imagenet_tiny
   - override /model: small
+
+train:
+  micro_batch_size: 256

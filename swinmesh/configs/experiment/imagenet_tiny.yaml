@@ -6,7 +6,7 @@ defaults:
 
 train:
   batch_size: 1024
-  micro_batch_size: 128
+  micro_batch_size: 512
 optim:
   lr: ${per_512:5e-4,${train.batch_size}}
 schedule:

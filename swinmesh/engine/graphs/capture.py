@@ -61,7 +61,11 @@ class CapturedStep:
 
     def __init__(self, step: TrainStep, passes: list[Pass]) -> None:
         self.step, module = step, step.model.module
+        self.captures_update = _can_capture_update(step)
         self._images, self._targets = passes[0].images.clone(), passes[0].targets.clone()
+        count = sum(len(one.images) for one in passes)
+        self.shapes = (count, *self._images.shape[1:]), (count, *self._targets.shape[1:])
+        """Of the images and targets that it takes."""
         self._geometry = locate(module, self._images)
         """The graphs read it, so it must outlive its place in the cache."""
         dp = step.model.mesh.get_group("dp") if step.model.layout.dp > 1 else None
@@ -76,6 +80,9 @@ class CapturedStep:
             size: FixedPlan(module.drop_rates, self._images[:size], skip=skip, compiled=compiled)
             for size in sizes
         }
+
+    def capture(self) -> None:
+        """From here on the graphs hold a pass's memory, and an ordinary pass would need its own."""
         # The largest comes first, so that the others fit in the memory that it leaves.
         works = {
             (size, level): partial(self._pass, size, kept)
@@ -86,7 +93,7 @@ class CapturedStep:
         recorder.warm_up(list(works.values()))
         self._graphs = {shape: recorder.record(work) for shape, work in works.items()}
         self.reset()
-        self._update_graph = self._record_update(recorder) if _can_capture_update(step) else None
+        self._update_graph = self._record_update(recorder) if self.captures_update else None
 
     def __call__(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Outcome:
         self.backward(self.step.passes(step, images, targets))
@@ -114,10 +121,6 @@ class CapturedStep:
         self.step.set_rate(lr)  # for hooks to read
         loss, grad_norm = self._outcome.clone()
         return Outcome(loss, grad_norm, lr)
-
-    @property
-    def captures_update(self) -> bool:
-        return self._update_graph is not None
 
     def reset(self) -> None:
         self.gradients.buffer.zero_()

@@ -24,7 +24,6 @@ class Steps:
         self.step, self.world = step, world
         self.captured: CapturedStep | None = None
         self._asked = step.settings.cuda_graphs is True
-        self._shape: tuple[int, ...] = ()
 
     def prepare(self) -> None:
         """Capture if that is possible and wanted. All ranks call it, before the first step."""
@@ -38,10 +37,10 @@ class Steps:
             host, total = self._slowest(rehearsal.time_ordinary(step))
             if (needed := host + REST_OF_LOOP) <= total:
                 return self._decline(f"the host needs {_ms(needed)} a step, the GPU {_ms(total)}")
-        (images, targets), captured, fault = rehearsal.noise_batch(step, seed=0), None, None
+        captured, fault = None, None
         try:
-            captured = CapturedStep(step, step.passes(0, images, targets))
-            for what, gap, limit in rehearsal.check(captured):
+            captured, gaps = rehearsal.capture_and_check(step)
+            for what, gap, limit in gaps:
                 if not gap <= limit:
                     fault = f"a replay is off by {gap:.2g} in {what}, and the limit is {limit:g}"
         except Exception as error:  # whatever a driver or a library refuses to capture
@@ -53,7 +52,7 @@ class Steps:
             total = self._slowest(rehearsal.time_captured(captured)).total
             if total >= needed:
                 return self._decline(f"a replay takes {_ms(total)}, an ordinary step {_ms(needed)}")
-        self.captured, self._shape = captured, (*images.shape, *targets.shape)
+        self.captured = captured
         self._assumptions = Assumptions(step, with_optimizer=captured.captures_update)
         step.model.flat = captured.gradients if self.world.size > 1 else None
         parts = "the whole step" if captured.captures_update else "forward and backward"
@@ -62,7 +61,7 @@ class Steps:
 
     def __call__(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Outcome:
         if self.captured is not None:
-            other_batch = (*images.shape, *targets.shape) != self._shape
+            other_batch = (images.shape, targets.shape) != self.captured.shapes
             if (
                 change := "the batch changed its shape"
                 if other_batch

@@ -80,36 +80,43 @@ def _timed(work: Callable[[], object], device: torch.device) -> Times:
     return Times(*map(min, zip(*rounds[1:], strict=True)))
 
 
-def check(captured: CapturedStep) -> list[Gap]:
-    """Replay every graph on a batch that it has not seen. No other rank takes part."""
-    step = captured.step
+def capture_and_check(step: TrainStep) -> tuple[CapturedStep, list[Gap]]:
+    """Capture, and replay every graph on a batch that it has not seen. No other rank takes part."""
+    captured = CapturedStep(step, step.passes(0, *noise_batch(step, seed=0)))
+    by_size = {len(one.images): one for one in step.passes(1, *noise_batch(step, seed=1))}
+    passes = [_fitting_every_level(one, captured) for one in by_size.values()]
     products = step.precision.products
     limit = LIMITS[torch.float16 if uses_tf32(products) else products]
-    by_size = {len(one.images): one for one in step.passes(1, *noise_batch(step, seed=1))}
     with restored(step.guard.tensors()):
         step.guard.scale.clamp_(max=LOSS_SCALE)
+        wanted = [_ordinary_pass(step, one) for one in passes]
+        captured.capture()
         gaps = [
-            Gap(f"the loss and gradients of {size} images", _pass_gap(captured, one), limit)
-            for size, one in by_size.items()
+            Gap(f"the loss and gradients of {size} images", _pass_gap(captured, one, *right), limit)
+            for size, one, right in zip(by_size, passes, wanted, strict=True)
         ]
         if captured.captures_update:
-            gap = _update_gap(captured, next(iter(by_size.values())))
-            gaps.append(Gap("the update", gap, UPDATE_LIMIT))
-    return gaps
+            gaps.append(Gap("the update", _update_gap(captured, passes[0]), UPDATE_LIMIT))
+    return captured, gaps
 
 
-def _pass_gap(captured: CapturedStep, one: Pass) -> float:
-    step, capacities = captured.step, captured.plans[len(one.images)].capacities
-    # Masks that fit every level.
-    one = one._replace(keep=one.keep & (one.keep.cumsum(2) <= capacities[0][:, None, None]))
-    loss = step.run_pass(one, more_to_come=True)
-    weights = step.model.module.parameters()
-    wanted = [weight.grad / step.model.layout.dp for weight in weights if weight.grad is not None]
+def _fitting_every_level(one: Pass, captured: CapturedStep) -> Pass:
+    smallest = captured.plans[len(one.images)].capacities[0]
+    return one._replace(keep=one.keep & (one.keep.cumsum(2) <= smallest[:, None, None]))
+
+
+def _ordinary_pass(step: TrainStep, one: Pass) -> tuple[Tensor, list[Tensor]]:
+    loss, dp = step.run_pass(one, more_to_come=True), step.model.layout.dp
+    grads = [w.grad / dp for w in step.model.module.parameters() if w.grad is not None]
     step.model.zero_grad()
+    return loss, grads
+
+
+def _pass_gap(captured: CapturedStep, one: Pass, loss: Tensor, grads: list[Tensor]) -> float:
     gaps = []
-    for level in range(len(capacities)):
+    for level in range(len(captured.plans[len(one.images)].levels)):
         captured.replay(one, level)
-        gaps += [_gap(captured.gradients.views, wanted), _gap([captured.loss], [loss])]
+        gaps += [_gap(captured.gradients.views, grads), _gap([captured.loss], [loss])]
         captured.reset()
     return torch.stack(gaps).max().item()
 

@@ -87,8 +87,9 @@ class Form(NamedTuple):
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a linear layer would multiply `x` now."""
-    mixed = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if mixed else x.dtype
+    device = "cuda" if x.is_cuda else x.device.type  # Asking for the type is slow.
+    mixed = x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if mixed else x.dtype
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:

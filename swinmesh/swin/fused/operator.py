@@ -19,7 +19,7 @@ def residual(branch: Any, x: Tensor, kept: Kept, form: Form, windows: Windows | 
     """x + drop_path(branch(x)), for a stock attention or MLP branch."""
     norm, first, second = stock.weighted(branch)
     shift, table = (None, None) if windows is None else (windows.shift, branch.table)
-    *inner, bias = *_pair(norm), *_pair(first), table, *_pair(second)
+    inner = norm.weight, norm.bias, first.weight, first.bias, table, second.weight
     if is_split(branch):
         # The sums over ranks are the plain form's, so ranks that differ in form still match.
         job = Job(Kept(), None, windows, False, float(norm.eps), compute_dtype(x), form.recompute)
@@ -28,11 +28,7 @@ def residual(branch: Any, x: Tensor, kept: Kept, form: Form, windows: Windows | 
         return add(x, second.leave(part), kept, shift)
     order = None if shift is None else shift.order
     job = Job(kept, order, windows, True, float(norm.eps), compute_dtype(x), form.recompute)
-    return _apply(job, form, x, Weights(*inner, bias))
-
-
-def _pair(layer: nn.Module) -> tuple[Any, Any]:
-    return layer.weight, layer.bias
+    return _apply(job, form, x, Weights(*inner, second.bias))
 
 
 def is_split(branch: nn.Module) -> bool:
@@ -52,7 +48,7 @@ def merge(module: Any, x: Tensor, neighbours: Gather, form: Form) -> Tensor:
         )
     if neighbours.padded:
         x = F.pad(x, (0, 0, 0, 1))
-    return _apply(job, form, x, Weights(*_pair(norm), *_pair(linear)))
+    return _apply(job, form, x, Weights(norm.weight, norm.bias, linear.weight, linear.bias))
 
 
 def project_patches(conv: nn.Conv2d, images: Tensor, order: Tensor) -> Tensor:

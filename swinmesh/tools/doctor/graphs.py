@@ -7,7 +7,6 @@ import torch
 
 from swinmesh.configs.compose import load
 from swinmesh.engine.graphs import rehearsal
-from swinmesh.engine.graphs.capture import CapturedStep
 from swinmesh.parallel.world import World
 from swinmesh.tools import parts
 from swinmesh.tools.doctor.checks import Finding
@@ -36,9 +35,7 @@ def _findings(name: str, keys: list[str], device: torch.device) -> Iterator[Find
     config = load([*keys, "train.batch_size=32"])
     module = parts.initial_model(config, [""] * 10)
     step = parts.train_step(config, module, parts.check(config, 1), World(device=device))
-    passes = step.passes(0, *rehearsal.noise_batch(step, seed=0))
-    captured = CapturedStep(step, passes)
-    gaps = rehearsal.check(captured)
+    captured, gaps = rehearsal.capture_and_check(step)
     if device.type == "cuda":
         ordinary = rehearsal.time_ordinary(step).total
         replayed = rehearsal.time_captured(captured).total

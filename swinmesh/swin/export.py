@@ -103,7 +103,7 @@ def _tensors(model: Swin, layout: str) -> dict[str, Tensor]:
     """The state dict that `layout`'s own model has, with the buffers that it insists on."""
     settings = model.settings
     tensors = to_layout(model.state_dict(), settings, layout)
-    if layout in ("official", "torchvision"):
+    if layout in ("official", "torchvision", "hf-hub"):
         grids = tuple(settings.grids(model.image_size))
         for stage, where in enumerate(
             geometry.build(grids, model.windows, torch.device("cpu")).stages
@@ -112,11 +112,12 @@ def _tensors(model: Swin, layout: str) -> dict[str, Tensor]:
                 name = block_name(layout, stage, block)
                 windows = where.shifted if block % 2 else where.plain
                 index = windows.offsets
-                if layout == "official":
+                if layout != "torchvision":
                     index = index.view(windows.area, windows.area)
-                    if windows.mask is not None:
-                        tensors[f"{name}.attn_mask"] = windows.mask
-                tensors[f"{name}.attn.relative_position_index"] = index
+                if layout == "official" and windows.mask is not None:
+                    tensors[f"{name}.attn_mask"] = windows.mask
+                attention = "attention.self" if layout == "hf-hub" else "attn"
+                tensors[f"{name}.{attention}.relative_position_index"] = index
     # safetensors refuses views of one storage.
     return {
         name: tensor.cpu().clone(memory_format=torch.contiguous_format)

@@ -202,7 +202,7 @@ def test_swin_v2_and_other_models_are_refused_by_name(ours):
     # Older releases of timm take a list of two for one window's height and width.
     three = NANO.model_copy(update={"depths": (2, 2, 2), "heads": (2, 4, 8), "native_size": 32})
     with pytest.raises(UserError, match="Swin S3"):
-        load_weights(ours, timm_swin(three, window_size=[2, 4, 4]).state_dict())
+        load_weights(create_model(three, 5), timm_swin(three, window_size=[2, 4, 4]).state_dict())
 
 
 def test_weights_that_are_not_finite_are_refused(ours, theirs):

@@ -184,6 +184,11 @@ def test_a_size_that_needs_padding_is_refused_with_one_that_does_not(failure):
     assert message.endswith("such as 16.")
 
 
+def test_an_odd_grid_is_refused_with_a_timm_that_miscounts_it(failure, monkeypatch):
+    monkeypatch.setattr("timm.__version__", "1.0.30")
+    assert "Upgrade to timm 1.0.31" in failure("model.window=4", "data.image_size=6")
+
+
 def test_without_a_length_it_takes_the_first_steps_of_the_whole_schedule(tmp_path):
     unlimited = ("train.max_steps=null", "train.batch_size=2", "schedule.warmup_factor=0")
     assert main(arguments(tmp_path, *unlimited, "model.depths=[1]", "model.heads=[2]")) == 0

@@ -1,10 +1,12 @@
 """timm's model, optimizer, scheduler and mixup, each set up as a config asks."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import timm
 import torch
 from timm import scheduler
 from timm.data import mixup
@@ -22,6 +24,7 @@ from swinmesh.engine.lamb import Lamb
 from swinmesh.engine.schedules import Schedule
 from swinmesh.errors import UserError
 from swinmesh.swin import limits
+from swinmesh.swin.settings import ModelSettings
 
 
 @contextmanager
@@ -35,6 +38,13 @@ def _in_fp64() -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+def rounds_grids_down(model: ModelSettings, size: tuple[int, int]) -> bool:
+    """Before 1.0.31, timm pads an odd grid to merge it, but sizes the next stage without that."""
+    release = tuple(map(int, re.findall(r"\d+", timm.__version__)[:3]))
+    merged = list(model.grids(size))[:-1]
+    return release < (1, 0, 31) and any(side % 2 for grid in merged for side in grid)
+
+
 def check_size(config: Config) -> None:
     model, size = config.model, config.data.size
     if how := limits.difference("timm", model, size):
@@ -42,6 +52,11 @@ def check_size(config: Config) -> None:
         raise UserError(
             f"At data.image_size=[{size[0]},{size[1]}], timm computes another function: {how}. "
             f"Align at a size where the two agree, such as {nearest}."
+        )
+    if rounds_grids_down(model, size):
+        raise UserError(
+            f"At data.image_size=[{size[0]},{size[1]}] a stage has an odd number of tokens on a "
+            f"side, which timm {timm.__version__} miscounts. Upgrade to timm 1.0.31 or later."
         )
 
 

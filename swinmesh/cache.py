@@ -7,8 +7,6 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-_COMPILERS = {"TORCHINDUCTOR_CACHE_DIR": "", "TRITON_CACHE_DIR": "triton", "CUDA_CACHE_PATH": "ptx"}
-
 
 def cache_dir() -> Path:
     """`$SWINMESH_CACHE`, or `swinmesh` in the user's cache folder. It may not exist yet."""
@@ -40,17 +38,23 @@ def _can_hold_code(folder: Path) -> bool:
     return private and found.st_uid == os.geteuid() and not noexec
 
 
-def redirect_compilers() -> None:
-    """Have Inductor, Triton and the CUDA driver cache here, unless the user has chosen a place."""
-    _redirect(_COMPILERS)
+def redirect_triton() -> None:
+    """For a script's process. Triton's own default is the home folder; Inductor's is the host."""
+    _redirect(TRITON_CACHE_DIR="triton")
 
 
 def redirect_libraries() -> None:
-    """The same for the compilers and Matplotlib, in a process that runs only swinmesh."""
-    _redirect(_COMPILERS | {"MPLCONFIGDIR": "matplotlib"})
+    """For a command's process: Inductor, Triton, the CUDA driver and Matplotlib."""
+    _redirect(
+        TORCHINDUCTOR_CACHE_DIR="",
+        TRITON_CACHE_DIR="triton",
+        CUDA_CACHE_PATH="ptx",
+        MPLCONFIGDIR="matplotlib",
+    )
 
 
-def _redirect(variables: dict[str, str]) -> None:
+def _redirect(**variables: str) -> None:
+    """Point each variable that the user has not set at its subfolder of `compile_dir`."""
     with suppress(OSError):
         (folder := compile_dir()).mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):

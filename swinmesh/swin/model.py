@@ -20,7 +20,7 @@ from swinmesh.swin.fused.interface import Form
 from swinmesh.swin.gather import add, reorder, restore, take
 from swinmesh.swin.geometry import Gather, Size, Windows
 from swinmesh.swin.passes import StagePlan, prepare
-from swinmesh.swin.recompute import product, recomputed
+from swinmesh.swin.recompute import product, recomputed_branch
 from swinmesh.swin.settings import ModelSettings, Recompute
 
 MLP_RATIO = 4
@@ -93,7 +93,7 @@ def residual(
     if form.backend is not None:
         return operator.residual(branch, x, kept, form, windows)
     shift, arguments = (None, ()) if windows is None else (windows.shift, (windows,))
-    run = partial(recomputed, branch) if form.recompute == "full" else branch
+    run = partial(recomputed_branch, branch) if form.recompute == "full" else branch
     return add(x, run(take(x, kept, shift), *arguments, form.recompute == "cheap"), kept, shift)
 
 

@@ -2,13 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from swinmesh.swin import stock
 
 recomputed = partial(checkpoint, use_reentrant=False)
 """Call a function, and hold only its inputs. Backward replays its random draws too."""
+
+
+def recomputed_branch(branch: nn.Module, *inputs: Any) -> Tensor:
+    if torch.compiler.is_compiling() or not stock.replayable(branch, *branch.children()):
+        return recomputed(branch, *inputs)
+    # A stock branch draws nothing, and a CUDA graph's capture could not read the generator.
+    return recomputed(branch, *inputs, preserve_rng_state=False)
 
 
 def product(

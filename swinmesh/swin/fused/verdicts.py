@@ -74,7 +74,8 @@ def fastest(group: list[Verdict]) -> list[str]:
         return math.inf if result.seconds is None else result.seconds
 
     fused = [min(verdict[:-1], key=seconds, default=Result(PLAIN)) for verdict in group]
-    if sum(map(seconds, fused)) < sum(seconds(verdict[-1]) for verdict in group):
+    total, plain = sum(map(seconds, fused)), sum(seconds(verdict[-1]) for verdict in group)
+    if math.isfinite(total) and total <= plain:
         return [result.name for result in fused]
     return [PLAIN] * len(group)
 

@@ -105,8 +105,10 @@ def _has_dali() -> bool:
 
 
 def _dali_fault(data: DataSettings, device: torch.device) -> str | None:
-    from swinmesh.data.dali.pipeline import find_fault
-
+    try:
+        from swinmesh.data.dali.pipeline import find_fault
+    except ImportError as error:
+        return str(error)
     return find_fault(device, data.hardware_decoder is True)
 
 

@@ -43,7 +43,7 @@ def run(config: Config) -> int:
             # The ranks agree on the loader as they open it, so it is known only now.
             arithmetic = parts.arithmetic(settled, world.device)
             decoder = (
-                ", with the hardware decoder" if arithmetic.get("hardware_decoder") == "on" else ""
+                ", with the hardware decoder" if arithmetic["hardware_decoder"] == "on" else ""
             )
             log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
             for index, source in enumerate(sources):

@@ -13,7 +13,8 @@ from swinmesh.configs.compose import explain
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.feed import EvalFeed, TrainFeed
-from swinmesh.data.loaders import choose_loader
+from swinmesh.data.loaders import agree_on_loader, choose_loader, uses_hardware_decoder
+from swinmesh.data.settings import DataSettings
 from swinmesh.engine.evaluation import shard
 from swinmesh.engine.hook import Hook
 from swinmesh.engine.optimizers import build_optimizer, construct, freeze
@@ -145,10 +146,16 @@ def compiles(config: Config, device: torch.device) -> bool:
 
 
 def arithmetic(config: Config, device: torch.device) -> dict[str, str]:
-    """The choices outside the recipe that show in the numbers, with `auto` resolved."""
+    """The choices outside the recipe that show in the numbers, with `auto` resolved.
+
+    On several ranks the loader is known once they have opened a feed.
+    """
+    precision = Precision.choose(config.train.precision, device).name
+    hardware = uses_hardware_decoder(config.data.for_precision(precision), device)
     return {
-        "precision": Precision.choose(config.train.precision, device).name,
+        "precision": precision,
         "loader": choose_loader(config.data.loader, device)[0],
+        "hardware_decoder": "on" if hardware else "off",
     }
 
 
@@ -168,11 +175,18 @@ def train_step(config: Config, module: Swin, layout: Layout, world: World) -> Tr
     )
 
 
+def _loader_settings(config: Config, world: World) -> DataSettings:
+    """The `data` keys for a feed. Every rank calls this, since they agree on the loader here."""
+    data = config.data.for_precision(Precision.choose(config.train.precision, world.device).name)
+    agree_on_loader(data, world.device, world.rank, world.gather)
+    return data
+
+
 def train_feed(config: Config, dataset: Dataset, layout: Layout, world: World) -> TrainFeed:
     shares = layout.shares(config.train.batch_size, world.rank, pairs=config.mixup.enabled)
     return TrainFeed(
         dataset,
-        config.data,
+        _loader_settings(config, world),
         config.augment,
         config.mixup,
         batch_size=config.train.batch_size,
@@ -192,7 +206,7 @@ def eval_feed(
     size = min(-(-batch // world.size), layout.pass_size(batch, config.train.micro_batch_size))
     return EvalFeed(
         dataset.val,
-        config.data,
+        _loader_settings(config, world),
         indices=shard(range(0, count, -(-count // (limit or count))), world),
         batch_size=size,
         device=world.device,

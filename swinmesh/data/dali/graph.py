@@ -1,9 +1,10 @@
 """The DALI pipeline. It draws nothing: every choice comes in with the batch."""
 
+from inspect import signature
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, backend, fn, pipeline_def
+from nvidia.dali import Pipeline, fn, pipeline_def
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType, DALIImageType, DALIInterpType
 
@@ -76,7 +77,7 @@ def _decoded(reader: DaliReader, on_gpu: bool) -> Any:
         "hw_decoder_load": 1.0 if reader.data.hardware_decoder is True else 0.0,
     }
     # The decoder of older releases never turns an image, and has no such argument.
-    if backend.GetSchema("decoders__Image").HasArgument("adjust_orientation"):
+    if "adjust_orientation" in signature(fn.decoders.image).parameters:
         options["adjust_orientation"] = False
     if not reader.crops_files:
         return fn.decoders.image(content, **options)

@@ -66,7 +66,7 @@ class Pipeline:
                 reader, on_gpu, batch_size=batch_size, num_threads=threads, device_id=gpu
             )
             self._dali.build()
-        except _FAILURES as error:
+        except Exception as error:  # A release with other arguments raises other types.
             raise Unusable(_reason(error)) from error
         # nvImageCodec never gives the hardware decoder more images than its first batch had.
         trial = self.start(_trial_inputs(reader, batch_size if on_gpu else 1))

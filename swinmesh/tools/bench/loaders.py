@@ -4,10 +4,11 @@ import io
 import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import timm.data
 import torch
 from PIL import Image
@@ -15,8 +16,11 @@ from PIL import Image
 from swinmesh.data.dataset import open_dataset
 from swinmesh.data.feed import TrainFeed
 from swinmesh.data.loaders import choose_loader
+from swinmesh.data.messages import pack, packed
+from swinmesh.data.order import shuffled
+from swinmesh.data.reader import Task
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
-from swinmesh.data.source import Source
+from swinmesh.data.source import ArraySource, Source
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
@@ -75,6 +79,44 @@ def _timm_batches(
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
+def _host_stages(
+    source: Source, data: DataSettings, batch: int, stack: ExitStack
+) -> dict[str, Work]:
+    """What DALI leaves to the host when a GPU does the pixels, each on a batch and with no GPU."""
+    from swinmesh.data.dali.reader import DaliReader
+    from swinmesh.data.dali.runner import Runner
+
+    def tasks(count: int) -> Iterator[Task]:
+        for epoch in itertools.count():
+            yield Task(shuffled(0, epoch, np.arange(batch), count), epoch)
+
+    batches = map(
+        DaliReader(source, data, AugmentSettings(), decodes_whole=True), tasks(len(source))
+    )
+    file = stack.enter_context(packed(None))
+
+    # On images this small, the graph's time goes to feeding, scheduling and setting up operators.
+    dots = ArraySource("dots", np.zeros((batch, 4, 4, 3), np.uint8), np.zeros(batch, np.int32))
+    reader = DaliReader(dots, data.model_copy(update={"image_size": 4}), AugmentSettings())
+    runner = stack.enter_context(closing(Runner(reader, batch, torch.device("cpu"), threads=1)))
+    planned = itertools.cycle([*map(reader, itertools.islice(tasks(batch), 8))])
+
+    contents = [bytes(content) for content in next(batches).images["content"]]
+
+    def huffman() -> None:
+        """At an eighth of the size, libjpeg does little but the Huffman decoding."""
+        for content in contents:
+            with Image.open(io.BytesIO(content)) as image, suppress(OSError):
+                image.draft(None, (1, 1))
+                image.load()
+
+    return {
+        "dali, workers alone": lambda: pack(next(batches), file),
+        "dali, graph on 4 px": lambda: runner.finish(runner.start(next(planned))),
+        "Huffman decoding": huffman,
+    }
+
+
 def loader(setup: Setup) -> list[Row]:
     """Images per second of CPU time, with no workers, so that it is the rate of one core."""
     config, device = setup.config, setup.device
@@ -112,6 +154,8 @@ def loader(setup: Setup) -> list[Row]:
             contenders[f"data.loader={name}"] = partial(next, batches)
         theirs = _timm_batches(dataset.train, len(dataset.classes), config.data, batch, device)
         contenders["timm"] = partial(next, theirs)
+        if "dali" in names and dataset.train.encoded:
+            contenders |= _host_stages(dataset.train, data, batch, stack)
         warm_up(contenders)
         times = race(contenders, config.bench.rounds, World(device=device))
     return compare({name: own.cpu for name, own in times.items()}, batch, ["timm"])

@@ -166,8 +166,7 @@ class EvalFeed:
                 images = self._normalize(batch.images)
                 labels = _labels(self._source, batch, images.device)
                 skipped = [self._source.name(sample) for sample in batch.bad]
-                # A copy, since a view would keep the whole batch's shared memory alive.
-                yield EvalBatch(images, labels, batch.samples.copy(), skipped)
+                yield EvalBatch(images, labels, batch.samples, skipped)
 
     def close(self) -> None:
         self._loader.close()

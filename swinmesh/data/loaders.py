@@ -148,4 +148,4 @@ def open_loader(
 
 
 def _as_tensor(device: torch.device, batch: Batch) -> Batch:
-    return batch._replace(images=staged(batch.images, device))
+    return batch.finished(staged(batch.images, device))

@@ -31,6 +31,11 @@ class Batch(NamedTuple):
     images: Any
     """From a reader, in its loader's own form; from a loader, uint8 [n, height, width, 3]."""
 
+    def finished(self, images: Any) -> "Batch":
+        """With a loader's images, and no other view that would keep the shared memory mapped."""
+        task = self.task._replace(samples=self.task.samples.copy())
+        return Batch(task, self.samples.copy(), self.bad, images)
+
 
 @dataclass
 class Reader(ABC):

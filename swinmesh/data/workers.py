@@ -71,14 +71,16 @@ class Workers:
             jobs = map(self._job, tasks)
             yield from map(self._finish, map(self._start, jobs) if self._start else jobs)
             return
-        submitted = (self._threads.submit(self._run, task) for task in tasks)
+        # Each future holds a list, from which the next stage takes the value. So a worker's result
+        # is unmapped in the loader's thread, and not when this one drops the future.
+        submitted = (self._threads.submit(lambda t: [self._run(t)], task) for task in tasks)
         with ExitStack() as stages:
             results = stages.enter_context(closing(_ahead(submitted, self._count - 1)))
             if self._start:
                 results = stages.enter_context(closing(self._then(results, self._start, 1)))
             finished = self._then(results, self._finish, _FINISHED_AHEAD)
             for result in stages.enter_context(closing(finished)):
-                yield result.result()
+                yield result.result().pop()
 
     def close(self) -> None:
         with self._starting:
@@ -96,8 +98,10 @@ class Workers:
     def _then(
         self, futures: Iterator[Future], stage: Callable[[Any], Any], ahead: int
     ) -> Generator[Future, None, None]:
-        submit = self._finisher.submit
-        return _ahead((submit(lambda f: stage(f.result()), future) for future in futures), ahead)
+        def run(future: Future) -> list[Any]:
+            return [stage(future.result().pop())]
+
+        return _ahead((self._finisher.submit(run, future) for future in futures), ahead)
 
     def _run(self, task: Any) -> Any:
         try:

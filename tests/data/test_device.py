@@ -1,5 +1,6 @@
 """The stage after the loader: a GPU's batched forms against the CPU's, and what they launch."""
 
+import threading
 from contextlib import closing
 from itertools import islice
 
@@ -8,12 +9,13 @@ import pytest
 import torch
 
 from swinmesh.data.device import BatchedEraser, Eraser, noise_bank
+from swinmesh.data.messages import FilePool
 from swinmesh.data.mixup import apply_mixes, apply_mixes_batched, draw_mixes, soft_targets
 from swinmesh.data.plan import Erasure, draw_erasures
 from swinmesh.data.settings import AugmentSettings, MixupSettings
 from swinmesh.tools.nullgpu import Counters
 from tests import nullgpu
-from tests.data.samples import settings, train_feed
+from tests.data.samples import each_loader, settings, train_feed
 
 SIZE = (12, 20)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -47,6 +49,26 @@ def test_batched_mixing_gives_the_same_bits(dtype):
         apply(images, targets, mixes)
         results.append(torch.cat([images.flatten(), targets.flatten()]))
     assert torch.equal(*results)
+
+
+@each_loader
+def test_shared_memory_is_never_unmapped_in_the_training_thread(monkeypatch, loader):
+    threads, give_back = [], FilePool.give_back
+
+    def watched(pool, file):
+        threads.append(threading.current_thread())
+        give_back(pool, file)
+
+    monkeypatch.setattr(FilePool, "give_back", watched)
+    # As on a GPU, where the images are copied to pinned memory.
+    monkeypatch.setattr("swinmesh.data.loaders.staged", lambda array, _: torch.tensor(array))
+    with (
+        train_feed(settings(loader=loader, workers=1)) as feed,
+        closing(feed.batches(0)) as batches,
+    ):
+        list(islice(batches, 12))
+        assert len(threads) >= 10
+        assert threading.main_thread() not in threads
 
 
 def count_steps(cases):

@@ -34,14 +34,14 @@ class Runner:
         """A batch from `start`, with its images."""
         if not len(batch.samples):
             size = self._reader.data.size
-            return batch._replace(images=torch.empty((0, *size, 3), dtype=torch.uint8))
+            return batch.finished(torch.empty((0, *size, 3), dtype=torch.uint8))
         run = batch.images
         if self._pipeline:
             self._pipeline.wait(run)
         if run.images is None and run.failure is None:  # Another batch broke its pipeline.
             run = self._run(run.inputs)
         if run.images is not None:
-            return batch._replace(images=run.images)
+            return batch.finished(run.images)
 
         failing = self._failing(batch, run.inputs)
         if failing <= refused:

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 from swinmesh import cache
 from swinmesh.tools.cli import main
+from tests import jobs
 
 VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "MPLCONFIGDIR")
 
@@ -81,3 +83,11 @@ def test_a_folder_that_cannot_run_code_is_not_used(tmp_path):
         assert all_are_in(tmp_path / "home/.cache/swinmesh/compiled")
     finally:
         subprocess.run(["umount", "--lazy", tmp_path / "tmp"], check=True)
+
+
+def test_a_script_that_uses_our_kernels_keeps_tritons_cache_on_the_host(ours):
+    pytest.importorskip("triton")
+    script = "import swinmesh.swin.fused.kernels, triton; print(triton.knobs.cache.dir)"
+    command = [sys.executable, "-c", script]
+    printed = subprocess.check_output(command, env=os.environ, cwd=jobs.ROOT, text=True)
+    assert Path(printed.strip()).is_relative_to(ours)

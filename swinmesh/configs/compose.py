@@ -145,7 +145,8 @@ def _default_dir(config: Config, given: list[Override], command: str, name: str 
     if command == "train" or command.startswith("sweep"):
         keys = {"model", "data", "data.root"}
         if command != "train":
-            keys |= {"train.precision", "data.loader"}  # A table must not mix them.
+            # A table must not mix them.
+            keys |= {"train.precision", "data.loader", "data.hardware_decoder"}
         typed = {k: v for k, v in typed.items() if k in keys or in_recipe(k)}
         # A dataset that has moved keeps its name.
         typed["data.root"] = Path(typed.get("data.root") or "").name

@@ -129,7 +129,7 @@ def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> P
         kept = list(keep)
     else:
         masks, skip = _masks(keep, len(rates)), settings.drop_mode == "skip"
-        kept = drop_path.plan(masks, rates, images, skip=skip, compiled=compiled)
+        kept = drop_path.plan(masks, rates, images, skip=skip, compiled=compiled or traced)
     sizes = [len(mask) if k.scale is not None else None for mask, k in zip(masks, kept)]  # noqa: B905
 
     trains = model.training and torch.is_grad_enabled() and not exported

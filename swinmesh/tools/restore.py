@@ -94,6 +94,8 @@ def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
         return chosen
     machine = {key: chosen[key] for key in DataSettings.LAYOUT_KEYS}
     machine["root"] = chosen["root"] or trained["root"]
+    if chosen["hardware_decoder"] == "auto":
+        machine["hardware_decoder"] = trained.get("hardware_decoder", False)
     # The loaders resample a little differently, so only the run's own repeats its score exactly.
     with suppress(UserError):
         if chosen["loader"] == "auto":

@@ -110,8 +110,10 @@ def find_start(config: Config, dataset: Dataset, device: torch.device) -> Path |
     if checkpoint is None:
         log.warning(f"The run in {folder} ended before its first checkpoint, and starts again.")
         return None
+    # Checkpoints that do not mention the hardware decoder were made without it.
+    recorded = {"hardware_decoder": "off"} | checkpoint.info.get("arithmetic", {})
     for key, now in parts.arithmetic(config, device).items():
-        if (was := checkpoint.info.get("arithmetic", {}).get(key, now)) != now:
+        if (was := recorded.get(key, now)) != now:
             log.warning(f"The {key} was {was}, and is now {now}, so the rounding differs.")
     return start
 

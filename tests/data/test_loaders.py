@@ -86,6 +86,9 @@ def gap(ours, theirs):
 def test_evaluation_is_timms(photos, loader, device, size, crop_pct, crop_mode):
     keys = {"crop_pct": crop_pct, "crop_mode": crop_mode}
     transform = timm.data.create_transform((3, *size), interpolation="bicubic", **keys)
+    if isinstance(resize := transform.transforms[0], timm.data.transforms.ResizeKeepRatio):
+        # Older releases of timm do not pass the interpolation on to this one.
+        resize.interpolation = timm.data.str_to_interp_mode("bicubic")
     theirs = torch.stack([transform(Image.open(photos.name(n))) for n in range(len(photos))])
     data = settings(image_size=size, loader=loader, **keys)
     ours, _ = evaluated(photos, data, device=torch.device(device))

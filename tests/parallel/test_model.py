@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import PIL
 import pytest
 import torch
 
@@ -27,6 +28,13 @@ RELEASED = {
     5: (2.2399434263277476, 0.7411408943698483),
     10: (2.242911926576788, 0.6519195302902212),
 }
+if int(PIL.__version__.partition(".")[0]) < 13:
+    # These always resize the width first, so some crops round differently.
+    RELEASED = {
+        1: (2.3117226485944484, 0.8202968242674725),
+        5: (2.2399652504539413, 0.7410934946804693),
+        10: (2.2429324079668462, 0.6518855049869289),
+    }
 LAYOUTS = {
     "accumulation": (1, ["train.micro_batch_size=5"]),
     "workers": (1, ["data.workers=2"]),

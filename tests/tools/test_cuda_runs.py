@@ -1,9 +1,12 @@
 """The commands as a user runs them on GPUs, here on null ones, which read back only zeros."""
 
 import gc
+import io
 import json
 import logging
 import sys
+from contextlib import redirect_stdout
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ from swinmesh.configs.compose import load
 from swinmesh.engine.graphs import choice, rehearsal
 from swinmesh.engine.graphs.capture import _Recorder
 from swinmesh.parallel.world import World
-from swinmesh.tools import parts
+from swinmesh.tools import cli, parts
 from swinmesh.tools.nullgpu import Counters
 from tests import jobs, nullgpu
 
@@ -76,6 +79,22 @@ def test_a_step_of_tiny_with_graphs_makes_few_launches_and_never_waits(tmp_path)
     graphs, ordinary = json.loads((tmp_path / "bench.json").read_text())["loop"]
     assert (graphs["captured"], graphs["syncs"], ordinary["syncs"]) == (True, 0, 0)
     assert graphs["kernels"] < 100 < ordinary["kernels"]
+
+
+def _doctor():
+    torch.backends.cudnn.enabled = False
+    with redirect_stdout(io.StringIO()) as report:
+        return cli.main(["doctor"]), report.getvalue()
+
+
+def test_doctor_reports_every_check_and_fails_only_on_dali():
+    """DALI carries a CUDA runtime of its own, which finds no GPU here."""
+    status, report = nullgpu.run(_doctor, gpus=2, zero_reads=True, true_flags=True, timeout=880)
+    failed = [line for line in report.splitlines() if "FAILED" in line]
+    assert (status, len(failed)) == ((1, 2) if find_spec("nvidia.dali") else (0, 0)), report
+    assert all("DALI cannot run here" in line for line in failed)
+    for line in ("GPU 1 ", "stage 4 mlp, cublas", "tiny, fused", "plain, fp16", "dp 2, graphs"):
+        assert line in report
 
 
 def _steps(*keys):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from swinmesh.tools.cli import main
-from swinmesh.tools.doctor import checks, layouts
+from swinmesh.tools.doctor import checks, graphs, layouts
 from tests import jobs
 
 
@@ -13,6 +13,7 @@ def test_every_check_runs_and_passes_here():
     status, output = jobs.finish(jobs.start(["doctor"]), timeout=600)
     assert status == 0, output
     assert all(name in output for name in ("NCCL", "fp16 logits", "one process, stopped"))
+    assert all(name in output for name in ("fixed buffers", "dp 2, graphs", "hardware JPEG"))
     for package, line in [
         ("nvidia.dali", "full augmentation"),
         ("triton", "window 12"),
@@ -38,6 +39,7 @@ def test_a_gap_or_a_crash_fails_and_the_other_checks_go_on(monkeypatch, capsys):
     monkeypatch.setattr(checks, "kernel", crashes)
     monkeypatch.setattr(checks, "fused", skips)
     monkeypatch.setattr(layouts, "check", skips)
+    monkeypatch.setattr(graphs, "check", skips)
     assert main(["doctor"]) == 1
     printed = capsys.readouterr()
     for line in (

@@ -39,7 +39,9 @@ class Watched:
 
         def note_and_clip() -> Tensor:
             grads = _whole({name: p.grad for name, p in self.model.parameters.items()})
-            trace.gradients = {name: g / self.train_step.gradient_scale for name, g in grads.items()}
+            trace.gradients = {
+                name: g / self.train_step.gradient_scale for name, g in grads.items()
+            }
             return clip()
 
         # Hooks would turn a branch to the plain form, and change compiled graphs. So the outputs

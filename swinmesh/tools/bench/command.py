@@ -20,7 +20,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
-from swinmesh.tools.bench import ddp, host, kernels, loaders, nullgpu, steps
+from swinmesh.tools.bench import ddp, host, kernels, loaders, loop, nullgpu, steps
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.bench.timing import Row
 
@@ -35,6 +35,7 @@ PARTS: dict[str, tuple[str, Callable[[Setup], list[Row]]]] = {
     "host": (f"The loop without model and pixels, at batch {host.BATCH}", host.host),
     "ddp": (f"Training step under DDP on {ddp.RANKS} ranks", ddp.ddp),
     "nullgpu": ("Forward and backward on the null GPU", nullgpu.nullgpu),
+    "loop": ("The whole loop on a GPU, or the host's part on the null GPU", loop.loop),
 }
 
 # Each column's field, heading and format. Speed and counts get a table each, to fit 80 columns.
@@ -54,6 +55,8 @@ _TABLES: list[list[tuple[str, str, Callable[[Any], str]]]] = [
         ("flops", "GFLOP", lambda count: f"{count / 1e9:,.1f}"),
         ("copied_bytes", "copied\nMiB", lambda count: f"{count / 2**20:,.0f}"),
         ("kernels", "kernels", "{:,}".format),
+        ("syncs", "syncs", str),
+        ("captured", "captured", lambda captured: "yes" if captured else "no"),
         ("held_bytes_per_image", "held MiB\nan image", lambda count: f"{count / 2**20:,.1f}"),
         ("peak_bytes", "peak\nMiB", lambda count: f"{count / 2**20:,.0f}"),
     ],
@@ -70,7 +73,7 @@ def run(config: Config) -> None:
     path = run_dir.make(Path(config.run.dir)) / "bench.json"
     report = _conditions(setup)
     conditions = "Swin {model} at {image_size[0]} x {image_size[1]} px"
-    if set(config.bench.parts) != {"nullgpu"}:  # which has a device and a batch of its own
+    if set(config.bench.parts) - {"nullgpu", "loop"}:  # which have their own device and batch
         conditions += (
             ", batch {batch_size}, {precision}, drop path {drop_path}, "
             "on {device} with {threads} threads"

@@ -16,7 +16,7 @@ from swinmesh.cache import cache_dir
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
 from swinmesh.parallel.devices import choose_device, query_driver
-from swinmesh.tools.doctor import checks, layouts
+from swinmesh.tools.doctor import checks, decoder, graphs, layouts
 from swinmesh.tools.doctor.checks import Finding, Skipped
 
 
@@ -77,9 +77,11 @@ def run(config: Config) -> None:
     logging.disable(logging.WARNING)
     every: dict[str, Callable[[torch.device, Path], Iterator[Finding]]] = {
         "DALI against the torch loader": checks.loaders,
+        "The hardware JPEG decoder against the software one": decoder.check,
         "Triton against SDPA": checks.kernel,
         "Fused kernels against the plain form": checks.fused,
         "Mixed precision against fp32": checks.mixed_precision,
+        "CUDA graphs against ordinary steps": graphs.check,
         "Layouts against one process": _no_layouts if faults else layouts.check,
     }
     if device.type == "cuda":
@@ -95,8 +97,9 @@ def run(config: Config) -> None:
     if failed := [name for name, good in passed.items() if not good]:
         problems.append(
             f"These checks failed: {'; '.join(failed)}. Until that is mended, train without the "
-            "part at fault: data.loader=torch, model.kernels=plain, model.attention=sdpa, "
-            "train.precision=fp32, train.compile=false or one rank."
+            "part at fault: data.loader=torch, data.hardware_decoder=false, model.kernels=plain, "
+            "model.attention=sdpa, train.precision=fp32, train.cuda_graphs=false, "
+            "train.compile=false or one rank."
         )
     if problems:
         raise UserError(" ".join(problems))

@@ -135,6 +135,8 @@ def _interpreted(check: str) -> Iterator[Finding]:
     command = [sys.executable, "-m", __name__, check]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if "only 0-dimensional arrays can be converted" in child.stdout + child.stderr:
+        raise Skipped("This release of Triton's interpreter needs NumPy 2.3 or older.")
     if child.returncode:
         raise RuntimeError(child.stderr.strip().rpartition("\n")[2])
     for line in child.stdout.splitlines():

@@ -3,3 +3,7 @@
 Triton reads a kernel's annotations as its own types, and tensors there have none. So kernels are
 the only functions without annotations. An argument that is None is compiled away.
 """
+
+from swinmesh.cache import redirect_triton
+
+redirect_triton()

@@ -12,8 +12,11 @@ import torch.distributed.checkpoint as dcp
 
 from swinmesh import checkpoint_format
 from swinmesh.checkpoint_format import Checkpoint, manifest
+from swinmesh.configs.compose import load
 from swinmesh.errors import UserError
+from swinmesh.tools import parts
 from swinmesh.tools.cli import main
+from swinmesh.tools.restore import restore
 from tests import jobs
 
 FIXTURES = jobs.ROOT / "tests/fixtures"
@@ -34,6 +37,15 @@ def test_a_run_of_format_1_resumes_and_ends_as_it_did_then(run):
     assert [line["loss"] for line in jobs.lines(run)] == pytest.approx(expected["losses"], abs=1e-6)
     for key, value in expected["result"].items():
         assert jobs.result(run)[key] == pytest.approx(value, abs=1e-6)
+
+
+def test_a_run_from_before_the_hardware_decoder_is_told_of_it_and_scored_without(run, monkeypatch):
+    restored = restore(load([f"checkpoint={run}"], command="eval"))
+    assert restored.config.data.hardware_decoder is False
+    monkeypatch.setattr(parts, "uses_hardware_decoder", lambda *_: True)
+    overrides = json.loads((run / "expected.json").read_text())["overrides"]
+    assert main(["train", *overrides, f"run.dir={run}"]) == 0
+    assert "hardware_decoder was off, and is now on" in (run / "train.log").read_text()
 
 
 def test_a_newer_format_asks_for_an_upgrade(run):

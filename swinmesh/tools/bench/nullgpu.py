@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 from swinmesh import terminal
 from swinmesh.tools.bench import nullgpu_pass, traffic
-from swinmesh.tools.bench.contenders import OURS, Setup
+from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.bench.timing import Row
 from swinmesh.tools.nullgpu import call
 
@@ -29,12 +29,8 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def nullgpu(setup: Setup) -> list[Row]:
-    """Each library gets a process, so that neither holds memory or sets options for the other."""
-    rows: list[Row] = []
-    with terminal.progress() as bar:
-        for library in bar.track((OURS, "timm"), description="Counting"):
-            rows.append(call(nullgpu_pass.count, setup.config, library) | {"note": NOTE})
-    ours, peer = rows
+    log.info("Compiling timm takes some minutes the first time.")
+    ours, peer = (row | {"note": NOTE} for row in call(nullgpu_pass.count, setup.config))
     ratios = {field: ours[field] / peer[field] for field in _FIGURES}
     return [ours | {"against": peer["name"], "ratios": ratios}, peer]
 

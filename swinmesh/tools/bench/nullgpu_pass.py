@@ -1,8 +1,10 @@
-"""Counting one library's forward and backward pass. This runs in a process on the null GPU."""
+"""Counting our forward and backward pass, and timm's. This runs in a process on the null GPU."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 
+import numpy as np
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
@@ -15,6 +17,8 @@ from swinmesh.tools.bench.traffic import Traffic
 from swinmesh.tools.nullgpu import Counters
 
 WARM_UP_PASSES = 3
+TURN = 3
+"""Passes, of which the quickest counts."""
 
 
 class PatchProduct(nn.Module):
@@ -35,13 +39,24 @@ class PatchProduct(nn.Module):
         return F.linear(x, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
-def count(config: Config, library: str) -> Row:
-    """Counts are means over `bench.rounds` passes, since drop path changes our work in each."""
+def count(config: Config) -> list[Row]:
+    """Our row and timm's. They take turns for the host's time, which drifts."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Where kernels take no time, tuning them would only lengthen the compile.
     torch._inductor.config.triton.autotune_pointwise = False
+    setup = Setup(config, torch.device("cuda"))
+    rows, runs = zip(*(_counted(setup, library) for library in (OURS, "timm")), strict=True)
+    turns = [[min(run() for _ in range(TURN)) for run in runs] for _ in range(config.bench.rounds)]
+    seconds = np.median(turns, axis=0).tolist()
+    return [row | {"host_seconds": own} for row, own in zip(rows, seconds, strict=True)]
+
+
+def _counted(setup: Setup, library: str) -> tuple[Row, Callable[[], float]]:
+    """Counts are means over `bench.rounds` passes, since drop path changes our work in each."""
+    config, passes = setup.config, setup.config.bench.rounds
     torch.manual_seed(config.seed)
-    setup, passes = Setup(config, torch.device("cuda")), config.bench.rounds
+    torch._C._cuda_clearCublasWorkspaces()
+    others = torch.cuda.memory_allocated()
     model, precision, batch = _model(setup, library), setup.precision, setup.batch_size
     images = torch.empty(batch, 3, *config.data.size, dtype=precision.dtype, device=setup.device)
 
@@ -57,8 +72,9 @@ def count(config: Config, library: str) -> Row:
         run_pass()
     torch.cuda.reset_peak_memory_stats()
     before = Counters.read()
-    host_seconds = min(run_pass() for _ in range(passes))
-    work, peak = Counters.read() - before, torch.cuda.max_memory_allocated()
+    for _ in range(passes):
+        run_pass()
+    work, peak = Counters.read() - before, torch.cuda.max_memory_allocated() - others
     with Traffic() as traffic:
         for _ in range(passes):
             run_pass()
@@ -83,10 +99,9 @@ def count(config: Config, library: str) -> Row:
         "launches": work.launches / passes,
         "syncs": work.syncs / passes,
         "peak_bytes": peak,
-        "host_seconds": host_seconds,
         "modelled_seconds": total("modelled_seconds"),
         "by_kind": by_kind,
-    }
+    }, run_pass
 
 
 def _model(setup: Setup, library: str) -> nn.Module:

@@ -22,9 +22,9 @@ import psutil
 from PIL import Image
 
 from swinmesh.data.dataset import open_dataset
-from swinmesh.data.files import Entry, Scan, Storage
-from swinmesh.data.index import Listing, Listings
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
+from swinmesh.data.storage.entries import Entry, Scan, Storage
+from swinmesh.data.storage.index import Listing, Listings
 
 BATCH = 128
 
@@ -62,7 +62,7 @@ def cpu_seconds() -> float:
 def measure(data: DataSettings, cache: Path) -> None:
     import torch
 
-    from swinmesh.data.feed import TrainFeed
+    from swinmesh.data.batches import TrainFeed
 
     began, spent = time.perf_counter(), cpu_seconds()
     dataset = open_dataset(data, seed=0)

@@ -2,15 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from swinmesh.errors import UserError
+from swinmesh import old_paths
 from swinmesh.lazy import exports
 
 if TYPE_CHECKING:
+    from swinmesh.errors import UserError
     from swinmesh.swin.factory import create_model
-    from swinmesh.swin.weights import load_weights
+    from swinmesh.swin.weights.load import load_weights
 
 __version__ = "0.1.0"
 __all__ = ["UserError", "create_model", "load_weights"]
 __getattr__ = exports(
-    __name__, create_model="swin.factory", load_weights="swin.weights", engine="", parallel=""
+    __name__,
+    UserError="errors",
+    create_model="swin.factory",
+    load_weights="swin.weights.load",
+    engine="",
+    parallel="",
 )
+old_paths.install()

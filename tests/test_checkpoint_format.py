@@ -14,9 +14,9 @@ from swinmesh import checkpoint_format
 from swinmesh.checkpoint_format import Checkpoint, manifest
 from swinmesh.configs.compose import load
 from swinmesh.errors import UserError
-from swinmesh.tools import parts
 from swinmesh.tools.cli import main
-from swinmesh.tools.restore import restore
+from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring.pretrained import restore
 from tests import jobs
 
 FIXTURES = jobs.ROOT / "tests/fixtures"
@@ -42,7 +42,7 @@ def test_a_run_of_format_1_resumes_and_ends_as_it_did_then(run):
 def test_a_run_from_before_the_hardware_decoder_is_told_of_it_and_scored_without(run, monkeypatch):
     restored = restore(load([f"checkpoint={run}"], command="eval"))
     assert restored.config.data.hardware_decoder is False
-    monkeypatch.setattr(parts, "uses_hardware_decoder", lambda *_: True)
+    monkeypatch.setattr(build, "uses_hardware_decoder", lambda *_: True)
     overrides = json.loads((run / "expected.json").read_text())["overrides"]
     assert main(["train", *overrides, f"run.dir={run}"]) == 0
     assert "hardware_decoder was off, and is now on" in (run / "train.log").read_text()

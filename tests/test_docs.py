@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from swinmesh.configs.schema import sections
-from swinmesh.tools import help as reference
+from swinmesh.tools.cli import help as reference
 from swinmesh.tools.cli import main
 from tests import jobs
 
@@ -34,7 +34,7 @@ def commands(page):
 
 
 def test_the_key_reference_is_current():
-    stale = "run: python -m swinmesh.tools.help docs/configuration.md"
+    stale = "run: python -m swinmesh.tools.cli.help docs/configuration.md"
     assert PAGES["configuration.md"].read_text().endswith(reference.reference()), stale
 
 

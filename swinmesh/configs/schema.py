@@ -6,10 +6,14 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveInt, PrivateAttr
 from pydantic.fields import FieldInfo
 
-from swinmesh.configs.align import AlignSettings
-from swinmesh.configs.bench import BenchSettings
-from swinmesh.configs.inference import EvalSettings, PredictSettings
-from swinmesh.configs.sweep import SweepSettings
+from swinmesh.configs.command_keys import (
+    AlignSettings,
+    BenchSettings,
+    EvalSettings,
+    PlanSettings,
+    PredictSettings,
+    SweepSettings,
+)
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.engine.settings import (
     EmaSettings,
@@ -29,11 +33,6 @@ class RunSettings(Settings):
     accept: tuple[str, ...] = ()
     """Keys that may differ from the run being resumed, such as [train.epochs]; `dataset` stands
     for its files."""
-
-
-class PlanSettings(Settings):
-    classes: PositiveInt | None = None
-    """The class count to plan for. By default, that of `data`, and 1,000 for a folder."""
 
 
 class Config(Settings):

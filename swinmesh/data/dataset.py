@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from swinmesh import randomness
-from swinmesh.data import builtin, cifar
-from swinmesh.data.files import Entry, Scan, is_image, read_entry
-from swinmesh.data.index import indexed
-from swinmesh.data.layouts.detect import NoImages, find_splits, starting_point
+from swinmesh.data.formats import builtin, cifar
+from swinmesh.data.formats.detect import NoImages, find_splits, starting_point
 from swinmesh.data.settings import DataSettings
-from swinmesh.data.source import Source, Split, Splits, View, digest_of
+from swinmesh.data.storage.entries import Entry, Scan, is_image, read_entry
+from swinmesh.data.storage.index import indexed
+from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of
 from swinmesh.errors import UserError, some, suggest
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from swinmesh.lazy import exports
 
 if TYPE_CHECKING:
-    from swinmesh.engine.hook import Hook
+    from swinmesh.engine.hooks.base import Hook
     from swinmesh.engine.lamb import Lamb
 
 __all__ = ["Hook", "Lamb"]
-__getattr__ = exports(__name__, Hook="hook", Lamb="lamb")
+__getattr__ = exports(__name__, Hook="hooks.base", Lamb="lamb")

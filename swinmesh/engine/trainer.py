@@ -10,7 +10,7 @@ from torch import Tensor
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.engine.diagnosis import first_fault
 from swinmesh.engine.graphs.choice import Steps
-from swinmesh.engine.hook import Hook, Record
+from swinmesh.engine.hooks.base import Hook, Record
 from swinmesh.engine.optimizers import load_optimizer_state, optimizer_state
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.signals import StopRequest

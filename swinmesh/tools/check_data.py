@@ -16,15 +16,15 @@ from rich.table import Table
 from rich.text import Text
 
 from swinmesh.configs.schema import Config
-from swinmesh.data.audit import Auditor
+from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import Dataset, NoTrainingSplit, open_dataset
-from swinmesh.data.feed import TrainFeed
-from swinmesh.data.images import decode, read_header
-from swinmesh.data.loaders import cores_per_rank
-from swinmesh.data.order import shuffled, step_samples
+from swinmesh.data.loading.audit import Auditor
+from swinmesh.data.loading.decode import decode, read_header
+from swinmesh.data.loading.loaders import cores_per_rank
+from swinmesh.data.loading.sampler import shuffled, step_samples
+from swinmesh.data.loading.workers import Workers
 from swinmesh.data.settings import DataSettings
-from swinmesh.data.source import Source, View
-from swinmesh.data.workers import Workers
+from swinmesh.data.storage.source import Source, View
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError, some
 from swinmesh.terminal import console, progress

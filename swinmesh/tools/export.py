@@ -6,8 +6,8 @@ from pathlib import Path
 
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
-from swinmesh.swin.export import export
-from swinmesh.tools.restore import preprocessing, restore
+from swinmesh.swin.weights.export import export
+from swinmesh.tools.wiring.pretrained import preprocessing, restore
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.sbp import local, signature
 from swinmesh.parallel.trace import Trace, pretend_ranks
 from swinmesh.parallel.world import World
-from swinmesh.tools import parts
+from swinmesh.tools.wiring import build
 
 CLASSES = {"cifar10": 10, "cifar100": 100, "digits": 10}
 
@@ -47,7 +47,7 @@ class Plan:
 
 def make_plan(config: Config) -> Plan:
     ranks = config.world_size or config.nproc
-    layout = parts.check(config, ranks)
+    layout = build.check(config, ranks)
     kind = config.data.kind
     classes = config.plan.classes or CLASSES.get(kind, 1000)
     if kind == "synthetic":
@@ -60,11 +60,11 @@ def make_plan(config: Config) -> Plan:
     config = config.model_copy(update={"model": model, "train": train})
 
     with torch.device("meta"):
-        module = parts.initial_model(config, [""] * classes)
+        module = build.initial_model(config, [""] * classes)
     # Memory that is never written takes no room, so the weights may be real. DDP needs that.
     module.to_empty(device="cpu")
     with pretend_ranks(ranks):
-        step = parts.train_step(config, module, layout, World(size=ranks))
+        step = build.train_step(config, module, layout, World(size=ranks))
         size = layout.pass_size(train.batch_size, train.micro_batch_size)
         widest = max(map(len, step.shares))
         plan = Plan(layout, precision, classes, passes=-(-widest // size))

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from swinmesh.configs.schema import Config
+from swinmesh.data.batches import EvalFeed
 from swinmesh.data.dataset import image_files
-from swinmesh.data.feed import EvalFeed
-from swinmesh.data.source import Source
+from swinmesh.data.storage.source import Source
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
-from swinmesh.swin.classes import readable
-from swinmesh.tools.restore import Restored, restore
+from swinmesh.swin.weights.class_names import readable
+from swinmesh.tools.wiring.pretrained import Restored, restore
 
 log = logging.getLogger(__name__)
 

@@ -10,22 +10,23 @@ import yaml
 from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset, open_dataset
-from swinmesh.data.loaders import choose_loader
+from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.engine import run_dir
-from swinmesh.engine.checkpoints import Checkpoints
-from swinmesh.engine.ema import Ema
 from swinmesh.engine.evaluation import Score
-from swinmesh.engine.history import History
-from swinmesh.engine.hook import Hook
-from swinmesh.engine.profiling import Profile
-from swinmesh.engine.progress import Console, StepRecords
+from swinmesh.engine.hooks.base import Hook
+from swinmesh.engine.hooks.checkpoints import Checkpoints
+from swinmesh.engine.hooks.ema import Ema
+from swinmesh.engine.hooks.history import History
+from swinmesh.engine.hooks.profiling import Profile
+from swinmesh.engine.hooks.progress import Console, StepRecords
+from swinmesh.engine.hooks.validation import Validation
 from swinmesh.engine.trainer import Trainer
-from swinmesh.engine.validation import Validation
 from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.world import join
-from swinmesh.tools import logs, parts, resume
-from swinmesh.tools.launch import UNFINISHED
+from swinmesh.tools.cli import logs
+from swinmesh.tools.cli.launch import UNFINISHED
+from swinmesh.tools.wiring import build, resume
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def preflight(config: Config, ranks: int) -> Layout:
             "train does not read checkpoint=. To resume, give the same run.dir; "
             f"to start from these weights, use model.weights={config.checkpoint}."
         )
-    return parts.check(config, ranks)
+    return build.check(config, ranks)
 
 
 def run(config: Config) -> int:
@@ -45,23 +46,23 @@ def run(config: Config) -> int:
     with join() as world, ExitStack() as stack:
         transcript = stack.enter_context(logs.Transcript()) if world.is_main else None
         layout = preflight(config, world.size)
-        own_hooks = parts.user_hooks(config)
+        own_hooks = build.user_hooks(config)
         dataset = open_dataset(config.data, seed=config.seed)
-        feed = stack.enter_context(closing(parts.train_feed(config, dataset, layout, world)))
+        feed = stack.enter_context(closing(build.train_feed(config, dataset, layout, world)))
         whole = sample = stack.enter_context(
-            closing(parts.eval_feed(config, dataset, layout, world))
+            closing(build.eval_feed(config, dataset, layout, world))
         )
         limit = (config.train.eval_batches or len(dataset.val)) * config.train.batch_size
         if limit < len(dataset.val):
-            sample = parts.eval_feed(config, dataset, layout, world, limit)
+            sample = build.eval_feed(config, dataset, layout, world, limit)
             stack.callback(sample.close)
 
         stack.enter_context(run_dir.claim(folder, world))
         start = world.on_main(lambda: resume.find_start(config, dataset, world.device))
-        module = parts.initial_model(
+        module = build.initial_model(
             config, dataset.classes, with_weights=start is None, held_out=dataset.held_out
         )
-        step = parts.train_step(config, module, layout, world)
+        step = build.train_step(config, module, layout, world)
 
         ema = Ema(config.ema.decay) if config.ema.enabled else None
         validation = Validation(whole, sample, ema, resume.scoring_basis(config, dataset))
@@ -76,7 +77,7 @@ def run(config: Config) -> int:
             "validation": validation,
             "checkpoints": Checkpoints(folder, info, lambda: validation.best_step),
         }
-        schedule = parts.schedule(config, feed.steps_per_epoch)
+        schedule = build.schedule(config, feed.steps_per_epoch)
         active = {name: hook for name, hook in hooks.items() if hook is not None}
         trainer = Trainer(step, schedule, feed.steps_per_epoch, world, active)
         if start is not None:
@@ -118,7 +119,7 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
     log.info("Loader: {} ({})".format(*choose_loader(config.data.loader, device)))
     log.info(
         f"Layout: {trainer.model.layout} on {device.type}, {trainer.train_step.precision.name}, "
-        f"{'compiled' if parts.compiles(config, device) else 'eager'}, "
+        f"{'compiled' if build.compiles(config, device) else 'eager'}, "
         f"kernels {config.model.kernels}"
     )
     log.info(

@@ -9,7 +9,7 @@ from swinmesh.configs import compose
 from swinmesh.configs.schema import flatten
 from swinmesh.parallel.world import World
 from swinmesh.swin.model import Swin
-from swinmesh.tools import parts
+from swinmesh.tools.wiring import build
 
 SHIPPED = [f"{group}={option}" for group, options in compose.groups().items() for option in options]
 
@@ -77,15 +77,15 @@ def load(*overrides):
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_config_builds(choice):
     config = load(choice)
-    layout = parts.check(config, 1)
+    layout = build.check(config, 1)
     with torch.device("meta"):
         module = Swin(config.model, config.data.size, 10, config.train.recompute)
     # The memory is never touched, so that even the large model costs nothing.
     module.to_empty(device="cpu")
-    step = parts.train_step(config, module, layout, World())
+    step = build.train_step(config, module, layout, World())
     trained = [p for group in step.optimizer.param_groups for p in group["params"]]
     assert set(trained) == set(module.parameters())
-    schedule = parts.schedule(config, 100)
+    schedule = build.schedule(config, 100)
     assert 0 < schedule(0) < schedule(schedule.warmup) == config.optim.lr
     assert 0 < schedule(schedule.length - 1) < config.optim.lr
 
@@ -95,7 +95,7 @@ def test_a_recipe_has_the_published_numbers(name):
     config = load(f"experiment={name}")
     found = dict(flatten(config.plain()))
     assert {key: found[key] for key in RECIPES[name]} == RECIPES[name]
-    assert parts.check(config, 8).dp == 8
+    assert build.check(config, 8).dp == 8
 
 
 def test_only_the_published_imagenet_rate_follows_the_batch():

@@ -12,8 +12,8 @@ import pytest
 import torch
 from PIL import Image
 
+from swinmesh.data.batches import EvalFeed, TrainFeed
 from swinmesh.data.dataset import open_dataset
-from swinmesh.data.feed import EvalFeed, TrainFeed
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 
 CPU = torch.device("cpu")

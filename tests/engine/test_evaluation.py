@@ -10,7 +10,7 @@ from swinmesh.engine.precision import Precision
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join
-from swinmesh.tools import parts
+from swinmesh.tools.wiring import build
 from tests import jobs
 
 FP64 = Precision("fp64", torch.device("cpu"))
@@ -22,8 +22,8 @@ def _parts(world, count, *overrides):
     config = load([*jobs.SMALL, *keys, *overrides])
     dataset = open_dataset(config.data, seed=0)
     layout = Layout.choose(config.parallel, config.model, config.data.size, world.size)
-    model = ParallelModel(parts.initial_model(config, dataset.classes), layout, world.device)
-    return model, parts.eval_feed(config, dataset, layout, world)
+    model = ParallelModel(build.initial_model(config, dataset.classes), layout, world.device)
+    return model, build.eval_feed(config, dataset, layout, world)
 
 
 def _scores(cases):

@@ -10,7 +10,7 @@ from swinmesh.engine.step import Outcome
 from swinmesh.parallel.world import World
 from swinmesh.swin.drop_path import FixedPlan
 from tests import jobs
-from tests.engine.test_step import build
+from tests.engine.test_step import small_step
 from tests.plugins import plug
 
 GRAPHS = "train.cuda_graphs=true"
@@ -31,7 +31,7 @@ def with_and_without(folder, *keys, ranks=1, parts=("model",)):
 def test_steps_at_every_level_of_capacity_are_the_ordinary_ones(monkeypatch):
     monkeypatch.setattr(FixedPlan, "FIT_CHANCES", (0.1, 0.5))
     keys = ["train.precision=fp64", "train.batch_size=16", "optim.layer_decay=0.8"]
-    ordinary, step = build(*keys), build(*keys)
+    ordinary, step = small_step(*keys), small_step(*keys)
     (captured, _), levels = rehearsal.capture_and_check(step), set()
     for number in range(12):
         batch = rehearsal.noise_batch(step, seed=number)
@@ -61,7 +61,7 @@ def test_other_optimizers_follow_captured_passes(tmp_path, optim):
 
 
 def test_in_fp16_the_same_steps_are_skipped_and_the_scale_falls_alike():
-    ordinary, step = (build("train.precision=fp16", GRAPHS) for _ in range(2))
+    ordinary, step = (small_step("train.precision=fp16", GRAPHS) for _ in range(2))
     steps = Steps(step, World())
     for one in (ordinary, step):
         one.guard.scale.fill_(2.0**20)
@@ -137,7 +137,7 @@ def test_a_wrong_replay_is_caught_and_the_run_goes_on_without(
 def test_replays_on_a_gpu_match_and_never_wait(kernels, precision):
     world = World(device=torch.device("cuda", 0))
     keys = [f"model.kernels={kernels}", f"train.precision={precision}", "train.compile=false"]
-    steps = Steps(build(*keys, GRAPHS, world=world), world)
+    steps = Steps(small_step(*keys, GRAPHS, world=world), world)
     steps.prepare()
     assert steps.captured.captures_update
     batch = rehearsal.noise_batch(steps.step, seed=5)

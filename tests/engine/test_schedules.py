@@ -11,7 +11,7 @@ from swinmesh.configs.compose import load
 from swinmesh.engine.schedules import Cosine, Exponential, MultiStep, Polynomial, Schedule, Step
 from swinmesh.engine.settings import ScheduleSettings
 from swinmesh.errors import UserError
-from swinmesh.tools import parts
+from swinmesh.tools.wiring import build
 
 LINEAR = {"end_factor": 0.0, "power": 1.0, "period": None, "cycle": False}
 DECAYS = [
@@ -23,13 +23,13 @@ DECAYS = [
 ]
 
 
-def build(decay, length, peak=1.0, epoch_steps=1, **keys):
+def schedule_of(decay, length, peak=1.0, epoch_steps=1, **keys):
     settings = ScheduleSettings(_target_="test", **{"warmup_fraction": 0} | keys)
     return Schedule(decay, settings, peak, length, epoch_steps)
 
 
 def rates(decay, length, **keys):
-    return list(map(build(decay, length, **keys), range(length)))
+    return list(map(schedule_of(decay, length, **keys), range(length)))
 
 
 def close(values):
@@ -44,7 +44,7 @@ def one_weight(lr):
 def test_the_imagenet_rate_is_timms_at_every_step_of_300_epochs(batch):
     epoch, scale = 1_281_167 // batch, batch / 512
     overrides = [f"train.batch_size={batch}"] * (batch != 1024)
-    ours = parts.schedule(load(["experiment=imagenet_tiny", *overrides]), epoch)
+    ours = build.schedule(load(["experiment=imagenet_tiny", *overrides]), epoch)
     optimizer = one_weight(5e-4 * scale)
     theirs = CosineLRScheduler(
         optimizer,
@@ -63,7 +63,7 @@ def test_the_imagenet_rate_is_timms_at_every_step_of_300_epochs(batch):
 
 
 def test_cifar10_micro_warms_up_over_a_tenth_from_1e_6_and_ends_at_1e_5():
-    schedule = parts.schedule(load(["experiment=cifar10_micro"]), 390)
+    schedule = build.schedule(load(["experiment=cifar10_micro"]), 390)
     assert (schedule.warmup, schedule.length) == (117, 1170)
     assert [schedule(step) for step in (0, 117, 1170)] == close([1e-6, 1e-3, 1e-5])
 
@@ -141,7 +141,7 @@ def test_lengths_in_epochs_are_those_in_steps():
 def test_steps_win_over_epochs_which_win_over_the_fraction():
     keys = {"warmup_fraction": 0.5, "warmup_epochs": 2, "warmup_steps": 0}
     found = [
-        build(DECAYS[0], 100, epoch_steps=10, **dict(list(keys.items())[:count])).warmup
+        schedule_of(DECAYS[0], 100, epoch_steps=10, **dict(list(keys.items())[:count])).warmup
         for count in (1, 2, 3)
     ]
     assert found == [50, 20, 0]
@@ -170,7 +170,7 @@ def test_a_rate_depends_on_its_step_alone_and_falls_after_the_warm_up(
     decay, length, epoch_steps, warmup, mode, method
 ):
     keys = {"warmup_steps": warmup, "warmup_mode": mode, "warmup_method": method}
-    schedule = build(decay, length, 2.0, epoch_steps, **keys)
+    schedule = schedule_of(decay, length, 2.0, epoch_steps, **keys)
     forwards = [schedule(step) for step in range(length)]
     assert [schedule(step) for step in reversed(range(length))] == forwards[::-1]
     assert all(0 <= rate <= 2 for rate in forwards)

@@ -8,16 +8,16 @@ from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs.compose import load
 from swinmesh.engine.precision import Guard, Precision
 from swinmesh.parallel.world import World, join
-from swinmesh.tools import parts
+from swinmesh.tools.wiring import build
 from tests import jobs
 from tests.plugins import plug
 
 
-def build(*overrides, world=None):
+def small_step(*overrides, world=None):
     config = load([*jobs.SMALL, "train.batch_size=8", *overrides])
     world = world or World()
-    module = parts.initial_model(config, range(10))
-    return parts.train_step(config, module, parts.check(config, world.size), world)
+    module = build.initial_model(config, range(10))
+    return build.train_step(config, module, build.check(config, world.size), world)
 
 
 def batch(count=8, dtype=torch.float32, device="cpu"):
@@ -28,7 +28,7 @@ def batch(count=8, dtype=torch.float32, device="cpu"):
 
 @pytest.mark.parametrize("clip", [0, 0.1])
 def test_steps_equal_a_plain_loop_with_torchs_own_clipping(clip):
-    step = build("train.precision=fp64", "model.drop_path=0", f"train.clip_grad={clip}")
+    step = small_step("train.precision=fp64", "model.drop_path=0", f"train.clip_grad={clip}")
     plain = copy.deepcopy(step.model.module)
     decayed = {n for n, p in plain.named_parameters() if p.ndim > 1 and "table" not in n}
     groups = [
@@ -51,7 +51,7 @@ def test_steps_equal_a_plain_loop_with_torchs_own_clipping(clip):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_step_with_fused_adamw_reads_no_value_back(precision):
-    step = build(f"train.precision={precision}", "train.micro_batch_size=4")
+    step = small_step(f"train.precision={precision}", "train.micro_batch_size=4")
     with torch.profiler.profile() as profile:
         step(0, 0.01, *batch())
 
@@ -73,7 +73,7 @@ def test_a_step_with_fused_adamw_reads_no_value_back(precision):
 @pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
 def test_a_step_on_cuda_never_waits_for_the_device(precision):
     world = World(device=torch.device("cuda", 0))
-    step = build(f"train.precision={precision}", "train.compile=false", world=world)
+    step = small_step(f"train.precision={precision}", "train.compile=false", world=world)
     images, targets = batch(device="cuda")
     step(0, 0.01, images, targets)
     torch.cuda.set_sync_debug_mode("error")
@@ -85,7 +85,7 @@ def test_a_step_on_cuda_never_waits_for_the_device(precision):
 
 
 def test_frozen_stages_stay_and_layers_learn_at_decayed_rates():
-    step = build("optim.freeze_stages=1", "optim.layer_decay=0.5", "optim=sgd")
+    step = small_step("optim.freeze_stages=1", "optim.layer_decay=0.5", "optim=sgd")
     before = copy.deepcopy(step.model.module.state_dict())
     step(0, 1.0, *batch())
     moved = {name for name, p in step.model.parameters.items() if not p.equal(before[name])}
@@ -114,7 +114,7 @@ def test_the_loss_scale_follows_torchs_grad_scaler(monkeypatch):
 def _overflow_on_one_rank():
     with join() as world:
         layout = ["parallel.tp=2", "parallel.dp_mode=fsdp", "parallel.stages=[batch,heads]"]
-        step = build("train.precision=fp16", *layout, world=world)
+        step = small_step("train.precision=fp16", *layout, world=world)
     step.guard.scale.fill_(64)
     before = step.model.parameters["head.weight"].full_tensor()
     # One shard of one gradient overflows, which the other three ranks do not hold.

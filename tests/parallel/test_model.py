@@ -12,7 +12,7 @@ from swinmesh.parallel import signature
 from swinmesh.parallel.sbp import local
 from swinmesh.parallel.trace import Trace
 from swinmesh.parallel.world import join
-from swinmesh.tools import parts
+from swinmesh.tools.wiring import build
 from tests import jobs
 from tests.plugins import plug
 
@@ -135,8 +135,8 @@ def test_in_fp16_every_layout_skips_the_same_steps(tmp_path):
 def _fsdp_step(precision):
     config = load([*jobs.SMALL, FSDP, f"train.precision={precision}"])
     with join() as world:
-        module = parts.initial_model(config, range(10))
-        step = parts.train_step(config, module, parts.check(config, world.size), world)
+        module = build.initial_model(config, range(10))
+        step = build.train_step(config, module, build.check(config, world.size), world)
     torch.manual_seed(0)
     with Trace() as trace:
         step.backward(0, torch.randn(12, 3, 16, 16), torch.eye(10)[torch.arange(12) % 10])
@@ -218,9 +218,9 @@ def _held_after_a_step(overrides):
     """The share of the whole model's parameter and AdamW bytes that is in this rank's memory."""
     config = load(["model=base", "mixup.enabled=false", "train.batch_size=4", *overrides])
     with join() as world:
-        module = parts.initial_model(config, range(1000))
+        module = build.initial_model(config, range(1000))
         whole = 3 * sum(parameter.nbytes for parameter in module.parameters())
-        step = parts.train_step(config, module, parts.check(config, world.size), world)
+        step = build.train_step(config, module, build.check(config, world.size), world)
         count = len(step.shares[0])
         step(0, 1e-3, torch.randn(count, 3, 32, 32), torch.eye(1000)[:count])
     moments = [state[key] for state in step.optimizer.state.values() for key in state]

@@ -4,9 +4,9 @@ from swinmesh.configs.compose import load
 from swinmesh.engine import Hook, trainer
 from swinmesh.parallel.vote import Vote
 from swinmesh.parallel.world import World, join
-from swinmesh.tools import parts
+from swinmesh.tools.wiring import build
 from tests import jobs
-from tests.engine.test_step import batch, build
+from tests.engine.test_step import batch, small_step
 
 
 def _vote_in_turn(folder):
@@ -38,8 +38,8 @@ def _loop():
     blocking, largest = [], World.largest
     World.largest = lambda *arguments: blocking.append(loop.step) or largest(*arguments)
     with join() as world:
-        schedule, asks = parts.schedule(load(jobs.SMALL), 4), Asks()
-        loop = trainer.Trainer(build(world=world), schedule, 4, world, {"asks": asks})
+        schedule, asks = build.schedule(load(jobs.SMALL), 4), Asks()
+        loop = trainer.Trainer(small_step(world=world), schedule, 4, world, {"asks": asks})
         loop.run(lambda start: (batch(4) for _ in range(start, 10)))
     return blocking, asks.agreed, loop.interrupted
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from swinmesh import create_model, load_weights
-from swinmesh.swin.layouts import LAYOUTS, detect_layout, from_layout, to_layout
 from swinmesh.swin.settings import named
+from swinmesh.swin.weights.key_names import LAYOUTS, detect_layout, from_layout, to_layout
 from tests.swin.peers import NANO, PEERS, images, randomised, timm_swin
 
 

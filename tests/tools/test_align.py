@@ -5,13 +5,13 @@ import pytest
 import torch
 from torch import nn
 
-from swinmesh.data import feed
+from swinmesh.data import batches
 from swinmesh.engine.schedules import Cosine
 from swinmesh.swin import drop_path, geometry
 from swinmesh.swin.fused import blocked_mixers
 from swinmesh.swin.model import Swin
-from swinmesh.tools import parts
 from swinmesh.tools.cli import main
+from swinmesh.tools.wiring import build
 from tests import jobs
 
 BASE = [*jobs.SMALL, "train.batch_size=8", "train.max_steps=3", "train.precision=fp64"]
@@ -50,13 +50,13 @@ def plant(monkeypatch):
     """Lets a function change our model, and not timm's."""
 
     def install(change):
-        build = parts.initial_model
+        stock = build.initial_model
 
         def faulty(*args, **kwargs):
-            change(model := build(*args, **kwargs))
+            change(model := stock(*args, **kwargs))
             return model
 
-        monkeypatch.setattr(parts, "initial_model", faulty)
+        monkeypatch.setattr(build, "initial_model", faulty)
 
     return install
 
@@ -129,9 +129,9 @@ def test_a_wrong_shift_mask_is_found(monkeypatch, failure):
 
 
 def test_a_cutmix_lambda_that_is_not_the_boxs_is_found(monkeypatch, failure):
-    draw = feed.draw_mixes
+    draw = batches.draw_mixes
     monkeypatch.setattr(
-        feed, "draw_mixes", lambda *args: [m._replace(lam=0.99 * m.lam) for m in draw(*args)]
+        batches, "draw_mixes", lambda *args: [m._replace(lam=0.99 * m.lam) for m in draw(*args)]
     )
     assert "step 1, first at the mixed targets:" in failure("mixup.cutmix_prob=1")
 

@@ -7,9 +7,9 @@ from PIL import Image
 
 from swinmesh.configs.compose import load
 from swinmesh.parallel.world import World
-from swinmesh.tools import cli
 from swinmesh.tools.bench import counts, timing
 from swinmesh.tools.bench.contenders import OURS, PEERS, Setup, Step
+from swinmesh.tools.cli import dispatch
 
 CPU = torch.device("cpu")
 SMALL = ["model=micro", "model.width=12", "model.depths=[2]", "model.heads=[3]"]
@@ -22,7 +22,7 @@ def short_turns(monkeypatch):
 
 
 def bench(folder, *overrides):
-    assert cli.main(["bench", *SMALL, f"run.dir={folder}", *overrides]) == 0
+    assert dispatch.main(["bench", *SMALL, f"run.dir={folder}", *overrides]) == 0
     return json.loads((folder / "bench.json").read_text())
 
 
@@ -123,6 +123,6 @@ def test_compiled_contenders_are_reported(tmp_path):
     ],
 )
 def test_mistakes_are_named_before_any_work(tmp_path, capsys, override, named):
-    assert cli.main(["bench", override, f"run.dir={tmp_path}/run"]) == 1
+    assert dispatch.main(["bench", override, f"run.dir={tmp_path}/run"]) == 1
     assert named in capsys.readouterr().err
     assert not (tmp_path / "run").exists()

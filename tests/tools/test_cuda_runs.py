@@ -16,8 +16,9 @@ from swinmesh.configs.compose import load
 from swinmesh.engine.graphs import choice, rehearsal
 from swinmesh.engine.graphs.capture import _Recorder
 from swinmesh.parallel.world import World
-from swinmesh.tools import cli, parts
+from swinmesh.tools.cli import dispatch
 from swinmesh.tools.nullgpu import Counters
+from swinmesh.tools.wiring import build
 from tests import jobs, nullgpu
 
 pytestmark = [nullgpu.required, pytest.mark.slow]
@@ -84,7 +85,7 @@ def test_a_step_of_tiny_with_graphs_makes_few_launches_and_never_waits(tmp_path)
 def _doctor():
     torch.backends.cudnn.enabled = False
     with redirect_stdout(io.StringIO()) as report:
-        return cli.main(["doctor"]), report.getvalue()
+        return dispatch.main(["doctor"]), report.getvalue()
 
 
 def test_doctor_reports_every_check_and_fails_only_on_dali():
@@ -100,8 +101,8 @@ def test_doctor_reports_every_check_and_fails_only_on_dali():
 def _steps(*keys):
     torch.backends.cudnn.enabled = False
     config, world = load([*RUN, *QUICK, *keys]), World(device=torch.device("cuda", 0))
-    module = parts.initial_model(config, range(10))
-    return choice.Steps(parts.train_step(config, module, parts.check(config, 1), world), world)
+    module = build.initial_model(config, range(10))
+    return choice.Steps(build.train_step(config, module, build.check(config, 1), world), world)
 
 
 def _recorded():
@@ -156,9 +157,9 @@ def _gibibytes(recipes):
         size = load(keys).train.micro_batch_size
         config = load([*keys, f"train.batch_size={size}", "train.cuda_graphs=true"])
         with torch.device("meta"):
-            module = parts.initial_model(config, range(1000), with_weights=False)
+            module = build.initial_model(config, range(1000), with_weights=False)
         module.to_empty(device="cuda")
-        step = parts.train_step(config, module, parts.check(config, 1), world)
+        step = build.train_step(config, module, build.check(config, 1), world)
         (steps := choice.Steps(step, world)).prepare()
         with step.model.evaluating(), step.precision.autocast():
             module(rehearsal.noise_batch(step, seed=0)[0])

@@ -10,8 +10,8 @@ from PIL import Image
 
 from swinmesh import UserError
 from swinmesh.configs.compose import load
-from swinmesh.tools import eval as evaluation
 from swinmesh.tools.cli import main
+from swinmesh.tools.eval import command as evaluation
 from tests.jobs import on_ranks
 from tests.swin.peers import NANO, randomised, timm_swin
 from tests.tools.weights_fixtures import (

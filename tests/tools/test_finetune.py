@@ -3,8 +3,9 @@ import torch
 
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.configs.compose import load
-from swinmesh.swin.weights import resize_table
-from swinmesh.tools import parts, train
+from swinmesh.swin.weights.load import resize_table
+from swinmesh.tools import train
+from swinmesh.tools.wiring import build
 from tests.tools.weights_fixtures import NANO_KEYS, photos, result_of, trained_run
 
 
@@ -13,7 +14,7 @@ def test_the_384_recipe_has_the_official_numbers():
     assert (config.model.name, config.model.window, config.model.drop_path) == ("base", 12, 0.5)
     assert (config.data.size, config.data.crop_pct) == ((384, 384), 1)
     assert (config.data.crop_mode, config.optim.weight_decay) == ("squash", 1e-8)
-    schedule = parts.schedule(config, epoch_steps=10)
+    schedule = build.schedule(config, epoch_steps=10)
     assert (schedule.warmup, schedule.length) == (50, 300)
     # The official rates are per 512 images, and its batch is 1024.
     assert [schedule(step) for step in (0, 50, 300)] == pytest.approx([4e-8, 4e-5, 4e-7])

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 from swinmesh.configs.compose import load
 from swinmesh.errors import UserError
-from swinmesh.tools import cli
 from swinmesh.tools.bench.counts import Operators
 from swinmesh.tools.bench.nullgpu_pass import PatchProduct
+from swinmesh.tools.cli import dispatch
 from swinmesh.tools.nullgpu import Counters, Options, child_environment, library
 from tests import nullgpu
 
@@ -181,7 +181,7 @@ def bench(folder, *overrides):
     model = ["model=micro", "model.width=32", "model.depths=[1]", "model.heads=[2]"]
     model += ["model.drop_path=0", "data.image_size=8"]
     part = ["bench.parts=[nullgpu]", "bench.rounds=2", f"run.dir={folder}"]
-    assert cli.main(["bench", *model, *part, *overrides]) == 0
+    assert dispatch.main(["bench", *model, *part, *overrides]) == 0
     return json.loads((folder / "bench.json").read_text())["nullgpu"]
 
 

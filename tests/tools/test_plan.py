@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from swinmesh.configs.compose import load
 from swinmesh.parallel.sbp import local
 from swinmesh.parallel.world import join
-from swinmesh.tools import parts
 from swinmesh.tools.cli import main
 from swinmesh.tools.plan import make_plan
+from swinmesh.tools.wiring import build
 from tests import jobs
 
 BASE = [*jobs.SMALL, "model.drop_path=0", "train.batch_size=64", "world_size=4"]
@@ -77,8 +77,8 @@ def _left_by_a_forward_pass(step, batch):
 def _measure(overrides):
     config = load([*BASE, *overrides])
     with join() as world:
-        module = parts.initial_model(config, range(10))
-        step = parts.train_step(config, module, parts.check(config, 4), world)
+        module = build.initial_model(config, range(10))
+        step = build.train_step(config, module, build.check(config, 4), world)
     batch = torch.randn(16, 3, 16, 16), torch.eye(10)[torch.arange(16) % 10]
     for warm_up in range(2):
         step(warm_up, 1e-3, *batch)

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 
 from swinmesh.configs import compose
 from swinmesh.configs.overrides import quote, split
-from swinmesh.data.loaders import cores_per_rank
+from swinmesh.data.loading.loaders import cores_per_rank
 from swinmesh.engine import Hook, run_dir
 from swinmesh.parallel.world import World
 from swinmesh.tools.cli import main

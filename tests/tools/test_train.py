@@ -72,7 +72,7 @@ def test_a_long_warm_up_is_cut_short_with_a_warning(tmp_path, capsys):
 
 
 def test_a_loop_that_waits_for_data_says_so(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("swinmesh.engine.progress.STARVED", 0)
+    monkeypatch.setattr("swinmesh.engine.hooks.progress.STARVED", 0)
     jobs.train(tmp_path, "train.max_steps=3")
     assert capsys.readouterr().err.count("The loop waits for data") == 1
 

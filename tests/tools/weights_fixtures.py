@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 from swinmesh.configs.compose import load
-from swinmesh.tools import eval as evaluation
 from swinmesh.tools import train
+from swinmesh.tools.eval import command as evaluation
 
 NANO_KEYS = ["model=micro", "model.width=8", "model.depths=[2,2]", "model.heads=[2,4]"]
 

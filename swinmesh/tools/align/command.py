@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from swinmesh.configs.align import TOLERANCES
+from swinmesh.configs.command_keys import TOLERANCES
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import open_dataset
 from swinmesh.engine import run_dir
@@ -14,11 +14,11 @@ from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.world import World, join
-from swinmesh.tools import parts
 from swinmesh.tools.align import twins
 from swinmesh.tools.align.ours import Watched
 from swinmesh.tools.align.reference import Reference
 from swinmesh.tools.align.traces import Gap, Trace, compare
+from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def preflight(config: Config, ranks: int) -> Layout:
             f"model.weights={config.checkpoint}."
         )
     twins.check_size(config)
-    return parts.check(config, ranks)
+    return build.check(config, ranks)
 
 
 def run(config: Config) -> None:
@@ -80,11 +80,11 @@ def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, 
         def closed(resource: Any) -> Any:
             return stack.enter_context(closing(resource))
 
-        feed = closed(parts.train_feed(config, dataset, layout, world))
-        schedule = parts.schedule(config, feed.steps_per_epoch)
-        module = parts.initial_model(config, dataset.classes)
+        feed = closed(build.train_feed(config, dataset, layout, world))
+        schedule = build.schedule(config, feed.steps_per_epoch)
+        module = build.initial_model(config, dataset.classes)
         weights = {name: weight.detach().clone() for name, weight in module.named_parameters()}
-        train_step = parts.train_step(config, module, layout, world)
+        train_step = build.train_step(config, module, layout, world)
         ours = Watched(train_step, world)
         if world.is_main:
             reference = Reference(config, weights, train_step, schedule, feed.steps_per_epoch)
@@ -92,7 +92,7 @@ def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, 
                 log.warning(f"Not compared: {note}.")
             # A feed of its own, so that a wrong share of the batch shows too.
             alone = Layout(1, 1, False, layout.stages), World(device=world.device)
-            unmixed = closed(closed(parts.train_feed(config, dataset, *alone)).unmixed(0))
+            unmixed = closed(closed(build.train_feed(config, dataset, *alone)).unmixed(0))
 
         count = config.train.stop_at or config.train.max_steps or DEFAULT_STEPS
         batches = closed(feed.batches(0))

@@ -11,11 +11,11 @@ from timm.optim import Lamb as TimmLamb
 from torch import Tensor, nn
 
 from swinmesh.configs.schema import Config
-from swinmesh.data.feed import Unmixed
+from swinmesh.data.batches import Unmixed
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.step import TrainStep
 from swinmesh.swin import drop_path
-from swinmesh.swin.layouts import from_layout, key_map, to_layout
+from swinmesh.swin.weights.key_names import from_layout, key_map, to_layout
 from swinmesh.tools.align import twins
 from swinmesh.tools.align.traces import Place, Trace, digest, places
 

@@ -18,13 +18,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from swinmesh.configs.schema import Config
-from swinmesh.data.mixup import Mix
+from swinmesh.data.augment.mixup import Mix
 from swinmesh.engine import schedules
 from swinmesh.engine.lamb import Lamb
 from swinmesh.engine.schedules import Schedule
 from swinmesh.errors import UserError
-from swinmesh.swin import limits
 from swinmesh.swin.settings import ModelSettings
+from swinmesh.swin.weights import limits
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from swinmesh.configs.schema import Config
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.settings import ParallelSettings
 from swinmesh.parallel.world import World, join
-from swinmesh.tools import parts
 from swinmesh.tools.bench.contenders import CLASSES, LR, OURS, Setup, Step, label
 from swinmesh.tools.bench.timing import Row, Work, compare, race, warm_up
+from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def _measure(setup: Setup, world: World) -> list[Row]:
             "mixup": setup.config.mixup.model_copy(update={"enabled": False}),
         }
     )
-    compiled = parts.compiles(config, world.device)
+    compiled = build.compiles(config, world.device)
     peer = DistributedDataParallel(setup.model("timm", compiled), gradient_as_bucket_view=True)
     theirs = {label("timm", compiled): Step(peer, setup)}
     # First, because building ours turns off the graph cuts that a whole compiled model needs to
@@ -68,8 +68,8 @@ def _measure(setup: Setup, world: World) -> list[Row]:
     warm_up(theirs)
 
     layout = Layout.choose(ParallelSettings(), config.model, config.data.size, RANKS)
-    module = parts.initial_model(config, list(map(str, range(CLASSES))), with_weights=False)
-    step = parts.train_step(config, module, layout, world)
+    module = build.initial_model(config, list(map(str, range(CLASSES))), with_weights=False)
+    step = build.train_step(config, module, layout, world)
     batch, count = setup.batch(), itertools.count()
     both: dict[str, Work] = {label(OURS, compiled): lambda: step(next(count), LR, *batch), **theirs}
     warm_up(both)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swinmesh.data.plan import draw_plans
-from swinmesh.data.reader import Batch, Task
+from swinmesh.data.augment.draws import draw_plans
+from swinmesh.data.loading.readers import Batch, Task
 from swinmesh.swin import drop_path
 from swinmesh.swin.model import Swin
 from swinmesh.tools.bench.contenders import CLASSES, Setup

@@ -3,10 +3,10 @@
 import logging
 
 from swinmesh.swin.fused.candidates import uses_triton
-from swinmesh.tools import parts
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.bench.timing import Row
-from swinmesh.tools.kernel_survey import survey
+from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring.kernel_survey import survey
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def kernels(setup: Setup) -> list[Row]:
         return []
     arguments = config.data.size, setup.batch_size, setup.precision, config.train.recompute
     for place, verdict, choice in survey(
-        config.model, *arguments, compiled=parts.compiles(config, setup.device)
+        config.model, *arguments, compiled=build.compiles(config, setup.device)
     ):
         for result in verdict:
             row = {"name": f"{place}, {result.name}", "chosen": result.name == choice}

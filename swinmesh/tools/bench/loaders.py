@@ -13,14 +13,14 @@ import timm.data
 import torch
 from PIL import Image
 
+from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import open_dataset
-from swinmesh.data.feed import TrainFeed
-from swinmesh.data.loaders import choose_loader
-from swinmesh.data.messages import pack, packed
-from swinmesh.data.order import shuffled
-from swinmesh.data.reader import Task
+from swinmesh.data.loading.loaders import choose_loader
+from swinmesh.data.loading.messages import pack, packed
+from swinmesh.data.loading.readers import Task
+from swinmesh.data.loading.sampler import shuffled
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
-from swinmesh.data.source import ArraySource, Source
+from swinmesh.data.storage.source import ArraySource, Source
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
@@ -83,8 +83,8 @@ def _host_stages(
     source: Source, data: DataSettings, batch: int, stack: ExitStack
 ) -> dict[str, Work]:
     """What DALI leaves to the host when a GPU does the pixels, each on a batch and with no GPU."""
-    from swinmesh.data.dali.reader import DaliReader
-    from swinmesh.data.dali.runner import Runner
+    from swinmesh.data.loading.dali.reader import DaliReader
+    from swinmesh.data.loading.dali.runner import Runner
 
     def tasks(count: int) -> Iterator[Task]:
         for epoch in itertools.count():

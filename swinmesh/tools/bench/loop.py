@@ -13,24 +13,25 @@ import numpy as np
 import torch
 
 from swinmesh.configs.schema import Config
+from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import Dataset
-from swinmesh.data.feed import TrainFeed
-from swinmesh.data.reader import Batch, Task
-from swinmesh.data.source import ArraySource
-from swinmesh.data.workers import Workers
-from swinmesh.engine.ema import Ema
-from swinmesh.engine.history import History
-from swinmesh.engine.hook import Hook
-from swinmesh.engine.progress import Console, StepRecords
+from swinmesh.data.loading.readers import Batch, Task
+from swinmesh.data.loading.workers import Workers
+from swinmesh.data.storage.source import ArraySource
+from swinmesh.engine.hooks.base import Hook
+from swinmesh.engine.hooks.ema import Ema
+from swinmesh.engine.hooks.history import History
+from swinmesh.engine.hooks.progress import Console, StepRecords
+from swinmesh.engine.hooks.validation import Validation
 from swinmesh.engine.trainer import Trainer
-from swinmesh.engine.validation import Validation
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.settings import ParallelSettings
 from swinmesh.parallel.world import World
 from swinmesh.swin.model import Swin
-from swinmesh.tools import nullgpu, parts
+from swinmesh.tools import nullgpu
 from swinmesh.tools.bench.contenders import CLASSES, LR, Setup
 from swinmesh.tools.bench.timing import Row
+from swinmesh.tools.wiring import build
 
 IMAGES = 1_281_167
 """As in ImageNet, so that ordering them costs what it does there."""
@@ -110,7 +111,7 @@ def with_training(config: Config, **keys: Any) -> Config:
 def run_loop(config: Config, module: Swin, feed: TrainFeed, device: torch.device) -> Laps:
     layout = Layout.choose(ParallelSettings(), module.settings, module.image_size, 1)
     world, laps = World(device=device), Laps()
-    step = parts.train_step(config, module, layout, world)
+    step = build.train_step(config, module, layout, world)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         stack.enter_context(closing(feed))
@@ -123,7 +124,7 @@ def run_loop(config: Config, module: Swin, feed: TrainFeed, device: torch.device
             "validation": Validation([], [], None, {}),
             "laps": laps,
         }
-        schedule = parts.schedule(config, feed.steps_per_epoch)
+        schedule = build.schedule(config, feed.steps_per_epoch)
         Trainer(step, schedule, feed.steps_per_epoch, world, hooks).run(feed.batches)
     return laps
 
@@ -146,7 +147,7 @@ def _row(setup: Setup, graphs: bool) -> Row:
     if nullgpu.is_active():  # where timing the kernels would choose at random
         model = config.model.model_copy(update={"kernels": "fused"})
         config = config.model_copy(update={"model": model})
-    module = parts.initial_model(config, [""] * CLASSES, with_weights=False)
+    module = build.initial_model(config, [""] * CLASSES, with_weights=False)
     feed = BlankFeed(config, setup.device, setup.precision.dtype)
     laps = run_loop(config, module, feed, setup.device)
     seconds = np.diff(laps.host if laps.counts else laps.wall) / ROUND_STEPS

@@ -30,9 +30,9 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def nullgpu(setup: Setup) -> list[Row]:
     log.info("Compiling timm takes some minutes the first time.")
-    ours, peer = (row | {"note": NOTE} for row in call(nullgpu_pass.count, setup.config))
+    ours, peer = call(nullgpu_pass.count, setup.config)
     ratios = {field: ours[field] / peer[field] for field in _FIGURES}
-    return [ours | {"against": peer["name"], "ratios": ratios}, peer]
+    return [ours | {"note": NOTE, "against": peer["name"], "ratios": ratios}, peer | {"note": NOTE}]
 
 
 def show(rows: list[Row]) -> None:

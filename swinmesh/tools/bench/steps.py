@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from swinmesh.engine.precision import Precision
 from swinmesh.parallel.world import World
 from swinmesh.swin.settings import Recompute
-from swinmesh.tools import parts
 from swinmesh.tools.bench.contenders import OURS, PEERS, Setup, Step, label
 from swinmesh.tools.bench.timing import Row, Work, compare, race, square_product, warm_up
+from swinmesh.tools.wiring import build
 
 
 def _entries(setup: Setup, libraries: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
@@ -72,7 +72,7 @@ def techniques(setup: Setup) -> list[Row]:
         ("train.recompute", config.train.recompute, get_args(Recompute)),
         ("model.attention", size.attention, backends),
     ]
-    compiled = parts.compiles(config, setup.device)
+    compiled = build.compiles(config, setup.device)
     models = {label(OURS, compiled): setup.model(OURS, compiled)}
     for key, current, values in choices:
         for value in values:

@@ -18,15 +18,15 @@ from torch import Tensor
 
 from swinmesh.configs.compose import load
 from swinmesh.data.dataset import open_dataset
-from swinmesh.data.loaders import choose_loader
+from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.fused.attention_op import has_triton
 from swinmesh.swin.settings import named
-from swinmesh.tools import parts
-from swinmesh.tools.kernel_survey import survey
+from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring.kernel_survey import survey
 
 
 class Finding(NamedTuple):
@@ -67,10 +67,10 @@ def loaders(device: torch.device, scratch: Path) -> Iterator[Finding]:
     world, images = World(device=device), []
     for loader in ("dali", "torch"):
         config = load([*keys, f"data.loader={loader}"])
-        dataset, layout = open_dataset(config.data, seed=0), parts.check(config, 1)
-        with closing(parts.eval_feed(config, dataset, layout, world)) as scored:
+        dataset, layout = open_dataset(config.data, seed=0), build.check(config, 1)
+        with closing(build.eval_feed(config, dataset, layout, world)) as scored:
             plain = torch.cat([batch.images for batch in scored])
-        with closing(parts.train_feed(config, dataset, layout, world)) as feed:
+        with closing(build.train_feed(config, dataset, layout, world)) as feed:
             batches = feed.batches(0)
             # Held while later ones are made, which shows a buffer that is reused too early.
             augmented = torch.cat([next(batches)[0] for _ in range(4)])

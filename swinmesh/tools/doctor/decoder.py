@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from swinmesh.data.dataset import image_files
-from swinmesh.data.loaders import choose_loader, open_loader
-from swinmesh.data.reader import Task
+from swinmesh.data.loading.loaders import choose_loader, open_loader
+from swinmesh.data.loading.readers import Task
 from swinmesh.data.settings import AugmentSettings, DataSettings
-from swinmesh.data.source import Source
+from swinmesh.data.storage.source import Source
 from swinmesh.errors import UserError
 from swinmesh.tools.doctor.checks import Finding, Skipped
 

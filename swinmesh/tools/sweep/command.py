@@ -11,11 +11,12 @@ from swinmesh.data.dataset import open_dataset
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError, some
 from swinmesh.parallel.world import World
-from swinmesh.tools import parts, resume, train
-from swinmesh.tools.launch import UNFINISHED
+from swinmesh.tools import train
+from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep import grid, processes, report
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.results import SCORES, Result, Status
+from swinmesh.tools.wiring import build, resume
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
 def _check(trial: Trial, gpus: int) -> None:
     config = trial.config
     train.preflight(config, config.nproc)
-    parts.user_hooks(config)
+    build.user_hooks(config)
     if 0 < gpus < config.nproc:
         raise UserError(
             f"nproc={config.nproc} needs a GPU for each rank, and there are {gpus}. Lower nproc; "

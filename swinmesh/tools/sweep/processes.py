@@ -19,7 +19,7 @@ from rich.progress import MofNCompleteColumn, TextColumn
 from swinmesh import terminal
 from swinmesh.engine.signals import StopRequest
 from swinmesh.parallel.devices import choose_device
-from swinmesh.tools.launch import UNFINISHED
+from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep import cores
 from swinmesh.tools.sweep.grid import Trial, describe
 

@@ -8,10 +8,10 @@ from swinmesh import UserError, create_model
 from swinmesh.configs.compose import load
 from swinmesh.parallel.world import join
 from swinmesh.swin.fused import choice, trial
-from swinmesh.tools import parts
 from swinmesh.tools.bench import counts, kernels
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.nullgpu import Counters
+from swinmesh.tools.wiring import build
 from tests import nullgpu
 
 pytestmark = [nullgpu.required, pytest.mark.slow]
@@ -87,8 +87,8 @@ def _step(keys):
         [*KEYS, "train.batch_size=8", "train.compile=false", "model.kernels=fused", *keys]
     )
     with join() as world:
-        module = parts.initial_model(config, range(10))
-        step = parts.train_step(config, module, parts.check(config, world.size), world)
+        module = build.initial_model(config, range(10))
+        step = build.train_step(config, module, build.check(config, world.size), world)
         images, targets = torch.zeros(4, 3, 56, 56), torch.zeros(4, 10)
         for number in range(2):
             step(number, 1e-3, images.to(world.device), targets.to(world.device))

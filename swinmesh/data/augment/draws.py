@@ -1,0 +1,152 @@
+"""The plan: every random choice about a sample, as a pure function of (seed, epoch, sample).
+
+Draws are made for a batch at once. Both loaders execute the same plans.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swinmesh import randomness
+from swinmesh.data.augment.randaugment import SKIP, draw_ops
+from swinmesh.data.settings import AugmentSettings, DataSettings
+
+_ATTEMPTS = 10
+_ERASE_AREA = (0.02, 1 / 3)
+_ERASE_RATIO = (0.3, 1 / 0.3)
+
+Box = tuple[int, int, int, int]
+"""left, top, right, bottom"""
+
+
+class Crop(NamedTuple):
+    """A random resized crop before the image's size is known: the first shape that fits is used."""
+
+    areas: list[float]
+    ratios: list[float]
+    place: list[float]
+    limits: tuple[float, float]
+
+    def box(self, height: int, width: int) -> Box:
+        for area, ratio in zip(self.areas, self.ratios, strict=True):
+            w = round(math.sqrt(area * height * width * ratio))
+            h = round(math.sqrt(area * height * width / ratio))
+            if 0 < w <= width and 0 < h <= height:
+                top = int(self.place[0] * (height - h + 1))
+                left = int(self.place[1] * (width - w + 1))
+                return left, top, left + w, top + h
+        h = max(1, min(height, round(width / self.limits[0])))
+        w = max(1, min(width, round(height * self.limits[1])))
+        top, left = (height - h) // 2, (width - w) // 2
+        return left, top, left + w, top + h
+
+
+class Frame(NamedTuple):
+    """`box` is cut from the image, and `region` of that cut is resampled to the model's size."""
+
+    box: Box
+    region: tuple[float, float, float, float]
+
+
+class Plan(NamedTuple):
+    """What a loader does to one image, in this order. The default is evaluation's."""
+
+    crop: Crop | None = None
+    flip: bool = False
+    shift: tuple[int, int] = (0, 0)
+    """The (x, y) in the framed image where the output starts; what lies outside is black."""
+    ops: tuple[tuple[int, float], ...] = ()
+
+    def frame(self, height: int, width: int, data: DataSettings) -> Frame:
+        if self.crop is None:
+            (w, h), (left, top, right, bottom) = centre_crop(height, width, data)
+            region = left * width / w, top * height / h, right * width / w, bottom * height / h
+            return Frame((0, 0, width, height), region)
+        left, top, right, bottom = box = self.crop.box(height, width)
+        return Frame(box, (0, 0, right - left, bottom - top))
+
+
+def centre_crop(height: int, width: int, data: DataSettings) -> tuple[tuple[int, int], Box]:
+    """The (width, height) that evaluation resizes an image to, and the box that it then keeps.
+
+    Everything rounds as in timm, since half a pixel shows in the score.
+    """
+    out_h, out_w = data.size
+    h, w = math.floor(out_h / data.crop_pct), math.floor(out_w / data.crop_pct)
+    if data.crop_mode == "center" and h == w:
+        h, w = (int(h * height / width), w) if width <= height else (h, int(w * width / height))
+    elif data.crop_mode == "center":
+        shrink = min(height / h, width / w)
+        h, w = round(height / shrink), round(width / shrink)
+    top, left = round((h - out_h) / 2), round((w - out_w) / 2)
+    return (w, h), (left, top, left + out_w, top + out_h)
+
+
+def draw_plans(
+    augment: AugmentSettings, seed: int, epoch: int, samples: NDArray[np.int64]
+) -> list[Plan]:
+    def draw(purpose: str, count: int) -> NDArray[np.float64]:
+        return randomness.uniform(seed, purpose, epoch, samples[:, None], np.arange(count))
+
+    crops: list[Crop | None] = [None] * len(samples)
+    if augment.crop and not augment.padding:
+        areas = _between(augment.crop_scale, draw("crop area", _ATTEMPTS)).tolist()
+        ratios = _log_between(augment.crop_ratio, draw("crop ratio", _ATTEMPTS)).tolist()
+        crops = [
+            Crop(area, ratio, place, augment.crop_ratio)
+            for area, ratio, place in zip(
+                areas, ratios, draw("crop place", 2).tolist(), strict=True
+            )
+        ]
+    flips = (draw("flip", 1)[:, 0] < augment.flip).tolist()
+    shifts = ((draw("shift", 2) * (2 * augment.padding + 1)).astype(int) - augment.padding).tolist()
+    ops, values = draw_ops(augment, seed, epoch, samples)
+    applied = [
+        tuple(step for step in zip(*row, strict=True) if step[0] != SKIP)
+        for row in zip(ops.tolist(), values.tolist(), strict=True)
+    ]
+    return list(map(Plan, crops, flips, map(tuple, shifts), applied))
+
+
+class Erasure(NamedTuple):
+    """A box of one image in a batch, and where its noise starts in the bank."""
+
+    row: int
+    top: int
+    left: int
+    height: int
+    width: int
+    noise_top: int
+    noise_left: int
+
+
+def draw_erasures(
+    probability: float, size: tuple[int, int], seed: int, epoch: int, samples: NDArray[np.int64]
+) -> list[Erasure]:
+    height, width = size
+    rows = np.flatnonzero(randomness.uniform(seed, "erase", epoch, samples) < probability)
+    draws = randomness.uniform(
+        seed, "erase box", epoch, samples[rows, None], np.arange(2 * _ATTEMPTS + 4)
+    )
+    area = _between(_ERASE_AREA, draws[:, :_ATTEMPTS]) * height * width
+    ratio = _log_between(_ERASE_RATIO, draws[:, _ATTEMPTS:-4])
+    heights, widths = np.rint(np.sqrt(area * ratio)), np.rint(np.sqrt(area / ratio))
+    fits = (heights < height) & (widths < width)
+    first = np.arange(len(rows)), fits.argmax(axis=1)
+    h, w = heights[first], widths[first]
+    y, x, noise_y, noise_x = draws[:, -4:].T
+    boxes = np.stack(
+        [rows, y * (height - h + 1), x * (width - w + 1), h, w, noise_y * height, noise_x * width],
+        1,
+    )
+    return [Erasure(*box) for box in boxes[fits.any(axis=1)].astype(int).tolist()]
+
+
+def _between(limits: tuple[float, float], draws: NDArray[np.float64]) -> NDArray[np.float64]:
+    return limits[0] + (limits[1] - limits[0]) * draws
+
+
+def _log_between(limits: tuple[float, float], draws: NDArray[np.float64]) -> NDArray[np.float64]:
+    return limits[0] * (limits[1] / limits[0]) ** draws

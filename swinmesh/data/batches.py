@@ -1,0 +1,190 @@
+"""What training and evaluation iterate over: batches that are ready for the model."""
+
+import itertools
+import logging
+from collections.abc import Generator
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from swinmesh.data.augment.draws import draw_erasures
+from swinmesh.data.augment.mixup import (
+    Mix,
+    apply_mixes,
+    apply_mixes_batched,
+    draw_mixes,
+    soft_targets,
+)
+from swinmesh.data.augment.on_device import BatchedEraser, Eraser, Normalizer, noise_bank, upload
+from swinmesh.data.dataset import Dataset
+from swinmesh.data.loading.loaders import open_loader
+from swinmesh.data.loading.readers import Batch, Task
+from swinmesh.data.loading.sampler import step_samples
+from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
+from swinmesh.data.storage.source import Source
+from swinmesh.errors import UserError, some
+
+log = logging.getLogger(__name__)
+
+# In a large dataset, the share of damaged files is judged on no fewer images than this.
+_FAIR_SAMPLE = 10_000
+_BAD_SHARE = 0.1
+_FEW_FILES = 20
+
+
+class Unmixed(NamedTuple):
+    """A training batch, normalised and erased, and the draws that will mix it."""
+
+    images: Tensor
+    labels: Tensor
+    mixes: list[Mix]
+
+
+class EvalBatch(NamedTuple):
+    images: Tensor
+    labels: Tensor
+    indices: NDArray[np.int64]
+    skipped: list[str]
+
+
+class TrainFeed:
+    """One rank's `share` of the positions in each global batch of `batch_size`."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        data: DataSettings,
+        augment: AugmentSettings,
+        mixup: MixupSettings,
+        *,
+        batch_size: int,
+        share: range,
+        seed: int,
+        label_smoothing: float,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        if dataset.train is None:
+            raise ValueError("This dataset was opened without its training split.")
+        if len(dataset.train) < batch_size:
+            raise UserError(
+                f"The training split has {len(dataset.train)} images, fewer than one batch of "
+                f"train.batch_size={batch_size}. Lower train.batch_size, or add images."
+            )
+        if mixup.enabled and (share.start % 2 or share.stop % 2):
+            raise ValueError(f"Mixup pairs neighbours, so a share has even ends, unlike {share}.")
+        self.steps_per_epoch = len(dataset.train) // batch_size
+        self._source, self._classes = dataset.train, len(dataset.classes)
+        self._data, self._augment, self._mixup = data, augment, mixup
+        self._batch_size, self._share, self._seed = batch_size, share, seed
+        self._smoothing = label_smoothing
+        self._normalize = Normalizer(data, device, dtype)
+        # A GPU's cost is the number of launches, and a CPU's the number of pixels that it touches.
+        self._batched = device.type == "cuda"
+        noise = noise_bank(seed, data.size).to(device, dtype)
+        self._erase = BatchedEraser(noise) if self._batched else Eraser(noise)
+        self._bad: set[int] = set()
+        self._seen = 0
+        self._loader = open_loader(
+            self._source, data, augment, seed=seed, batch_size=len(share), device=device
+        )
+
+    def batches(self, start: int) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """Images [n, 3, height, width] and soft targets [n, classes], from step `start` on."""
+        with closing(self.unmixed(start)) as batches:
+            for images, labels, mixes in batches:
+                targets = soft_targets(labels, self._classes, self._smoothing, images.dtype)
+                mix = apply_mixes_batched if self._batched and len(mixes) > 1 else apply_mixes
+                mix(images, targets, mixes)
+                yield images, targets
+
+    def unmixed(self, start: int) -> Generator[Unmixed, None, None]:
+        """The same batches before label smoothing and mixing. Steps count from 0."""
+        size, seed = self._data.size, self._seed
+        with closing(self._loader.map(map(self._task, itertools.count(start)))) as batches:
+            for step, batch in enumerate(batches, start):
+                self._account(batch)
+                images = self._normalize(batch.images)
+                if self._augment.erase:
+                    samples, epoch = batch.task
+                    boxes = draw_erasures(self._augment.erase, size, seed, epoch, samples)
+                    self._erase(images, boxes)
+                labels = _labels(self._source, batch, images.device)
+                yield Unmixed(
+                    images, labels, draw_mixes(self._mixup, size, seed, step, self._share)
+                )
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def _task(self, step: int) -> Task:
+        count = len(self._source)
+        epoch, samples = step_samples(self._seed, step, count, self._batch_size, self._share)
+        return Task(samples, epoch)
+
+    def _account(self, batch: Batch) -> None:
+        self._seen += len(batch.samples) + len(batch.bad)
+        _warn(self._source, batch, self._bad, "Another image takes its place.")
+        judged = min(len(self._source), max(self._seen, _FAIR_SAMPLE))
+        limit = self._data.max_bad_share
+        if limit is None:
+            limit = max(_BAD_SHARE, min(_FEW_FILES / judged, 1 / 3))
+        if len(self._bad) / judged > limit:
+            raise UserError(
+                f"At least {len(self._bad)} of {judged} training images are damaged, more than "
+                f"data.max_bad_share={limit:.3g}: "
+                f"{some(map(self._source.name, sorted(self._bad)), 3)}. Mend or remove them "
+                "(`swinmesh check-data` lists them all), or raise data.max_bad_share."
+            )
+
+
+class EvalFeed:
+    """The samples at `indices` of a source, once per iteration, without padding."""
+
+    def __init__(
+        self,
+        source: Source,
+        data: DataSettings,
+        *,
+        indices: range,
+        batch_size: int,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self._source = source
+        self._parts = [indices[at : at + batch_size] for at in range(0, len(indices), batch_size)]
+        self._normalize = Normalizer(data, device, dtype)
+        self._bad: set[int] = set()
+        self._loader = open_loader(source, data, None, seed=0, batch_size=batch_size, device=device)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __iter__(self) -> Generator[EvalBatch, None, None]:
+        tasks = (Task(np.array(part, dtype=np.int64)) for part in self._parts)
+        with closing(self._loader.map(tasks)) as batches:
+            for batch in batches:
+                _warn(self._source, batch, self._bad, "It is left out.")
+                images = self._normalize(batch.images)
+                labels = _labels(self._source, batch, images.device)
+                skipped = [self._source.name(sample) for sample in batch.bad]
+                yield EvalBatch(images, labels, batch.samples, skipped)
+
+    def close(self) -> None:
+        self._loader.close()
+
+
+def _labels(source: Source, batch: Batch, device: torch.device) -> Tensor:
+    return upload(np.array(source.labels[batch.samples], dtype=np.int64), device)
+
+
+def _warn(source: Source, batch: Batch, known: set[int], outcome: str) -> None:
+    """Name each damaged file once."""
+    for sample, reason in batch.bad.items():
+        if sample not in known:
+            known.add(sample)
+            log.warning("Cannot use %s: %s. %s", source.name(sample), reason, outcome)

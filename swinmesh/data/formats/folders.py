@@ -1,0 +1,133 @@
+"""Labels from the files themselves: class folders, `.cls` files, or ImageNet's names."""
+
+import re
+from pathlib import Path
+
+from swinmesh.data.formats import imagenet, webdataset
+from swinmesh.data.formats.names import split_folders, split_word
+from swinmesh.data.storage.disk_cache import ARCHIVES, COMPRESSED_TARS, unpacked
+from swinmesh.data.storage.entries import Entry, Scan, is_image
+from swinmesh.data.storage.index import Listing
+from swinmesh.errors import UserError, some
+
+_WRAPPERS = ("images", "imgs", "data")
+_WNID = re.compile(r"(n\d{8})_")
+_UNREAD = (".heic", ".heif", ".jp2", ".jxl", ".dng", ".cr2", ".nef", ".svg", ".dcm", ".psd")
+
+
+class Unlabelled(UserError):
+    """There are images, but nothing says what they show."""
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVES)
+
+
+def gather(scan: Scan, places: list[Path]) -> list[Entry]:
+    """The files in some folders and archives. A folder without images stands for its archives."""
+    entries = [entry for place in places for entry in _entries(scan, place)]
+    archives = [entry for entry in entries if is_archive(entry.name)]
+    if not archives:
+        return entries
+    if places[0].is_dir() and not any(is_image(entry.name) for entry in entries):
+        return entries + _from_archives(scan, archives)
+    folders = {entry.name.rpartition("/")[0] for entry in entries}
+    if packed := [archive.name for archive in archives if _stem(archive) not in folders]:
+        scan.warnings.append(
+            f"{places[0]} has archives beside its images, which are left out: {some(packed, 3)}. "
+            "Unpack or remove them."
+        )
+    return entries
+
+
+def _from_archives(scan: Scan, archives: list[Entry]) -> list[Entry]:
+    """An archive counts as a folder, since ImageNet's training split is one tar per class.
+
+    But numbered parts such as `part1.tar` that hold folders are no classes: those folders are.
+    """
+    found = [(_stem(a), entry) for a in archives for entry in _entries(scan, scan.root / a.path)]
+    series, *others = {re.sub(r"\d+", "", _stem(archive)) for archive in archives}
+    parts = not others and len(series) > 1 and "/" not in series  # Not 7.tar or n01440764.tar.
+    if parts and all("/" in entry.name for _, entry in found if is_image(entry.name)):
+        return [entry for _, entry in found]
+    return [entry._replace(within=f"{stem}/") for stem, entry in found]
+
+
+def _stem(archive: Entry) -> str:
+    return re.sub(r"(?i)\.(tar\.\w+|\w+)$", "", archive.name)
+
+
+def _entries(scan: Scan, place: Path) -> list[Entry]:
+    packed = place.name.lower().endswith(COMPRESSED_TARS) and place.is_file()
+    return scan.entries(unpacked(scan.watch(place)) if packed else place)
+
+
+def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -> Listing | None:
+    """A split's listing, or None if it has no images. Its classes start `depth` folders down."""
+    images = [entry for entry in entries if is_image(entry.name)]
+    if unread := [entry.name for entry in entries if entry.name.lower().endswith(_UNREAD)]:
+        scan.warnings.append(
+            f"{place} has images in a format that cannot be read, which are left out: "
+            f"{some(unread, 3)}. Convert them to JPEG or PNG."
+        )
+    if not images:
+        return None
+    if labels := [entry for entry in entries if webdataset.is_label(entry)]:
+        return webdataset.shard_listing(scan, images, labels)
+
+    while _is_wrapper(top := {_folder(image, depth) for image in images}, place):
+        depth += 1
+    folders = [_folder(image, depth) for image in images]
+    loose = [image for image, folder in zip(images, folders, strict=True) if not folder]
+    if any(imagenet.VALIDATION_IMAGE.fullmatch(image.name) for image in loose):
+        return imagenet.validation_listing(scan, place, images)
+    if top == {""}:
+        wnids = [match[1] for e in images if (match := _WNID.match(e.name.rpartition("/")[2]))]
+        if len(wnids) == len(images):
+            return Listing("images named by their wnid", images, wnids)
+        raise Unlabelled(
+            f"The images in {place} have no labels. Put them in one folder per class, "
+            "or add a CSV file of paths and labels."
+        )
+    if loose:
+        scan.warnings.append(
+            f"{place} has images outside its class folders, which are left out: "
+            f"{some((image.name for image in loose), 3)}."
+        )
+    inside = [image for image, folder in zip(images, folders, strict=True) if folder]
+    where = "" if place.is_dir() else f" in {place.name}"
+    return Listing(f"class folders{where}", inside, [folder for folder in folders if folder])
+
+
+def splits_within(entries: list[Entry]) -> tuple[dict[str, list[Entry]], int]:
+    """An archive's files by the word of their split ("" if none), and their classes' depth."""
+    images, depth = [entry for entry in entries if is_image(entry.name)], 0
+    while True:
+        top = {_folder(image, depth) for image in images}
+        splits = split_folders(top)
+        if len(splits) == 1 < len(top - {""}):
+            # Beside bus/ and car/, a train/ that is full of images is a class.
+            (name,) = splits.values()
+            if not any(_folder(e, depth + 1) for e in images if _folder(e, depth) == name):
+                splits = {}
+        if splits:
+            return {
+                word: [entry for entry in entries if _folder(entry, depth) == name]
+                for word, name in splits.items()
+            }, depth + 1
+        if len(top) != 1 or not any(_folder(image, depth + 1) for image in images):
+            return {"": entries}, depth
+        depth += 1
+
+
+def _folder(entry: Entry, depth: int) -> str:
+    parts = (entry.within + entry.name).split("/", depth + 1)
+    return parts[depth] if len(parts) > depth + 1 else ""
+
+
+def _is_wrapper(top: set[str], place: Path) -> bool:
+    """Whether a lone folder only wraps the split, as in `train/images/` or `train.zip/train/`."""
+    if len(top) != 1 or not (name := next(iter(top)).lower()):
+        return False
+    repeats = split_word(name) is not None and split_word(name) == split_word(place.name)
+    return repeats or name in (*_WRAPPERS, place.name.lower().partition(".")[0])

@@ -1,1 +1,0 @@
-"""The ways a dataset can lie on disk. Each module turns one of them into a listing."""

@@ -1,0 +1,1 @@
+"""From sample numbers to uint8 batches: the sampler, the workers and the two loaders."""

@@ -1,0 +1,165 @@
+"""A built pipeline that is known to work, with the runs that are under way in it."""
+
+import io
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali.plugin.pytorch import feed_ndarray
+from nvidia.dali.tensors import TensorCPU
+from PIL import Image
+from torch import Tensor
+
+from swinmesh.data.augment.draws import Frame, Plan
+from swinmesh.data.augment.randaugment import Op
+from swinmesh.data.loading.dali.graph import define
+from swinmesh.data.loading.dali.reader import DaliReader, Inputs, Prepared
+from swinmesh.data.settings import AugmentSettings, DataSettings
+from swinmesh.data.storage.source import Source
+from swinmesh.errors import UserError
+
+# An operator's std::invalid_argument and std::out_of_range arrive as the last two.
+_FAILURES = RuntimeError, ValueError, IndexError
+_TRIAL_SIDE = 64
+
+
+class Unusable(UserError):
+    """DALI fails whatever the images are."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"DALI cannot run here ({reason}). Check that its package suits the driver and the "
+            "GPU, and that the GPU has memory to spare, or set data.loader=torch."
+        )
+        self.reason = reason
+
+
+@dataclass(eq=False)
+class Run:
+    """One batch in a pipeline. It holds the inputs, because DALI reads them in place."""
+
+    inputs: Inputs
+    images: Tensor | None = None
+    failure: str | None = None
+
+
+class Pipeline:
+    """Raises Unusable unless DALI can be built, and can run a generated batch.
+
+    While one batch is augmented, DALI decodes the next, if that has been started.
+    """
+
+    def __init__(
+        self, reader: DaliReader, batch_size: int, device: torch.device, threads: int
+    ) -> None:
+        self.broken = False
+        """A run has failed, and DALI gives no result after that."""
+        self._runs: deque[Run] = deque()
+        on_gpu = device.type == "cuda"
+        try:
+            self._stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
+            gpu = self._stream.device.index if self._stream else None
+            self._dali = define(
+                reader, on_gpu, batch_size=batch_size, num_threads=threads, device_id=gpu
+            )
+            self._dali.build()
+        except Exception as error:  # A release with other arguments raises other types.
+            raise Unusable(_reason(error)) from error
+        # nvImageCodec never gives the hardware decoder more images than its first batch had.
+        trial = self.start(_trial_inputs(reader, batch_size if on_gpu else 1))
+        self.wait(trial)
+        if trial.failure is not None:
+            raise Unusable(trial.failure)
+
+    def start(self, inputs: Inputs) -> Run:
+        run = Run(inputs)
+        try:
+            for name, values in inputs.items():
+                # DALI's own conversion of a list takes twice as long.
+                fed = list(map(TensorCPU, values)) if name == "content" else values
+                self._dali.feed_input(name, fed)
+            self._dali.schedule_run()
+        except _FAILURES as error:
+            self._fail(run, error)
+        else:
+            self._runs.append(run)
+        return run
+
+    def wait(self, run: Run) -> None:
+        """Give a run its images or its failure. It gets neither if another has failed first."""
+        while run in self._runs:
+            oldest = self._runs.popleft()
+            try:
+                (images,) = self._dali.outputs()
+            except _FAILURES as error:
+                self._fail(oldest, error)
+            else:
+                oldest.images = self._to_torch(images.as_tensor())
+
+    def close(self) -> None:
+        """Let DALI finish with the inputs of the runs that are under way, and drop those."""
+        while self._runs:
+            with suppress(*_FAILURES):
+                self._dali.outputs()
+            self._runs.popleft()
+
+    def _fail(self, run: Run, error: Exception) -> None:
+        run.failure, self.broken = _reason(error), True
+        self.close()
+
+    def _to_torch(self, images: Any) -> Tensor:
+        if self._stream is None:
+            return torch.from_dlpack(images)
+        # A copy, because DALI synchronises the whole device before it frees a tensor that it has
+        # shared by DLPack, which is not allowed while a CUDA graph is being captured.
+        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+            copy = torch.empty(images.shape(), dtype=torch.uint8, device=self._stream.device)
+            feed_ndarray(images, copy, self._stream)
+            self._stream.synchronize()
+        return copy
+
+
+class _NoFiles(Source):
+    """Stands for a dataset of files, where only the graph is needed."""
+
+    encoded = True
+
+    def name(self, index: int) -> str:
+        raise IndexError(index)
+
+    def read(self, index: int) -> bytes:
+        raise IndexError(index)
+
+    def digest(self) -> str:
+        return ""
+
+
+def find_fault(device: torch.device, hardware_decoder: bool) -> str | None:
+    """Why DALI cannot decode and augment on this device, or None if it can."""
+    data = DataSettings(image_size=_TRIAL_SIDE, hardware_decoder=hardware_decoder)
+    reader = DaliReader(_NoFiles(), data, AugmentSettings(rand_ops=1), decodes_whole=True)
+    try:
+        Pipeline(reader, len(Op), device, threads=1)
+    except Unusable as error:
+        return error.reason
+    return None
+
+
+def _reason(error: Exception) -> str:
+    text = str(error).rpartition("encountered:")[2].partition("Current pipeline object")[0]
+    return " ".join(text.split())[:200] or type(error).__name__
+
+
+def _trial_inputs(reader: DaliReader, count: int) -> Inputs:
+    """Copies of a sound image, which take the operations in turn."""
+    picture = Image.radial_gradient("L").resize((_TRIAL_SIDE, _TRIAL_SIDE)).convert("RGB")
+    file = io.BytesIO()
+    picture.save(file, "JPEG")
+    content = file.getvalue() if reader.source.encoded else np.array(picture)
+    whole = (0, 0, *picture.size)
+    layers = reader.augment.rand_ops if reader.augment else 0
+    plans = [Plan(ops=((row % len(Op), 1.0),) * layers) for row in range(count)]
+    return reader.collate([Prepared(content, Frame(whole, whole), plan) for plan in plans])

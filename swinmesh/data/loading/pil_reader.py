@@ -1,0 +1,77 @@
+"""The torch loader's pixels: plans executed with Pillow, as the published recipe does."""
+
+import math
+
+import numpy as np
+from PIL import Image, ImageEnhance, ImageOps
+
+from swinmesh.data.augment.draws import Plan, centre_crop
+from swinmesh.data.augment.randaugment import WARPS, Op, affine, fill_colour
+from swinmesh.data.loading.decode import decode, read_header
+from swinmesh.data.loading.readers import Reader
+from swinmesh.data.settings import DataSettings
+from swinmesh.data.storage.source import Pixels
+
+_BICUBIC = Image.Resampling.BICUBIC
+_MOST_WASTE = 32
+_LEVELS = np.arange(256)
+_ENHANCERS = {
+    Op.COLOR: ImageEnhance.Color,
+    Op.CONTRAST: ImageEnhance.Contrast,
+    Op.BRIGHTNESS: ImageEnhance.Brightness,
+    Op.SHARPNESS: ImageEnhance.Sharpness,
+}
+
+
+class PilReader(Reader):
+    def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> bytes:
+        if isinstance(content, bytes):
+            image = decode(read_header(content, self.data), self.data)
+        else:
+            image = Image.fromarray(content)
+        height, width = self.data.size
+        image = framed(image, plan, self.data)
+        if plan.flip:
+            image = ImageOps.mirror(image)
+        if any(plan.shift):
+            x, y = plan.shift
+            image = image.crop((x, y, x + width, y + height))
+        for op, value in plan.ops:
+            image = apply_op(image, Op(op), value, fill_colour(self.data.mean))
+        return image.tobytes()
+
+    def collate(self, prepared: list[bytes]) -> Pixels:
+        pixels = np.frombuffer(bytearray().join(prepared), dtype=np.uint8)
+        return pixels.reshape(len(prepared), *self.data.size, 3)
+
+
+def framed(image: Image.Image, plan: Plan, data: DataSettings) -> Image.Image:
+    """The image cropped and resized to the model's size."""
+    if plan.crop is None:
+        size, box = centre_crop(image.height, image.width, data)
+        # These two steps give timm's very bits. For a very long image the first would be huge.
+        if math.prod(size) <= _MOST_WASTE * math.prod(data.size):
+            return image.resize(size, _BICUBIC).crop(box)
+    frame = plan.frame(image.height, image.width, data)
+    if frame.box != (0, 0, *image.size):
+        image = image.crop(frame.box)
+    return image.resize(data.size[::-1], _BICUBIC, frame.region)
+
+
+def apply_op(image: Image.Image, op: Op, value: float, fill: tuple[int, ...]) -> Image.Image:
+    if op in WARPS:
+        matrix = affine(op, value, image.height, image.width)
+        return image.transform(image.size, Image.Transform.AFFINE, matrix, _BICUBIC, fillcolor=fill)
+    if op in _ENHANCERS:
+        return _ENHANCERS[op](image).enhance(value)
+    if op == Op.AUTO_CONTRAST:
+        return ImageOps.autocontrast(image)
+    if op == Op.EQUALIZE:
+        return ImageOps.equalize(image)
+    if op == Op.POSTERIZE:
+        table = _LEVELS & -(1 << (8 - int(value)))
+    elif op == Op.SOLARIZE_ADD:
+        table = np.where(_LEVELS < 128, _LEVELS + int(value), _LEVELS)
+    else:  # Inverting is solarizing from 0, and 0 is its argument.
+        table = np.where(value > _LEVELS, _LEVELS, 255 - _LEVELS)
+    return image.point(table.tolist() * 3)

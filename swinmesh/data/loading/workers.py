@@ -1,0 +1,203 @@
+"""Worker processes for both loaders.
+
+A worker is a fresh interpreter that imports neither torch nor the user's script, so it starts fast,
+stays small, and is safe to start after CUDA and threads. Arrays cross in anonymous shared memory,
+which no kill can leave behind. One thread of the main process talks to each worker.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import IO, Any
+
+from swinmesh.data.loading.messages import FilePool, pack, packed, unpack
+from swinmesh.errors import UserError
+
+_STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Otherwise glibc returns each batch's memory to the system, and page faults fetch it again.
+    "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+}
+_FINISHED_AHEAD = 2
+"""A finished batch may be in a GPU's memory, so their number does not grow with the workers'."""
+
+
+class Workers:
+    """Computes `finish(job(task))`: `job` in a worker, and `finish` in a thread, task by task.
+
+    With `start`, it is `finish(start(job(task)))`, and that thread starts each task before it
+    finishes the one before. `cleanup` is called on closing, once the thread has ended.
+
+    Workers start when they are first needed. With `count` 0, the caller's thread does it all.
+    """
+
+    def __init__(
+        self,
+        job: Callable[[Any], Any],
+        finish: Callable[[Any], Any],
+        count: int,
+        *,
+        start: Callable[[Any], Any] | None = None,
+        cleanup: Callable[[], None] | None = None,
+    ) -> None:
+        self._job, self._finish, self._count = job, finish, count
+        self._start, self._cleanup = start, cleanup
+        self._files = FilePool()
+        self._children: list[tuple[subprocess.Popen, socket.socket]] = []
+        self._threads = ThreadPoolExecutor(max(count, 1), "swinmesh-loader")
+        self._finisher = ThreadPoolExecutor(1, "swinmesh-finisher")
+        self._own = threading.local()
+        self._starting = threading.Lock()
+        self._packed_job: IO[bytes] | None = None
+        self._end_children = weakref.finalize(self, _end, self._children)
+
+    def map(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
+        """The results in order, computed a few tasks ahead."""
+        if not self._count:
+            jobs = map(self._job, tasks)
+            yield from map(self._finish, map(self._start, jobs) if self._start else jobs)
+            return
+        # Each future holds a list, from which the next stage takes the value. So a worker's result
+        # is unmapped in the loader's thread, and not when this one drops the future.
+        submitted = (self._threads.submit(lambda t: [self._run(t)], task) for task in tasks)
+        with ExitStack() as stages:
+            results = stages.enter_context(closing(_ahead(submitted, self._count - 1)))
+            if self._start:
+                results = stages.enter_context(closing(self._then(results, self._start, 1)))
+            finished = self._then(results, self._finish, _FINISHED_AHEAD)
+            for result in stages.enter_context(closing(finished)):
+                yield result.result().pop()
+
+    def close(self) -> None:
+        with self._starting:
+            self._end_children()
+        self._threads.shutdown(cancel_futures=True)
+        self._finisher.shutdown(cancel_futures=True)
+        for _, channel in self._children:
+            channel.close()
+        if self._packed_job:
+            self._packed_job.close()
+        self._files.close()
+        if self._cleanup:
+            self._cleanup()
+
+    def _then(
+        self, futures: Iterator[Future], stage: Callable[[Any], Any], ahead: int
+    ) -> Generator[Future, None, None]:
+        def run(future: Future) -> list[Any]:
+            return [stage(future.result().pop())]
+
+        return _ahead((self._finisher.submit(run, future) for future in futures), ahead)
+
+    def _run(self, task: Any) -> Any:
+        try:
+            if not hasattr(self._own, "channel"):
+                self._launch()
+            result = self._ask(self._own.channel, task)
+        except (EOFError, ConnectionError):
+            raise UserError(
+                f"A loader worker ended with status {self._own.process.wait()}. If the system "
+                "killed it (-9), memory ran out: lower data.workers or data.max_pixels."
+            ) from None
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _ask(self, channel: socket.socket, task: Any) -> Any:
+        """The worker gets a file with the task, and another for the result."""
+        reply = self._files.take()
+        try:
+            with packed(task) as request:
+                socket.send_fds(channel, [b"."], [request.fileno(), reply.fileno()])
+            if not channel.recv(1):
+                raise EOFError
+        except BaseException:
+            reply.close()
+            raise
+        return unpack(reply, partial(self._files.give_back, reply))
+
+    def _launch(self) -> None:
+        # A child inherits this thread's mask, so no stop signal reaches it even while it starts.
+        # The main process takes those signals, ends its step and then closes the workers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        with self._starting:
+            if not self._end_children.alive:
+                raise RuntimeError("The loader is closed.")
+            self._packed_job = self._packed_job or packed(self._job)
+            self._own.channel, theirs = socket.socketpair()
+            self._own.channel.settimeout(None)
+            theirs.settimeout(None)
+            inherited = theirs.fileno(), self._packed_job.fileno()
+            serve = f"from {__name__} import serve; serve({os.getpid()}, *{inherited})"
+            with theirs:
+                self._own.process = subprocess.Popen(
+                    [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {serve}"]
+                    + [str(entry) for entry in sys.path],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=inherited,
+                    env=os.environ | _ENVIRONMENT,
+                )
+            self._children.append((self._own.process, self._own.channel))
+
+
+def _ahead(futures: Iterator[Future], count: int) -> Generator[Future, None, None]:
+    """Yield each once `count` more are submitted; those are cancelled if nobody takes them."""
+    pending: deque[Future] = deque()
+    try:
+        for future in futures:
+            pending.append(future)
+            if len(pending) > count:
+                yield pending.popleft()
+        while pending:
+            yield pending.popleft()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _end(children: list[tuple[subprocess.Popen, socket.socket]]) -> None:
+    for process, _ in children:
+        process.kill()
+    for process, _ in children:
+        process.wait()
+
+
+def serve(parent: int, channel_fd: int, job_fd: int) -> None:
+    """A worker's life."""
+    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+    with open(job_fd, "r+b") as file:
+        job = unpack(file)
+    with socket.socket(fileno=channel_fd) as channel, suppress(ConnectionError):
+        while descriptors := socket.recv_fds(channel, 1, 2)[1]:
+            with open(descriptors[0], "r+b") as request, open(descriptors[1], "r+b") as reply:
+                pack(_attempt(job, unpack(request)), reply)
+            channel.sendall(b".")
+
+
+def _attempt(job: Callable[[Any], Any], task: Any) -> Any:
+    try:
+        return job(task)
+    except UserError as error:
+        return error
+    except Exception:
+        return RuntimeError(f"A loader worker failed.\n{traceback.format_exc()}")
+
+
+def _leave_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

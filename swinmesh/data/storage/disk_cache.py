@@ -1,0 +1,112 @@
+"""What datasets keep in the cache: each item is made once, by one process, whole or not at all."""
+
+import logging
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from lzma import LZMAError
+from pathlib import Path
+
+from filelock import FileLock
+
+from swinmesh.cache import cache_dir
+from swinmesh.data.storage.entries import damaged_archive, on_disk, stamp, zip_name
+from swinmesh.data.storage.source import digest_of
+from swinmesh.errors import UserError
+from swinmesh.terminal import progress
+
+log = logging.getLogger(__name__)
+
+COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+ARCHIVES = (".tar", ".zip", *COMPRESSED_TARS)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Turn a full or read-only cache into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the cache at {folder}: {error.strerror or error}. "
+            "Make room there, or set SWINMESH_CACHE to another folder."
+        ) from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait, however long it takes, to be the one process that works on `folder`."""
+    lock = FileLock(folder.with_name(f"{folder.name}.lock"))
+    with writing(folder.parent):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def fill(folder: Path, write: Callable[[Path], None]) -> None:
+    """Make `folder` appear in one step, with what `write` puts in the folder that it is given."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with writing(folder.parent):
+            partial.mkdir(parents=True)
+            write(partial)
+            partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def once(folder: Path, write: Callable[[Path], None]) -> Path:
+    if not folder.exists():
+        with locked(folder):
+            if not folder.exists():
+                fill(folder, write)
+    return folder
+
+
+def unpacked(archive: Path) -> Path:
+    """The folder in the cache that holds this archive's files."""
+    key = digest_of(str(archive.resolve()), str(stamp(archive)))
+    folder = cache_dir() / "unpacked" / f"{archive.name}-{key}"
+    return once(folder, lambda target: _unpack(archive, target))
+
+
+def _unpack(archive: Path, target: Path) -> None:
+    log.info("Unpacking %s into %s, once.", archive, target.parent)
+    try:
+        file = archive.open("rb")
+    except OSError as error:
+        raise UserError(f"Cannot read {archive}: {error.strerror}.") from error
+    with file, progress() as bar:
+        task = bar.add_task(f"Unpacking {archive.name}", total=archive.stat().st_size)
+        try:
+            if archive.suffix.lower() == ".zip":
+                with zipfile.ZipFile(file) as zipped:
+                    for info in zipped.infolist():
+                        info.filename = on_disk(zip_name(info)).replace("\\", "/")
+                        zipped.extract(info, target)
+                        bar.update(task, completed=file.tell())
+                return
+            with tarfile.open(fileobj=file) as tar:
+                for member in tar:
+                    tar.extract(member, target, set_attrs=False, filter="data")
+                    bar.update(task, completed=file.tell())
+                while tar.fileobj.read(1 << 20):  # The checksum comes after the last member.
+                    pass
+        except (tarfile.FilterError, RuntimeError) as error:
+            raise UserError(
+                f"Will not unpack {archive}: {error}. Unpack it yourself if you trust it, and "
+                "point data.root at the result."
+            ) from error
+        except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, LZMAError) as error:
+            raise damaged_archive(archive, error) from error
+        except OSError as error:
+            if error.errno is None:  # gzip and bz2 report bad data this way.
+                raise damaged_archive(archive, error) from error
+            raise

@@ -1,0 +1,207 @@
+"""The index of a dataset's files: flat arrays in the cache, which every process maps."""
+
+import json
+import logging
+import os
+import shutil
+import time
+import unicodedata
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from rich.progress import TextColumn
+
+from swinmesh.cache import cache_dir
+from swinmesh.data.storage.disk_cache import fill, locked
+from swinmesh.data.storage.entries import Entry, Scan, Storage, read_entry, stamp
+from swinmesh.data.storage.source import Source, Split, Splits, class_order, digest_of
+from swinmesh.errors import UserError
+from swinmesh.terminal import progress
+
+log = logging.getLogger(__name__)
+
+_FORMAT = "2"
+_MOST_CLASSES = 1_000_000
+_COLUMNS = {
+    "container": np.int32,
+    "length": np.int64,
+    "offset": np.int64,
+    "storage": np.int8,
+}
+# A run that is still going may yet start workers on an index that has been replaced.
+_KEEP_STALE_SECONDS = 7 * 24 * 3600
+
+
+class Listing(NamedTuple):
+    """One split as a layout finds it: files, and the name of each one's class."""
+
+    layout: str
+    entries: list[Entry]
+    labels: list[str]
+    classes: Sequence[str] | None = None
+    """All classes in the order of their labels, if the format sets one."""
+    numbered: bool = False
+
+
+class Listings(NamedTuple):
+    train: Listing | None
+    val: Listing | None
+
+
+def numbered_listing(listing: Listing) -> Listing:
+    """Take labels that are all numbers as positions, which a class with no image keeps too."""
+    names = set(listing.labels)
+    if not all(name.isdecimal() and int(name) < _MOST_CLASSES for name in names):
+        return listing
+    plain = {name: str(int(name)) for name in names}
+    return listing._replace(
+        labels=[plain[label] for label in listing.labels],
+        classes=[str(number) for number in range(max(map(int, names)) + 1)],
+        numbered=True,
+    )
+
+
+class FileSource(Source):
+    """Files in folders and archives. It pickles as a path, so workers share the mapped index."""
+
+    encoded = True
+
+    def __init__(self, root: str, folder: Path) -> None:
+        self._root, self._folder = root, folder
+        self.facts = json.loads((folder / "facts.json").read_text())
+        self._arrays = {
+            name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+            for name in (*_COLUMNS, "label", "names", "name_start")
+        }
+        self.labels = self._arrays["label"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileSource, (self._root, self._folder)
+
+    def name(self, index: int) -> str:
+        # A name that is not UTF-8 must still be fit to print and to write as JSON.
+        return os.fsencode(self._entry(index).path).decode(errors="replace")
+
+    def read(self, index: int) -> bytes:
+        return read_entry(self._root, self._entry(index))
+
+    def digest(self) -> str:
+        return self.facts["digest"]
+
+    def _entry(self, index: int) -> Entry:
+        container, length, offset, storage = (self._arrays[name].item(index) for name in _COLUMNS)
+        start, stop = self._arrays["name_start"][index : index + 2]
+        name = os.fsdecode(self._arrays["names"][start:stop].tobytes())
+        return Entry(self.facts["containers"][container], name, length, offset, Storage(storage))
+
+
+def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
+    """What `find` finds under `root`: from the cache, unless something it looked at has changed."""
+    home = cache_dir().absolute() / "index" / digest_of(_FORMAT, str(root), key)
+    if found := _load(root, home):
+        return found
+    with locked(home):
+        if found := _load(root, home):
+            return found
+        log.info("Indexing %s, once.", root)
+        with progress(TextColumn("{task.completed:,} files")) as bar:
+            task = bar.add_task(f"Indexing {root.name}", total=None)
+            scan = Scan(root, lambda: bar.advance(task))
+            try:
+                listings = find(scan)
+            except UserError:
+                _warn(scan.warnings)  # They may say why a file that would have helped was not used.
+                raise
+        for stale in home.glob("*"):
+            if time.time() - stale.stat().st_mtime > _KEEP_STALE_SECONDS:
+                shutil.rmtree(stale, ignore_errors=True)
+        version = home / f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}"
+        fill(version, lambda folder: _write(folder, scan, listings))
+        return _open(root, version, json.loads((version / "scan.json").read_text()))
+
+
+def _load(root: Path, home: Path) -> Splits | None:
+    try:
+        version = max(path for path in home.iterdir() if not path.suffix)
+        record = json.loads((version / "scan.json").read_text())
+        if any(stamp(path) != then for path, then in record["stamps"].items()):
+            return None
+        splits = _open(root, version, record)
+    except (OSError, ValueError, EOFError):  # There is none, or a part of it has been lost.
+        return None
+    if os.access(version, os.W_OK):
+        os.utime(version)
+    return splits
+
+
+def _open(root: Path, version: Path, record: dict[str, Any]) -> Splits:
+    splits, layouts = {}, {}
+    for name in record["splits"]:
+        source = FileSource(str(root), version / name)
+        splits[name] = Split(source, tuple(source.facts["classes"]), source.facts["numbered"])
+        layouts[name] = source.facts["layout"]
+    _warn(record["warnings"])
+    return Splits(
+        "; ".join(dict.fromkeys(layouts.values())), splits.get("train"), splits.get("val")
+    )
+
+
+def _warn(warnings: list[str]) -> None:
+    if os.environ.get("RANK", "0") == "0":  # Every rank has the same ones.
+        for warning in warnings:
+            log.warning("%s", warning)
+
+
+def _write(folder: Path, scan: Scan, listings: Listings) -> None:
+    splits = {name: listing for name, listing in listings._asdict().items() if listing}
+    for name, listing in splits.items():
+        (folder / name).mkdir()
+        _write_split(folder / name, listing)
+    record = {"splits": list(splits), "stamps": scan.stamps, "warnings": scan.warnings}
+    (folder / "scan.json").write_text(json.dumps(record))
+
+
+def _class_name(name: str) -> str:
+    """One printable spelling, whatever the locale, and however macOS or a list writes accents."""
+    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text)
+
+
+def _write_split(folder: Path, listing: Listing) -> None:
+    spelling = {name: _class_name(name) for name in set(listing.labels)}
+    if listing.classes is None:
+        classes = class_order(set(spelling.values()))
+    else:
+        classes = tuple(map(_class_name, listing.classes))
+    position = {name: label for label, name in enumerate(classes)}
+    labels = np.array([position[spelling[name]] for name in listing.labels], dtype=np.int32)
+
+    # By class and then by name, so that the order does not depend on how the files are packed.
+    order = np.array(sorted(range(len(labels)), key=lambda row: listing.entries[row].name))
+    order = order[np.argsort(labels[order], kind="stable")]
+    entries = [listing.entries[row] for row in order]
+    containers = {name: n for n, name in enumerate(dict.fromkeys(e.container for e in entries))}
+    names = [os.fsencode(entry.name) for entry in entries]
+    arrays = {
+        "label": labels[order],
+        "names": np.frombuffer(b"".join(names), dtype=np.uint8),
+        "name_start": np.cumsum([0, *map(len, names)], dtype=np.int64),
+    }
+    for column, dtype in _COLUMNS.items():
+        values = (getattr(entry, column) for entry in entries)
+        arrays[column] = np.fromiter(
+            map(containers.get, values) if column == "container" else values, dtype
+        )
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
+    facts = {
+        "layout": listing.layout,
+        "classes": classes,
+        "numbered": listing.numbered,
+        "containers": list(containers),
+        "digest": digest_of(*classes, arrays["names"], arrays["label"], arrays["length"]),
+    }
+    (folder / "facts.json").write_text(json.dumps(facts))

@@ -1,0 +1,195 @@
+"""Writing checkpoints: in the background, atomically, and never at the cost of a good one."""
+
+import concurrent.futures
+import json
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from swinmesh import __version__
+from swinmesh import checkpoint_format as layout
+from swinmesh.engine.hooks.base import Hook
+from swinmesh.engine.run_dir import sync, write_file
+from swinmesh.engine.trainer import Trainer
+from swinmesh.errors import UserError, explain
+from swinmesh.parallel.sbp import local, whole_norms
+from swinmesh.parallel.world import host_group
+
+log = logging.getLogger(__name__)
+
+# After a failure, the other ranks may never finish their part of a save.
+_GRACE_SECONDS = 15
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Calls `commit` on rank 0 once every rank's tensors are on the disk."""
+
+    def __init__(self, folder: Path, commit: Callable[[], None]) -> None:
+        super().__init__(folder)
+        self.commit = commit
+
+    def storage_meta(self) -> None:
+        """Leave out the folder's path, which is not the final one."""
+
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            # torch.save hides a full disk behind a failed assertion of its own.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+    def finish(self, *args: Any, **kwargs: Any) -> None:
+        super().finish(*args, **kwargs)
+        self.commit()
+
+
+def _read_back(folder: Path) -> None:
+    """torch may change what it writes from one release to the next, and our reader is strict."""
+    try:
+        layout.read_back(folder)
+    except layout.Unreadable as error:
+        raise layout.Unreadable(
+            f"{folder} is saved, but swinmesh {__version__} cannot read back what torch "
+            f"{torch.__version__} wrote there ({error.__cause__}), so the run stops. Every "
+            "checkpoint is kept. Upgrade swinmesh, and the same command resumes from this one. "
+            "Or install an older torch, and move this one out of checkpoints/."
+        ) from None
+
+
+class Checkpoints(Hook):
+    """Saves into `run_dir/checkpoints`. It comes last, so that it sees every hook's new state.
+
+    `info` is stored beside the state, and `best_step` says which step has scored best so far.
+    """
+
+    def __init__(self, run_dir: Path, info: dict[str, Any], best_step: Callable[[], int]) -> None:
+        self.folder, self.info, self.best_step = run_dir / "checkpoints", info, best_step
+        self._pending: Any = None
+        self._is_first = True
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._keep = trainer.settings.keep_checkpoints
+        self._saved_step, self._saved_at = trainer.step, time.monotonic()
+        # The background thread's collectives must not mingle with the loop's.
+        self._group = host_group() if trainer.world.size > 1 else None
+        trainer.world.on_main(self._tidy)
+
+    def after_step(self, trainer: Trainer) -> None:
+        if self._pending is not None and self._pending.done():
+            self._wait()
+        every = trainer.settings.checkpoint_every or trainer.epoch_steps
+        minutes = trainer.settings.checkpoint_minutes
+        if self.best_step() == trainer.step:
+            self._save(trainer)
+        elif trainer.step % every == 0 or trainer.save_agreed:
+            # Weights that give bad steps must not push out older ones; ask again after the next.
+            trainer.save_requested = True
+            if not trainer.train_step.guard.streak:
+                self._save(trainer)
+        elif minutes and time.monotonic() - self._saved_at > 60 * minutes:
+            trainer.save_requested = True
+
+    def on_end(self, trainer: Trainer) -> None:
+        if trainer.step != self._saved_step:
+            self._save(trainer)
+        self._wait()
+
+    def close(self) -> None:
+        if self._pending is not None:
+            concurrent.futures.wait([self._pending], _GRACE_SECONDS)
+
+    def _save(self, trainer: Trainer) -> None:
+        self._wait()
+        weights = [parameter.detach() for parameter in trainer.model.parameters.values()]
+        if not whole_norms([local(weight) for weight in weights], weights).isfinite().all():
+            raise UserError(
+                f"The weights are not finite after step {trainer.step}, and were not saved. The "
+                "earlier checkpoints are intact. Try a lower optim.lr or a longer warm-up."
+            )
+        tensors: dict[str, torch.Tensor] = {}
+        rest = layout.split(trainer.state_dict(), tensors)
+        state = json.dumps({"step": trainer.step, "info": self.info, "state": rest})
+        final = self.folder / layout.folder_name(trainer.step)
+        draft = final.with_name(f".{final.name}")
+        best, healthy = self.best_step(), not trainer.train_step.guard.streak
+        first, self._is_first = self._is_first, False
+
+        def commit() -> None:
+            write_file(draft / layout.STATE, state)
+            write_file(draft / layout.MANIFEST, json.dumps(layout.manifest(draft), indent=1))
+            draft.rename(final)
+            sync(self.folder)
+            self._link(best)
+            if first:
+                # Before pruning, so that a checkpoint that cannot be read replaces no other.
+                _read_back(final)
+            if healthy:
+                self._prune(best)
+
+        self._pending = dcp.async_save(
+            tensors,
+            storage_writer=_Writer(draft, commit),
+            process_group=self._group,
+            no_dist=self._group is None,
+        )
+        self._draft = draft
+        self._saved_step, self._saved_at = trainer.step, time.monotonic()
+        trainer.save_requested = False
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        try:
+            pending.result()
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            if isinstance(cause, layout.Unreadable):
+                raise cause from None
+            shutil.rmtree(self._draft, ignore_errors=True)
+            why = explain(cause) or f"{cause!r}. Earlier checkpoints are intact."
+            raise UserError(
+                f"The checkpoint of step {self._saved_step} could not be written to "
+                f"{self.folder}. {why}"
+            ) from None
+
+    def _tidy(self) -> None:
+        """Clear away what a kill left half written or half deleted."""
+        self.folder.mkdir(exist_ok=True)
+        for leftover in self.folder.glob(".step-*"):
+            shutil.rmtree(leftover)
+        self._link(self.best_step())
+
+    def _link(self, best: int) -> None:
+        targets = {"best": layout.folder_name(best)}
+        if folders := layout.saved(self.folder.parent):
+            targets["latest"] = folders[-1].name
+        for name, target in targets.items():
+            link, draft = self.folder / name, self.folder / f".{name}"
+            if link.is_dir() and not link.is_symlink():
+                # A copy of the run that followed the links has made it a folder.
+                aside = link.rename(self.folder / f"{name}-copy-{time.time_ns()}")
+                log.warning(f"{link} should be a link. The folder is now {aside.name}.")
+            if not (self.folder / target).is_dir():
+                link.unlink(missing_ok=True)
+                continue
+            draft.unlink(missing_ok=True)
+            try:
+                draft.symlink_to(target, target_is_directory=True)
+            except OSError as error:
+                log.warning(f"{link} cannot be a link ({error.strerror}). It would be {target}.")
+            else:
+                os.replace(draft, link)
+
+    def _prune(self, best: int) -> None:
+        for old in layout.saved(self.folder.parent)[: -self._keep] if self._keep else []:
+            if old.name != layout.folder_name(best):
+                # Renamed first, so that a kill never leaves part of it under its name.
+                shutil.rmtree(old.rename(old.with_name(f".{old.name}")))

@@ -1,0 +1,47 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swinmesh.engine.hooks.base import Hook
+from swinmesh.engine.trainer import Trainer
+from swinmesh.parallel.sbp import local
+
+
+class Ema(Hook):
+    """Starts at the weights, and is sharded as they are."""
+
+    def __init__(self, decay: float) -> None:
+        self.decay = decay
+        self.weights: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def on_start(self, trainer: Trainer) -> None:
+        parameters = trainer.model.parameters
+        saved = self.weights or parameters
+        self.weights = {n: torch.empty_like(p).copy_(saved[n]) for n, p in parameters.items()}
+        self._average = [local(weight) for weight in self.weights.values()]
+        self._live = [local(parameter.detach()) for parameter in parameters.values()]
+
+    def after_step(self, trainer: Trainer) -> None:
+        torch._foreach_lerp_(self._average, self._live, 1 - self.decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Let the model compute with the average."""
+        live = [weight.clone() for weight in self._live]
+        torch._foreach_copy_(self._live, self._average)
+        try:
+            yield
+        finally:
+            torch._foreach_copy_(self._live, live)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.weights = state["weights"]

@@ -1,0 +1,143 @@
+"""The run's history, in `metrics.jsonl` and TensorBoard, with no step twice and none missing."""
+
+import io
+import json
+import mmap
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor
+
+from swinmesh.engine.hooks.base import Hook, Record
+from swinmesh.engine.run_dir import to_json
+from swinmesh.engine.trainer import Trainer
+
+GRID_SIDE = 4
+VALIDATION_TAGS = {"val_loss": "loss"} | {
+    key: key for key in ("top1", "top5", "count", "ema_top1", "ema_top5", "ema_loss")
+}
+
+
+def cut_from(file: BinaryIO, step: int) -> None:
+    """Cut the lines of `step` and later off the end, and torn ones, reading nothing before them."""
+    end = file.seek(0, os.SEEK_END)
+    if not end:
+        return
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        while end:
+            start = text.rfind(b"\n", 0, end - 1) + 1
+            with suppress(ValueError, KeyError, TypeError):
+                if text[end - 1] == ord("\n") and json.loads(text[start:end])["step"] < step:
+                    break
+            end = start
+    file.truncate(end)
+
+
+class History(Hook):
+    """Writes every record, and one grid of augmented images, which `mean` and `std` normalised.
+
+    The checkpoint keeps the records of the last logged step. A resume cuts the history back to
+    before that step and writes them again, which mends a torn line as well.
+    """
+
+    def __init__(self, run_dir: Path, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.run_dir, self.mean, self.std = run_dir, mean, std
+        self._newest: list[Record] = []
+        self._files = ExitStack()
+        self._writes = False
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._writes = trainer.world.is_main
+        if not self._writes:
+            return
+        self._lines = self._files.enter_context((self.run_dir / "metrics.jsonl").open("a+b"))
+
+        # Written here and now, unlike by SummaryWriter's thread, so that a kill loses no event
+        # from before the checkpoint and a full disk raises in the loop.
+        board = self.run_dir / "tensorboard"
+        board.mkdir(exist_ok=True)
+        name = f"events.out.tfevents.{time.time():.6f}.swinmesh"
+        self._events = self._files.enter_context((board / name).open("wb"))
+        self._event(file_version="brain.Event:2")
+        self._rewrite(
+            self._newest[0]["step"] if self._newest else trainer.step and trainer.step + 1
+        )
+
+    def _rewrite(self, step: int) -> None:
+        """Replace the history from `step` on with the newest records."""
+        cut_from(self._lines, step)
+        # TensorBoard drops what it has read from this step on.
+        self._event(step=step, session_log=SessionLog(status=SessionLog.START))
+        for record in self._newest:
+            self._write(record)
+
+    def after_step(self, trainer: Trainer) -> None:
+        if self._writes and trainer.step == 1:
+            image = Summary.Value(tag="train/images", image=self._grid(trainer.images))
+            self._event(step=0, summary=Summary(value=[image]))
+
+    def on_record(self, trainer: Trainer, record: Record) -> None:
+        same_step = [old for old in self._newest if old["step"] == record["step"]]
+        # A step that is scored anew, on other data, keeps only the new score.
+        kept = [old for old in same_step if not ("top1" in old and "top1" in record)]
+        self._newest = [*kept, record]
+        if self._writes and len(kept) < len(same_step):
+            self._rewrite(record["step"])
+        elif self._writes:
+            self._write(record)
+
+    def close(self) -> None:
+        # Whatever could not be written has raised already.
+        with suppress(OSError):
+            self._files.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._writes:
+            # A checkpoint must not outlast the history that leads up to it.
+            os.fsync(self._lines.fileno())
+            os.fsync(self._events.fileno())
+        return {"newest": self._newest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._newest = state["newest"]
+
+    def _write(self, record: Record) -> None:
+        self._lines.write(to_json(record).encode())
+        self._lines.flush()
+        scalars = [
+            Summary.Value(
+                tag=f"val/{VALIDATION_TAGS[key]}" if key in VALIDATION_TAGS else f"train/{key}",
+                simple_value=value,
+            )
+            for key, value in record.items()
+            if key != "step" and isinstance(value, int | float)
+        ]
+        self._event(step=record["step"], summary=Summary(value=scalars))
+
+    def _event(self, **content: Any) -> None:
+        RecordWriter(self._events).write(
+            Event(wall_time=time.time(), **content).SerializeToString()
+        )
+        self._events.flush()
+
+    def _grid(self, images: Tensor) -> Any:
+        images = images[: GRID_SIDE**2].cpu().permute(0, 2, 3, 1)
+        pixels = (images * torch.tensor(self.std) + torch.tensor(self.mean)).clamp(0, 1)
+        count, height, width, _ = pixels.shape
+        grid = Image.new("RGB", (width * min(count, GRID_SIDE), height * -(-count // GRID_SIDE)))
+        for index, tile in enumerate((pixels * 255).round().byte().contiguous().numpy()):
+            row, column = divmod(index, GRID_SIDE)
+            grid.paste(Image.fromarray(tile), (column * width, row * height))
+        grid.save(png := io.BytesIO(), "PNG")
+        return Summary.Image(
+            height=grid.height, width=grid.width, colorspace=3, encoded_image_string=png.getvalue()
+        )

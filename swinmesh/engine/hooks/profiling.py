@@ -1,0 +1,47 @@
+"""The hook behind `train.profile`."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from swinmesh.engine.hooks.base import Hook
+from swinmesh.engine.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+WARM_UP, TRACED = 3, 5
+
+
+class Profile(Hook):
+    """Traces a few steps on each rank, after the first few, which compile and fill caches."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._profiler: torch.profiler.profile | None = None
+
+    def on_start(self, trainer: Trainer) -> None:
+        left = min(trainer.length, trainer.settings.stop_at or trainer.length) - trainer.step
+        self._first = trainer.step + max(0, min(WARM_UP, left - TRACED))
+        self.after_step(trainer)
+
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.step == self._first:
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+        elif trainer.step == self._first + TRACED:
+            self.on_end(trainer)
+
+    def on_end(self, trainer: Trainer) -> None:
+        if (profiler := self._profiler) is None:
+            return
+        self.close()
+        self.folder.mkdir(exist_ok=True)
+        trace = self.folder / f"step{self._first + 1}-rank{trainer.world.rank}.json"
+        profiler.export_chrome_trace(str(trace))
+        log.info(f"Wrote a trace to {trace}. Open it in Perfetto or chrome://tracing.")
+
+    def close(self) -> None:
+        if self._profiler is not None:
+            self._profiler.stop()
+            self._profiler = None

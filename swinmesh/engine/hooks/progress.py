@@ -1,0 +1,127 @@
+"""Measuring logged steps, and showing them to the person who waits."""
+
+import logging
+import resource
+import sys
+import time
+from datetime import timedelta
+
+import torch
+from rich.progress import MofNCompleteColumn, TextColumn
+
+from swinmesh import terminal
+from swinmesh.engine.hooks.base import Hook, Record
+from swinmesh.engine.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+STARVED = 0.3
+"""The share of a step spent waiting for data that earns a warning."""
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: of tensors on a GPU, and of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+class StepRecords(Hook):
+    """Reports each logged step. Its times are means since the last, without evaluations."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._first, self._warned = trainer.step, False
+        self._skipped = int(trainer.train_step.guard.skipped)
+        self._since = trainer.step, trainer.data_seconds
+        self._started = self._stepped = time.perf_counter()
+
+    def on_record(self, trainer: Trainer, record: Record) -> None:
+        if "top1" in record:
+            self._started += time.perf_counter() - self._stepped
+
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.logs:
+            self._report(trainer)
+        self._stepped = time.perf_counter()
+
+    def _report(self, trainer: Trainer) -> None:
+        own_loss = trainer.outcome.loss.item()
+        steps, waited = trainer.step - self._since[0], trainer.data_seconds - self._since[1]
+        ranks = trainer.world.gather((own_loss, waited, peak_memory(trainer.world.device)))
+        losses, waits, peaks = zip(*ranks, strict=True)
+        step_time, data_time = (time.perf_counter() - self._started) / steps, max(waits) / steps
+        batch, skipped = trainer.settings.batch_size, int(trainer.train_step.guard.skipped)
+        trainer.report(
+            {
+                "epoch": (trainer.step - 1) // trainer.epoch_steps + 1,
+                "loss": sum(losses),
+                "lr": trainer.outcome.lr,
+                "grad_norm": trainer.outcome.grad_norm.item(),
+                "skipped_steps": skipped,
+                "samples": trainer.step * batch,
+                "throughput": batch / step_time,
+                "step_time": step_time,
+                "data_time": data_time,
+                "peak_memory": max(peaks),
+            }
+        )
+        if trainer.world.is_main:
+            if skipped > self._skipped:
+                log.warning(
+                    f"Skipped {skipped - self._skipped} of the {steps} steps up to step "
+                    f"{trainer.step}: the loss or the gradients were not finite."
+                )
+            # The first interval includes the loader's start.
+            starved = data_time > STARVED * step_time and self._since[0] > self._first
+            if starved and not self._warned:
+                self._warned = True
+                log.warning(
+                    f"The loop waits for data {data_time / step_time:.0%} of the time. "
+                    "Try more data.workers, data.loader=dali on a GPU, or a faster disk."
+                )
+        self._skipped, self._since = skipped, (trainer.step, trainer.data_seconds)
+        self._started = time.perf_counter()
+
+
+class Console(Hook):
+    """A bar on a terminal. Elsewhere, and in the log file, a line for each record."""
+
+    def __init__(self) -> None:
+        self._bar = terminal.progress(MofNCompleteColumn(), TextColumn("{task.fields[status]}"))
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._task = self._bar.add_task(
+            "Training", total=trainer.length, completed=trainer.step, status=""
+        )
+        if terminal.interactive():
+            self._bar.start()
+
+    def after_step(self, trainer: Trainer) -> None:
+        self._bar.update(self._task, completed=trainer.step)
+
+    def on_record(self, trainer: Trainer, record: Record) -> None:
+        if not trainer.world.is_main:
+            return
+        where = f"step {record['step']}/{trainer.length}"
+        if "top1" in record:
+            ema = f"  EMA top-1 {record['ema_top1']:.2f} %" if "ema_top1" in record else ""
+            log.info(
+                f"{where}  top-1 {record['top1']:.2f} %  top-5 {record['top5']:.2f} %  "
+                f"val loss {record['val_loss']:.4f}  count {record['count']}{ema}"
+            )
+        elif "step_time" in record:
+            left = timedelta(seconds=round((trainer.length - trainer.step) * record["step_time"]))
+            loss, speed = f"loss {record['loss']:.4f}", f"{record['throughput']:.1f} img/s"
+            self._bar.update(self._task, status=f"{loss}  {speed}")
+            log.log(
+                logging.DEBUG if terminal.interactive() else logging.INFO,
+                f"{where}  epoch {record['epoch']}  ETA {left}  samples {record['samples']}  "
+                f"{loss}  lr {record['lr']:.2e}  grad norm {record['grad_norm']:.3g}  "
+                f"step time {record['step_time']:.3f} s  data time {record['data_time']:.3f} s  "
+                f"{speed}  peak memory {record['peak_memory'] / 2**20:,.0f} MiB",
+            )
+
+    def close(self) -> None:
+        if terminal.interactive():
+            self._bar.stop()

@@ -1,0 +1,132 @@
+"""Opening weights from wherever they are: a state dict, a file, a folder, a run or the hub."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from swinmesh.checkpoint_format import Checkpoint, is_ours
+from swinmesh.errors import UserError, some
+from swinmesh.swin.weights import hub, metadata, state_dicts
+from swinmesh.swin.weights.key_names import LAYOUTS, detect_layout
+from swinmesh.swin.weights.metadata import Notes
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_V2 = re.compile(r"logit_scale|cpb_mlp|continuous_position_bias|meta_mlp")
+_DERIVED = re.compile(r"(\.relative_position_index|\.attn_mask|^n_averaged)$")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Weights as their source names them, not yet checked against any model."""
+
+    source: str
+    layout: str
+    tensors: dict[str, Tensor]
+    derived: dict[str, Tensor]
+    """Saved buffers, which we compute instead of loading."""
+    notes: Notes
+
+    @property
+    def num_classes(self) -> int | None:
+        """None for a backbone that was saved without a head."""
+        head = LAYOUTS[self.layout].head
+        for name in (f"{head}.weight", f"{head}.bias"):
+            if name in self.tensors and self.tensors[name].ndim:
+                return len(self.tensors[name])
+        return None
+
+
+def open_weights(source: Source, ema: bool = False) -> Weights:
+    if isinstance(source, Mapping):
+        return _from_content(source, "The state dict", ema)
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(
+            f"Weights come from a path, a hub name or a state dict, not a {type(source).__name__}."
+        )
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if is_ours(path):
+            return _from_run(path, ema)
+        if not any((path / file).is_file() for file in hub.WEIGHT_FILES):
+            raise UserError(
+                f"{path} holds no swinmesh checkpoint and no {' or '.join(hub.WEIGHT_FILES)}. "
+                "Name a run that has saved a checkpoint, or a weights file."
+            )
+        return _from_repository(hub.in_folder(path), name, ema)
+    if path.exists():
+        if path.name in hub.WEIGHT_FILES:
+            return _from_repository(hub.in_folder(path.parent), name, ema, (path.name,))
+        return _from_content(state_dicts.read(path), name, ema)
+    if isinstance(source, str) and (find := hub.on_hub(name)):
+        return _from_repository(find, name, ema)
+    raise UserError(
+        f"{name} does not exist. Name a run directory, a weights file, or a hub model such as "
+        "hf-hub:timm/swin_tiny_patch4_window7_224.ms_in1k."
+    )
+
+
+def _from_run(path: Path, ema: bool) -> Weights:
+    checkpoint = Checkpoint.open(path)
+    tensors = checkpoint.tensors("hooks/ema/weights" if ema else "model")
+    if not tensors:
+        raise UserError(
+            f"{path} holds no EMA weights, as its run had ema.enabled=false. Leave out eval.ema."
+        )
+    stated = metadata.of_run(checkpoint.info, checkpoint.step)
+    return Weights(str(path), "swinmesh", tensors, {}, stated)
+
+
+def _from_repository(
+    find: hub.Find, source: str, ema: bool, candidates: tuple[str, ...] = hub.WEIGHT_FILES
+) -> Weights:
+    # The config comes first, so that another kind of model is refused before it is downloaded.
+    config = hub.read_json(find, "config.json")
+    processor = hub.read_json(find, "preprocessor_config.json") if "model_type" in config else {}
+    with _reading_notes(source):
+        stated = metadata.of_repository(config, processor, source)
+    path = next(filter(None, map(find, candidates)), None)
+    if path is None:
+        raise UserError(
+            f"{source} is no file or folder here, and neither the Hugging Face Hub nor its local "
+            f"cache gave {' or '.join(candidates)} for it. Check the name, the connection and "
+            "HF_HUB_OFFLINE, or give a local file as checkpoint= or, to train, model.weights=."
+        )
+    weights = _from_content(state_dicts.read(path), source, ema)
+    return replace(weights, notes=stated) if config and not weights.notes.settings else weights
+
+
+def _from_content(content: Any, source: str, ema: bool) -> Weights:
+    tensors = state_dicts.model_tensors(content, source, ema)
+    if any(map(_V2.search, tensors)):
+        raise metadata.refuse_v2(source)
+    layout = detect_layout(tensors)
+    if layout is None:
+        raise UserError(
+            f"{source} holds no Swin V1 in the layout of swinmesh, the official repo, timm, "
+            f"torchvision or transformers. Its keys are {some(tensors, 3)}."
+        )
+    derived = {name: tensors.pop(name) for name in list(tensors) if _DERIVED.search(name)}
+    with _reading_notes(source):
+        return Weights(source, layout, tensors, derived, metadata.of_file(content, source))
+
+
+@contextmanager
+def _reading_notes(source: str) -> Iterator[None]:
+    """Other people's configs have no schema, so any value in one may have any type."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(
+            f"The config that comes with {source} is not understood ({error!r}). Mend it, or save "
+            "the state dict by itself."
+        ) from error

@@ -1,0 +1,5 @@
+"""The command line."""
+
+from swinmesh.tools.cli.dispatch import main
+
+__all__ = ["main"]

@@ -1,0 +1,105 @@
+"""The command line. It imports torch only once a command has a config that passed its checks."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from swinmesh import __version__, cache
+from swinmesh.errors import UserError, explain, suggest
+from swinmesh.tools.cli.commands import COMMANDS
+
+INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. Settings are written key=value; see `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv)) or 0
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Local rank 0 is about to say the same, and torchrun then ends this one.
+            time.sleep(10)
+        sys.stdout.flush()
+        print(f"Error: {message}", file=sys.stderr)
+        return 1
+
+
+def _overview() -> str:
+    rows = "".join(f"  {name:<11} {command.summary}\n" for name, command in COMMANDS.items())
+    return (
+        "usage: swinmesh COMMAND key=value ...\n\n"
+        f"Train Swin Transformers on one device or many.\n\nCommands:\n{rows}\n"
+        "`swinmesh COMMAND --help` lists a command's groups and keys. To begin, try:\n"
+        "  swinmesh train experiment=digits"
+    )
+
+
+def _dispatch(argv: list[str]) -> int | None:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help", "--version"):
+        print(f"swinmesh {__version__}" if name == "--version" else _overview())
+        return 0
+    if name not in COMMANDS:
+        raise UserError(
+            f"There is no command {name!r}.{suggest(name, COMMANDS)} "
+            f"The commands are {', '.join(COMMANDS)}."
+        )
+    parser = _Parser(prog=f"swinmesh {name}", add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg always resolves
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-name", "-cn")
+    args = parser.parse_intermixed_args(argv[1:])
+    if args.multirun and name not in ("train", "sweep"):
+        raise UserError(f"--multirun goes with train, not with {name}.")
+    name = "sweep" if args.multirun else name
+    if args.help:
+        from swinmesh.tools.cli.help import command_help
+
+        print(command_help(name, args.config_dir))
+        return 0
+
+    import yaml
+
+    from swinmesh.configs.compose import load
+    from swinmesh.tools.cli import launch, logs
+
+    logs.to_console()
+    cache.redirect_libraries()
+    # As under `python -m`, a `_target_` may name a module in the current folder.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    source = {"config_dir": args.config_dir, "config_name": args.config_name}
+    module = f"swinmesh.tools.{name.replace('-', '_')}"
+    if name == "sweep" and not args.cfg:
+        return import_module(module).run(args.overrides, **source)
+    config = load(args.overrides, command=name, **source)
+    if args.cfg:
+        print(yaml.safe_dump(config.plain(), sort_keys=False), end="")
+        return 0
+    if COMMANDS[name].on_ranks and launch.is_needed(config):
+        if preflight := getattr(import_module(module), "preflight", None):
+            preflight(config, config.nproc)
+        return launch.torchrun(config.nproc, argv)
+    return launch.tell_launcher(import_module(module).run(config) or 0)

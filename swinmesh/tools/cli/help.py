@@ -1,0 +1,103 @@
+"""`--help` and the key reference, both drawn from the schema."""
+
+import json
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from swinmesh.configs.compose import SHIPPED, groups, load
+from swinmesh.configs.schema import fields, flatten
+from swinmesh.engine import schedules
+from swinmesh.tools.cli.commands import COMMANDS
+
+GROUPS = {
+    "experiment": "a whole recipe",
+    "model": "the size",
+    "data": "the kind of dataset",
+    "augment": "what happens to each training image",
+    "optim": "the optimizer",
+    "schedule": "how the learning rate decays",
+}
+
+FLAGS = """\
+Flags:
+  --cfg job           print the resolved config, and run nothing
+  --config-dir DIR    look for groups in DIR too, as in DIR/experiment/mine.yaml
+  --config-name NAME  start from DIR/NAME.yaml
+  --multirun          with train: the same as sweep"""
+
+
+def _spell(value: Any) -> str:
+    """A value as it is typed on the command line."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    if annotation is bool:
+        return ["true", "false"]
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+def entries() -> Iterator[tuple[str, str, str]]:
+    """Every key with its default and its meaning."""
+    defaults = dict(flatten(load().plain())) | {"run.dir": "", "data.image_size": None}
+    for key, field in fields().items():
+        meaning = " ".join((field.description or "").split())
+        if field.annotation is not bool and (choices := _choices(field.annotation)):
+            meaning += f" Values: {', '.join(choices)}."
+        yield key, _spell(defaults.get(key, {})), meaning
+    for group in ("optim", "schedule"):
+        for file in sorted((SHIPPED / group).glob("*.yaml")):
+            options = yaml.safe_load(file.read_text())
+            name = options.pop("_target_").rpartition(".")[2]
+            declared = getattr(schedules, name).model_fields if group == "schedule" else {}
+            for option, value in options.items():
+                meaning = declared[option].description if declared else f"Passed to {name}."
+                yield f"{group}.{option}", _spell(value), f"With `{group}={file.stem}`. {meaning}"
+
+
+def command_help(name: str, config_dir: str | None = None) -> str:
+    command = COMMANDS[name]
+    width = min(shutil.get_terminal_size((100, 0)).columns, 120)
+
+    def row(left: str, right: str) -> str:
+        indent = " " * 34
+        start = f"  {left}".ljust(34) if len(left) < 31 else f"  {left}\n{indent}"
+        return start + f"\n{indent}".join(
+            textwrap.wrap(right.replace("`", ""), max(30, width - 34))
+        )
+
+    lines = [f"usage: swinmesh {name} key=value ...", "", f"{command.summary}", ""]
+    lines += [f"  swinmesh {name} {command.example}".rstrip()]
+    used = {key.partition(".")[0] for key in command.keys}
+    options = groups(config_dir)
+    if shown := [g for g in GROUPS if g in used or (g == "experiment" and "model" in used)]:
+        lines += ["", "Groups:"]
+        lines += [row(f"{g}=NAME", f"{GROUPS[g]}: {', '.join(options[g])}") for g in shown]
+    every = list(entries())
+    for index, wanted in enumerate(command.keys):
+        rows = [row(f"{k}={d}", m) for k, d, m in every if wanted in (k, k.partition(".")[0])]
+        lines += ["", "Keys, with their defaults:"] if index == 0 else [""] * (len(rows) > 1)
+        lines += rows
+    return "\n".join([*lines, "", FLAGS])
+
+
+def reference() -> str:
+    """The table of all keys in docs/configuration.md."""
+    ordered = sorted(entries(), key=lambda row: row[0].partition(".")[0] if "." in row[0] else "")
+    rows = [f"| `{k}` | {f'`{d}`' if d else ''} | {m.replace('|', '/')} |" for k, d, m in ordered]
+    return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows]) + "\n"
+
+
+if __name__ == "__main__":
+    page = Path(sys.argv[1])
+    page.write_text(page.read_text().partition("| Key | Default |")[0] + reference())

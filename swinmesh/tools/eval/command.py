@@ -1,0 +1,113 @@
+"""`swinmesh eval`"""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from swinmesh.checkpoint_format import is_ours, saved
+from swinmesh.configs.schema import Config
+from swinmesh.data.dataset import Dataset
+from swinmesh.engine import run_dir
+from swinmesh.engine.evaluation import Feed, evaluate
+from swinmesh.engine.precision import Precision
+from swinmesh.errors import UserError
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.model import ParallelModel
+from swinmesh.parallel.world import World, join
+from swinmesh.tools.eval.data import open_validation
+from swinmesh.tools.eval.reports import Predictions, write_csv, write_reports
+from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring.pretrained import Restored, chooses_data, preprocessing, restore
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> int:
+    with join() as world:
+        sources = world.on_main(lambda: _sources(config))
+        restored = restore(config, sources[0])
+        if restored.weights.notes.config is None and not chooses_data(config):
+            raise UserError(
+                f"{config.checkpoint} does not say what to score it on. Add data=imagenet (or "
+                f"folder, cifar10, cifar100){'' if config.data.root else ' and data.root=DIR'}."
+            )
+        settled = restored.config
+        layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
+        dataset = open_validation(restored, "data.holdout" in config.given)
+        folder = world.on_main(lambda: _folder(config))
+        log.info(f"Data: {dataset.layout}; {len(dataset.val):,} validation images")
+
+        results = []
+        with closing(build.eval_feed(settled, dataset, layout, world)) as feed:
+            # The ranks agree on the loader as they open it, so it is known only now.
+            arithmetic = build.arithmetic(settled, world.device)
+            decoder = (
+                ", with the hardware decoder" if arithmetic["hardware_decoder"] == "on" else ""
+            )
+            log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
+            for index, source in enumerate(sources):
+                restored = restore(config, source) if index else restored
+                place = folder / Path(source).name if config.eval.all_checkpoints else folder
+                results.append(_score(restored, dataset, feed, layout, world, place))
+        if world.is_main and config.eval.all_checkpoints:
+            _tabulate(results, folder)
+        log.info(f"The results are in {folder}.")
+    return 0
+
+
+def _sources(config: Config) -> list[str]:
+    """What to score. One rank decides, because a run that is training keeps adding checkpoints."""
+    source = config.checkpoint or ""
+    checkpoints = [str(path) for path in saved(Path(source).expanduser())] if source else []
+    if config.eval.all_checkpoints and not checkpoints:
+        raise UserError(
+            "eval.all_checkpoints=true needs checkpoint= to be a run directory with checkpoints, "
+            f"not {source or 'empty'}."
+        )
+    return checkpoints if config.eval.all_checkpoints else checkpoints[-1:] or [source]
+
+
+def _folder(config: Config) -> Path:
+    folder = Path(config.run.dir)
+    # A training run's own result stays as it is, and its checkpoints may be pruned.
+    inside = (above.parent for above in (folder, *folder.parents) if above.name == "checkpoints")
+    folder = next((above for above in inside if (above / "metrics.jsonl").exists()), folder)
+    while is_ours(folder) or (folder / "config.yaml").exists():
+        folder /= "eval"
+    return run_dir.make(folder)
+
+
+def _score(
+    restored: Restored, dataset: Dataset, feed: Feed, layout: Layout, world: World, folder: Path
+) -> dict[str, Any]:
+    config, weights = restored.config, restored.weights
+    precision = Precision.choose(config.train.precision, world.device)
+    model = ParallelModel(restored.model, layout, world.device)
+    wanted = config.eval.per_class or config.eval.confusion or config.eval.predictions
+    predictions = Predictions()
+    score = evaluate(model, feed, world, precision, on_batch=predictions.add if wanted else None)
+    rows = sorted(row for part in world.gather(predictions.rows) for row in part)
+
+    result = score._asdict() | {
+        "checkpoint": weights.source,
+        "step": weights.notes.step,
+        "ema": config.eval.ema,
+        "preprocessing": preprocessing(config),
+        **build.arithmetic(config, world.device),
+    }
+    log.info(f"Swin {config.model.name}{', EMA weights' * config.eval.ema}: {score}")
+    if world.is_main:
+        folder.mkdir(exist_ok=True)
+        run_dir.write_file(folder / "result.json", run_dir.to_json(result, indent=2))
+        write_reports(rows, dataset, config.eval, folder)
+    return result
+
+
+def _tabulate(results: list[dict[str, Any]], folder: Path) -> None:
+    columns = ("step", "top1", "top5", "loss", "count", "checkpoint")
+    rows = [[result[column] for column in columns] for result in results]
+    write_csv(folder / "checkpoints.csv", columns, rows)
+    run_dir.write_file(folder / "result.json", run_dir.to_json(results[-1], indent=2))
+    lines = ["{:>8} {:7.2f} {:7.2f} {:8.4f} {:>7}  {}".format(*row) for row in rows]
+    log.info("\n".join(["{:>8} {:>7} {:>7} {:>8} {:>7}  {}".format(*columns), *lines]))

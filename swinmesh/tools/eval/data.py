@@ -1,0 +1,93 @@
+"""Which images `eval` scores, and which row of the head each of their classes is."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.data.storage.source import View
+from swinmesh.errors import UserError, some
+from swinmesh.swin.weights.class_names import imagenet
+from swinmesh.tools.wiring.pretrained import Restored
+
+log = logging.getLogger(__name__)
+
+
+def open_validation(restored: Restored, hold_out: bool) -> Dataset:
+    """The validation split, labelled with rows of the head."""
+    config, names, held_out = (
+        restored.config,
+        restored.classes.names,
+        restored.weights.notes.held_out,
+    )
+    # An unsplit dataset is a test set, unless the weights' run trained on one.
+    hold_out |= held_out is not None or config.data.kind == "digits"
+    hold_out &= not config.eval.every_image
+    opened = partial(open_dataset, config.data, seed=config.seed, train=False, hold_out=hold_out)
+    whole_imagenet = config.data.kind == "imagenet" and len(names) == 1000 and names == imagenet()
+    # Naming ImageNet's classes spares a scan of the training split.
+    named = whole_imagenet and not config.eval.by_position
+    dataset = opened(classes=names if named else None)
+    if held_out and dataset.held_out not in (None, held_out["digest"]):
+        raise UserError(
+            f"{restored.weights.source} trained on a dataset with no validation split, less a "
+            "held-out part. These files, seed or data.holdout are not that run's, so a part held "
+            "out now could have images that it trained on. If it saw none of these images, set "
+            "eval.every_image=true; otherwise put unseen ones in val/."
+        )
+    dataset = dataset if named else _matched(dataset, restored)
+    if (present := len(np.unique(dataset.val.labels))) < len(names):
+        log.info(f"The data has {present} of the {len(names)} classes; all of them compete.")
+    return dataset
+
+
+def _with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
+    rows = {name: row for row, name in enumerate(classes)}
+    labels = np.array([rows[name] for name in dataset.classes], np.int32)[dataset.val.labels]
+    return replace(dataset, val=View(dataset.val, labels), classes=tuple(classes))
+
+
+def _natural(name: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
+
+
+def _matched(dataset: Dataset, restored: Restored) -> Dataset:
+    config, held, by_position = restored.config, restored.classes, restored.config.eval.by_position
+    found, rows = dataset.classes, set(held.names)
+    same_count, strays = len(found) == len(held.names), [n for n in found if n not in rows]
+    # Numbers may be mere positions, so a part of them is no part of the same classes.
+    numbers = [all(map(str.isdecimal, names)) for names in (found, held.names)]
+    invented = numbers[1] and not held.stated
+    if not (by_position or invented or strays) and (same_count or not any(numbers)):
+        return _with_classes(dataset, held.names)
+
+    source = restored.weights.source
+    if not same_count:
+        raise UserError(
+            f"{source} has {len(held.names)} classes ({some(held.names, 3)}), but the data has "
+            f"{len(found)} ({some(strays or found, 3)}). Score it on its own classes, or fine-tune "
+            f"it first: swinmesh train experiment=finetune_folder model={config.model.name} "
+            f"model.weights={source} data.root=..."
+        )
+    unrelated = invented or (len(strays) == len(found) and (any(numbers) or not held.stated))
+    if not by_position and not unrelated:
+        raise UserError(
+            f"The data has classes that {source} does not: {some(strays)}; it knows "
+            f"{some(held.names)}. Rename the folders, or if they are its classes in the same "
+            "order, set eval.by_position=true."
+        )
+    orders = {"text": sorted(found), "natural": sorted(found, key=_natural)}
+    if config.eval.class_order:
+        dataset = _with_classes(dataset, orders[config.eval.class_order])
+    elif not held.stated and orders["text"] != orders["natural"]:
+        log.warning(
+            f"{source} does not name its classes, and libraries order these names differently. "
+            "Set eval.class_order=text if it was trained with torchvision's ImageFolder or the "
+            "official repo, or eval.class_order=natural if with timm."
+        )
+    log.info(f"Taking the head's rows to be the data's classes, in order: {some(dataset.classes)}.")
+    return dataset

@@ -1,0 +1,113 @@
+"""What `eval` writes on request: predictions, accuracy by class, and the confusion matrix."""
+
+import csv
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from swinmesh.configs.command_keys import EvalSettings
+from swinmesh.data.batches import EvalBatch
+from swinmesh.data.dataset import Dataset
+from swinmesh.engine.evaluation import verdicts
+from swinmesh.swin.weights.class_names import readable
+
+_MOST_TICKS = 50
+
+
+class Prediction(NamedTuple):
+    sample: int
+    label: int
+    predicted: int
+    probability: float
+    top1: bool
+    top5: bool
+
+
+class Predictions:
+    """Collects one rank's predictions from `evaluate`."""
+
+    def __init__(self) -> None:
+        self.rows: list[Prediction] = []
+
+    def add(self, batch: EvalBatch, logits: Tensor) -> None:
+        top1, top5, _ = verdicts(logits, batch.labels)
+        columns = batch.labels, logits.argmax(1), logits.softmax(1).amax(1), top1, top5
+        self.rows += map(Prediction, batch.indices.tolist(), *(c.tolist() for c in columns))
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        csv.writer(file).writerows([columns, *rows])
+
+
+def write_reports(
+    rows: list[Prediction], dataset: Dataset, settings: EvalSettings, folder: Path
+) -> None:
+    # An earlier evaluation's reports would pass for this one's.
+    for name in ("predictions.csv", "per_class.csv", "confusion.csv", "confusion.png"):
+        (folder / name).unlink(missing_ok=True)
+    classes = dataset.classes
+    if settings.predictions:
+        write_csv(
+            folder / "predictions.csv",
+            ("image", "label", "predicted", "probability"),
+            (
+                (dataset.val.name(sample), classes[label], classes[predicted], round(share, 6))
+                for sample, label, predicted, share, *_ in rows
+            ),
+        )
+    if settings.per_class:
+        counts, names = Counter(row.label for row in rows), readable(classes)
+        top1 = Counter(row.label for row in rows if row.top1)
+        top5 = Counter(row.label for row in rows if row.top5)
+        write_csv(
+            folder / "per_class.csv",
+            ("class", "name", "count", "top1", "top5"),
+            (
+                (classes[label], names[label], n, 100 * top1[label] / n, 100 * top5[label] / n)
+                for label, n in sorted(counts.items())
+            ),
+        )
+    if settings.confusion:
+        pairs = Counter((row.label, row.predicted) for row in rows)
+        write_csv(
+            folder / "confusion.csv",
+            ("label", "predicted", "count"),
+            ((classes[label], classes[other], n) for (label, other), n in sorted(pairs.items())),
+        )
+        _plot_confusion(pairs, readable(classes), folder / "confusion.png")
+
+
+def _plot_confusion(pairs: Counter[tuple[int, int]], names: Sequence[str], path: Path) -> None:
+    """A row for each class in the data. Predictions of all other classes share a last column."""
+    from matplotlib.figure import Figure
+
+    present = sorted({label for label, _ in pairs})
+    place = {label: index for index, label in enumerate(present)}
+    outside = any(predicted not in place for _, predicted in pairs)
+    counts = np.zeros((len(present), len(present) + outside), np.int32)
+    for (label, predicted), count in pairs.items():
+        counts[place[label], place.get(predicted, -1)] += count
+    shares = np.divide(100 * counts, counts.sum(1, keepdims=True), dtype=np.float32)
+
+    side = min(14, 4 + 0.35 * len(present))
+    figure = Figure((side + 1, side), dpi=120, layout="constrained")
+    axes = figure.add_subplot(xlabel="Predicted", ylabel="Label")
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    figure.colorbar(image, label="% of the label's images", shrink=0.7)
+    if len(present) <= _MOST_TICKS:
+        ticks = [names[label].split(",")[0][:24] for label in present]
+        columns = ticks + ["(other)"] * outside
+        axes.set_yticks(range(len(ticks)), ticks, parse_math=False)
+        axes.set_xticks(range(len(columns)), columns, rotation=90, parse_math=False)
+        for row, column in zip(*counts.nonzero(), strict=True):
+            colour = "white" if shares[row, column] > 50 else "black"
+            axes.text(column, row, counts[row, column], ha="center", va="center", c=colour, size=7)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(path)

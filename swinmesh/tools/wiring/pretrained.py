@@ -1,0 +1,126 @@
+"""The model that `checkpoint=` names, and the preprocessing that goes with it."""
+
+import json
+import logging
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from swinmesh.configs.compose import check
+from swinmesh.configs.schema import Config
+from swinmesh.data.loading.loaders import choose_loader
+from swinmesh.data.settings import DataSettings
+from swinmesh.errors import UserError
+from swinmesh.swin.factory import create_model
+from swinmesh.swin.model import Swin
+from swinmesh.swin.weights.class_names import Classes, classes_of
+from swinmesh.swin.weights.load import load_weights
+from swinmesh.swin.weights.metadata import PREPROCESSING, usual
+from swinmesh.swin.weights.shapes import SHAPE_KEYS, measure
+from swinmesh.swin.weights.sources import Weights, open_weights
+
+log = logging.getLogger(__name__)
+
+
+class Restored(NamedTuple):
+    model: Swin
+    """Whole, on the host, in eval mode."""
+    weights: Weights
+    classes: Classes
+    config: Config
+    """The command's config, with the `model`, `data` and `seed` that go with the weights."""
+
+
+def restore(config: Config, checkpoint: str | None = None) -> Restored:
+    """The command line wins over what the weights state, and that over what is usual."""
+    checkpoint = checkpoint or config.checkpoint
+    if not checkpoint:
+        raise UserError(
+            "checkpoint is not set. Give checkpoint= a run directory, a weights file or a hub name."
+        )
+    for key, meant in {"ema.enabled": "eval.ema", "model.weights": "checkpoint"}.items():
+        if key in config.given and (config.ema.enabled if "ema" in key else config.model.weights):
+            raise UserError(f"{key} is a key of train, and would be ignored here. Use {meant}.")
+    weights = open_weights(checkpoint, config.eval.ema)
+    classes = classes_of(weights)
+    tree = config.plain()
+    tree["model"] = _model(config, weights)
+    tree["data"] = _dataset(config, weights) | _preprocessing(config, weights)
+    if held_out := weights.notes.held_out:
+        if "seed" not in config.given:
+            tree["seed"] = held_out["seed"]
+        if "data.holdout" not in config.given:
+            tree["data"]["holdout"] = held_out["share"]
+    trained_in = (weights.notes.config or {}).get("train", {}).get("precision")
+    if config.train.precision == "auto" and trained_in in ("fp32", "fp64"):
+        tree["train"]["precision"] = "fp32"  # on a GPU too
+    config = check(tree)
+
+    model = create_model(config.model, len(classes.names), config.data.size, seed=0).eval()
+    load_weights(model.double() if config.train.precision == "fp64" else model, weights)
+    return Restored(model, weights, classes, config)
+
+
+def preprocessing(config: Config) -> dict[str, Any]:
+    return config.data.model_dump(mode="json", include=set(PREPROCESSING))
+
+
+def _given(config: Config, section: str) -> dict[str, Any]:
+    values = config.plain()[section]
+    return {key: value for key, value in values.items() if f"{section}.{key}" in config.given}
+
+
+def _model(config: Config, weights: Weights) -> dict[str, Any]:
+    chosen = config.plain()["model"]
+    # The back end suits a machine, and `model=` names a size: neither changes the weights' window.
+    keys = ["attention", "kernels", *(["name", *SHAPE_KEYS] if "model" in config.given else [])]
+    held = measure(weights).model_dump(mode="json")
+    return held | {key: chosen[key] for key in keys} | _given(config, "model") | {"weights": None}
+
+
+def chooses_data(config: Config) -> bool:
+    """Whether the user named a dataset, rather than leaving the default."""
+    named = config.given & {"data", "data.kind", "experiment"}
+    return bool(named) or config.data.kind != DataSettings().kind
+
+
+def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
+    """A run's own dataset and held-out share, unless the user names another kind."""
+    chosen = config.plain()["data"]
+    trained = (weights.notes.config or {}).get("data")
+    if not trained or (chooses_data(config) and chosen["kind"] != trained["kind"]):
+        return chosen
+    machine = {key: chosen[key] for key in DataSettings.LAYOUT_KEYS}
+    machine["root"] = chosen["root"] or trained["root"]
+    if chosen["hardware_decoder"] == "auto":
+        machine["hardware_decoder"] = trained.get("hardware_decoder", False)
+    # The loaders resample a little differently, so only the run's own repeats its score exactly.
+    with suppress(UserError):
+        if chosen["loader"] == "auto":
+            choose_loader(trained["loader"], torch.device("cpu"))
+            machine["loader"] = trained["loader"]
+    return trained | machine | _given(config, "data")
+
+
+def _preprocessing(config: Config, weights: Weights) -> dict[str, Any]:
+    chosen, default = config.plain()["data"], DataSettings().model_dump(mode="json")
+    # `data.image_size` is always filled in, from a `model` that may be the default one.
+    of_dataset = {k: chosen[k] for k in chosen if k != "image_size" and chosen[k] != default[k]}
+    origins = {
+        "from the command line": _given(config, "data"),
+        f"from {weights.notes.origin}": weights.notes.preprocessing,
+        f"from data={config.data.kind}": of_dataset,
+        "a guess from the window": {"image_size": measure(weights).native_size},
+        f"usual for {weights.layout} weights": usual(weights.layout, measure(weights)),
+    }
+    values, told = {}, defaultdict(list)
+    for key in PREPROCESSING:
+        origin = next(origin for origin, stated in origins.items() if key in stated)
+        values[key] = origins[origin][key]
+        told[origin].append(
+            f"data.{key}={json.dumps(values[key])}".replace(" ", "").replace('"', "")
+        )
+    log.info("Preprocessing: %s.", "; ".join(f"{' '.join(v)} ({k})" for k, v in told.items()))
+    return values

@@ -1,0 +1,135 @@
+"""Deciding whether a run directory holds this run, and from where it goes on."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from swinmesh.checkpoint_format import Checkpoint
+from swinmesh.configs import compose
+from swinmesh.configs.schema import Config, flatten, in_recipe
+from swinmesh.data.dataset import Dataset
+from swinmesh.engine.run_dir import newest_whole, set_aside
+from swinmesh.errors import UserError, some
+from swinmesh.tools.wiring import build
+
+log = logging.getLogger(__name__)
+
+# The saved tensors or an honest score depend on these, so not even run.accept can change them.
+_FIXED = {
+    "classes",
+    "held_out",
+    "data.image_size",
+    *(f"optim.{key}" for key in ("_target_", "amsgrad", "freeze_stages")),
+    *(f"model.{key}" for key in ("name", "width", "depths", "heads", "patch", "window")),
+}
+
+
+def describe(config: Config, dataset: Dataset, device: torch.device) -> dict[str, Any]:
+    """What a checkpoint records about its run."""
+    root = config.data.root
+    held_out = {"seed": config.seed, "share": config.data.holdout, "digest": dataset.held_out}
+    return {
+        "config": config.plain(),
+        "classes": list(dataset.classes),
+        "dataset": dataset.fingerprint,
+        "root": root and os.path.abspath(os.path.expanduser(root)),
+        "held_out": held_out if dataset.held_out else None,
+        "arithmetic": build.arithmetic(config, device),
+    }
+
+
+def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
+    """What a validation score depends on, beside the weights."""
+    keys = {
+        key: value for key, value in _recipe(config).items() if key.startswith(("data.", "ema."))
+    }
+    limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
+    return keys | {"dataset": dataset.fingerprint, "limit": limit}
+
+
+def _recipe(config: Config) -> dict[str, Any]:
+    keys = {key: value for key, value in flatten(config.plain()) if in_recipe(key)}
+    return keys | {"data.image_size": list(config.data.size)}
+
+
+def changes(before: Config, now: Config) -> dict[str, str]:
+    """Each key of the recipe that differs, with a clause that says how."""
+    old, new = _recipe(before), _recipe(now)
+    return {
+        key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
+        for key in sorted(old | new)
+        if old.get(key) != new.get(key)
+    }
+
+
+def stored_config(folder: Path) -> Config | None:
+    file = folder / "config.yaml"
+    if not file.exists():
+        return None
+    try:
+        return compose.check(yaml.safe_load(file.read_text(encoding="utf-8")))
+    except (ValueError, TypeError, yaml.YAMLError):
+        raise UserError(
+            f"{file} is not the config of a run, and would be overwritten. Choose another run.dir."
+        ) from None
+
+
+def find_start(config: Config, dataset: Dataset, device: torch.device) -> Path | None:
+    """The checkpoint to resume from, or None for a new run. A refusal changes nothing."""
+    folder = Path(config.run.dir)
+    start, damaged = newest_whole(folder)
+    checkpoint = Checkpoint(start) if start else None
+    before = compose.check(checkpoint.info["config"]) if checkpoint else stored_config(folder)
+    if before is None:
+        if (folder / "metrics.jsonl").exists():
+            raise UserError(f"{folder} holds metrics of an unknown run. Choose another run.dir.")
+        return None
+
+    differences = changes(before, config)
+    if checkpoint and checkpoint.info["classes"] != list(dataset.classes):
+        odd = sorted(set(checkpoint.info["classes"]) ^ set(dataset.classes))
+        differences["classes"] = f"the dataset's classes differ ({some(odd) or 'in their order'})"
+    elif checkpoint and checkpoint.info["dataset"] != dataset.fingerprint:
+        differences["dataset"] = "the dataset's files or labels differ"
+    held_out = checkpoint and (checkpoint.info.get("held_out") or {}).get("digest")
+    if checkpoint and dataset.held_out not in (None, held_out):
+        differences["held_out"] = (
+            "other images would be held out, so it would be scored on some that it has trained "
+            "on, unless you give it unseen ones in val/"
+        )
+    check_accepted(config, differences, has_weights=checkpoint is not None)
+
+    set_aside(damaged)
+    for change in differences.values():
+        log.warning(f"Going on with a change: {change}.")
+    if checkpoint is None:
+        log.warning(f"The run in {folder} ended before its first checkpoint, and starts again.")
+        return None
+    # Checkpoints that do not mention the hardware decoder were made without it.
+    recorded = {"hardware_decoder": "off"} | checkpoint.info.get("arithmetic", {})
+    for key, now in build.arithmetic(config, device).items():
+        if (was := recorded.get(key, now)) != now:
+            log.warning(f"The {key} was {was}, and is now {now}, so the rounding differs.")
+    return start
+
+
+def check_accepted(config: Config, differences: dict[str, str], *, has_weights: bool) -> None:
+    """Refuse to go on in `run.dir` under differences that `run.accept` does not cover."""
+    if not differences.keys() - (set(config.run.accept) - _FIXED):
+        return
+    folder, ways = config.run.dir, ["For a new run, choose another run.dir"]
+    if has_weights and ("held_out" not in differences or "classes" in differences):
+        ways[0] += f", with model.weights={folder} to start from these weights"
+    if not differences.keys() & _FIXED:
+        ways.append(
+            "To go on with this run under the change, such as for more epochs, add "
+            f"'run.accept=[{','.join(differences)}]'"
+        )
+    raise UserError(
+        f"run.dir={folder} holds another run: {'; '.join(differences.values())}. {'. '.join(ways)}."
+    )

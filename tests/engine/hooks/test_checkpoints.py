@@ -1,0 +1,180 @@
+"""Checkpoints under damage, full disks and kills."""
+
+import errno
+import os
+import re
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from swinmesh import UserError, checkpoint_format
+from swinmesh.checkpoint_format import Checkpoint, saved
+from swinmesh.configs.compose import load
+from swinmesh.engine.hooks import checkpoints
+from swinmesh.tools import train
+from swinmesh.tools.cli import main
+from tests import jobs
+
+KEYS = ["train.max_steps=6", "train.checkpoint_every=2"]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints")
+    jobs.train_all({folder / "whole": KEYS, folder / "stopped": [*KEYS, "train.stop_at=4"]}, 1)
+    return folder
+
+
+@pytest.fixture
+def stopped(runs, tmp_path):
+    return shutil.copytree(runs / "stopped", tmp_path / "run", symlinks=True)
+
+
+def flip(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+DAMAGE = {
+    "truncated shard": lambda folder: os.truncate(folder / "__0_0.distcp", 1000),
+    "flipped bit in a shard": lambda folder: flip(folder / "__0_0.distcp"),
+    "flipped bit in the metadata": lambda folder: flip(folder / ".metadata"),
+    "flipped bit in the manifest": lambda folder: flip(folder / "manifest.json"),
+    "missing state": lambda folder: (folder / "state.json").unlink(),
+    "missing manifest": lambda folder: (folder / "manifest.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_kept_aside_and_the_one_before_is_used(
+    runs, stopped, capsys, damage
+):
+    DAMAGE[damage](saved(stopped)[-1])
+    jobs.train(stopped, *KEYS)
+    printed = capsys.readouterr()
+    assert "step-00000004 is damaged" in printed.err
+    assert "Resuming after step 2" in printed.out
+    assert len(list(stopped.glob("checkpoints/step-00000004.damaged-*"))) == 1
+    jobs.assert_same_run(stopped, runs / "whole", 0)
+
+
+def test_with_no_whole_checkpoint_it_never_starts_over(stopped, capsys):
+    metrics = (stopped / "metrics.jsonl").read_bytes()
+    for folder in saved(stopped):
+        flip(folder / "__0_0.distcp")
+    assert "no whole checkpoint" in jobs.refusal(capsys, stopped, *KEYS)
+    for folder in saved(stopped):
+        shutil.rmtree(folder)
+    assert "no whole checkpoint" in jobs.refusal(capsys, stopped, *KEYS)
+    shutil.rmtree(stopped / "checkpoints")
+    assert "no whole checkpoint" in jobs.refusal(capsys, stopped, *KEYS)
+    assert (stopped / "metrics.jsonl").read_bytes() == metrics
+
+
+def test_a_copy_that_followed_the_links_resumes(runs, tmp_path):
+    copy = shutil.copytree(runs / "stopped", tmp_path / "copy")
+    jobs.assert_same_run(jobs.train(copy, *KEYS), runs / "whole", 0)
+
+
+def test_the_newest_and_the_best_are_kept(tmp_path):
+    # With a rate of 0 no later evaluation beats the first.
+    jobs.train(tmp_path, "optim.lr=0", "train.eval_every=1", "train.checkpoint_every=1")
+    assert [Checkpoint.open(folder).step for folder in saved(tmp_path)] == [4, 9, 10]
+    assert Checkpoint.open(tmp_path / "checkpoints/best").step == 4
+    assert Checkpoint.open(tmp_path / "checkpoints/latest").step == 10
+
+
+def test_time_brings_a_checkpoint_too(tmp_path):
+    keys = ["train.checkpoint_minutes=1e-9", "train.keep_checkpoints=0", "train.max_steps=5"]
+    jobs.train(tmp_path, *keys, ranks=2)
+    assert [Checkpoint.open(folder).step for folder in saved(tmp_path)] == [2, 4, 5]
+
+
+def _train_with_small_files(folder):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, resource.RLIM_INFINITY))
+    with open(folder / "stderr", "w") as sys.stderr:
+        return main(jobs.arguments(folder, *KEYS))
+
+
+def test_a_failed_write_leaves_earlier_checkpoints_intact(runs, stopped):
+    assert jobs.on_ranks(1, _train_with_small_files, stopped) == [1]
+    (message,) = (stopped / "stderr").read_text().splitlines()
+    assert "The checkpoint of step 6 could not be written" in message
+    assert [Checkpoint.open(folder).step for folder in saved(stopped)] == [2, 4]
+    jobs.assert_same_run(jobs.train(stopped, *KEYS), runs / "whole", 0)
+
+
+def _train_with_another_torch(folder, change):
+    """Train while torch writes an object that it does not write today, and return the error."""
+    if change == "metadata":
+        patch = mock.patch.object(checkpoints._Writer, "storage_meta", return_value=Path("new"))
+    else:
+        save = torch.save
+        patch = mock.patch("torch.save", lambda tensor, file: save([tensor, Path("new")], file))
+    with patch, pytest.raises(UserError) as caught:
+        train.run(load(jobs.arguments(folder, *KEYS, "train.keep_checkpoints=1")[1:]))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(("change", "ranks"), [("metadata", 1), ("tensors", 1), ("metadata", 2)])
+def test_a_checkpoint_that_cannot_be_read_back_stops_the_run_and_replaces_none(
+    runs, stopped, change, ranks
+):
+    shutil.rmtree(saved(stopped)[-1])
+    for message in jobs.on_ranks(ranks, _train_with_another_torch, stopped, change):
+        assert "step-00000004 is saved" in message
+        assert f"cannot read back what torch {torch.__version__} wrote" in message
+    assert [Checkpoint.open(folder).step for folder in saved(stopped)] == [2, 4]
+    saved(stopped)[-1].rename(stopped / "moved out")
+    jobs.assert_same_run(jobs.train(stopped, *KEYS), runs / "whole", 0)
+
+
+def test_a_reader_that_knows_the_new_metadata_resumes_from_it(runs, tmp_path, monkeypatch, capsys):
+    assert "step-00000002 is saved" in _train_with_another_torch(tmp_path, "metadata")
+    assert "upgrade swinmesh" in jobs.refusal(capsys, tmp_path, *KEYS)
+    reader = checkpoint_format._MetadataUnpickler
+    monkeypatch.setattr(reader, "ALLOWED", re.compile(f"{reader.ALLOWED.pattern}|pathlib.*"))
+    jobs.assert_same_run(jobs.train(tmp_path, *KEYS), runs / "whole", 0)
+    assert "Resuming after step 2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("room", [0, 100_000])
+def test_a_really_full_disk(runs, tmp_path, capsys, room):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs the right to mount a small tmpfs")
+    try:
+        run = shutil.copytree(runs / "stopped", tmp_path / "run", symlinks=True)
+        (tmp_path / "ballast").write_bytes(bytes(shutil.disk_usage(tmp_path).free - room))
+        message = jobs.refusal(capsys, run, *KEYS)
+        assert "No space left on device" in message
+        assert [Checkpoint.open(folder).step for folder in saved(run)] == [2, 4]
+        (tmp_path / "ballast").unlink()
+        jobs.assert_same_run(jobs.train(run, *KEYS), runs / "whole", 0)
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_short_soak_of_kills(ranks):
+    soak = [sys.executable, "scripts/soak.py", "--kills=6", f"--ranks={ranks}"]
+    report = subprocess.check_output(soak, cwd=jobs.ROOT, text=True)
+    assert re.match(r"6 kills, [1-6] of them during a save.*bit for bit", report)
+
+
+def test_a_file_system_without_links_only_warns(runs, tmp_path, capsys, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "symlink", refuse)
+    jobs.train(tmp_path, *KEYS, "train.stop_at=3")
+    jobs.assert_same_run(jobs.train(tmp_path, *KEYS), runs / "whole", 0)
+    assert "It would be step-00000006" in capsys.readouterr().err

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from swinmesh import ranks
+
 _DISK_ADVICE = dict.fromkeys(
     (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
     "The disk is full. Earlier checkpoints are intact: make room, and run the same command again.",
@@ -48,7 +50,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {near[0]}?" if near else ""
 
 
-def some(names: Iterable[object], limit: int = 5) -> str:
+def first_few(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
     words = [str(name) for name in names]
     rest = f" and {len(words) - limit} more" if len(words) > limit else ""
@@ -67,7 +69,7 @@ def require(module: str, extra: str, needed_by: str) -> ModuleType:
 
 
 def resume_advice() -> str:
-    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+    if ranks.restarts_allowed():
         return "If torchrun has a restart left, the run resumes by itself."
     return "Run the same command again to resume."
 

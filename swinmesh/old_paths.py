@@ -81,7 +81,18 @@ MODULES = {
 }
 """Each old path, and the module that it stands for."""
 
-NAMES: dict[str, dict[str, str]] = {}
+NAMES = {
+    "errors": {"some": "errors:first_few"},
+    "engine.precision": {"Guard": "engine.precision:LossScaler"},
+    "swin.weights.key_names": {
+        "LAYOUTS": "swin.weights.key_names:KEY_NAMES",
+        "Layout": "swin.weights.key_names:KeyNames",
+        "detect_layout": "swin.weights.key_names:detect_naming",
+        "from_layout": "swin.weights.key_names:from_naming",
+        "to_layout": "swin.weights.key_names:to_naming",
+    },
+    "swin.weights.metadata": {"Notes": "swin.weights.metadata:Metadata"},
+}
 """For a module of today, the names that it once had, and where they are now."""
 
 CONTENTS = {

@@ -1,16 +1,16 @@
 """Progress bars that show on a terminal and stay out of log files and pipes."""
 
-import os
-
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
+
+from swinmesh import ranks
 
 console = Console(highlight=False)
 
 
 def interactive() -> bool:
     """Whether this process is the one that draws on a terminal."""
-    return console.is_terminal and os.environ.get("RANK", "0") == "0"
+    return console.is_terminal and ranks.rank() == 0
 
 
 def progress(*columns: ProgressColumn) -> Progress:

@@ -150,4 +150,4 @@ class HighScale(Hook):
     """Starts fp16's loss scale where the first steps overflow."""
 
     def on_start(self, trainer):
-        trainer.train_step.guard.scale.fill_(2.0**22)
+        trainer.train_step.scaler.scale.fill_(2.0**22)

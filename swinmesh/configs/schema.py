@@ -47,7 +47,7 @@ class Config(Settings):
     out: str | None = None
     """The file to write."""
     format: Literal["safetensors", "timm", "torchvision", "official", "hf", "onnx"] = "safetensors"
-    """The layout to export to."""
+    """The library to export for."""
     world_size: PositiveInt | None = None
     """The number of ranks to plan for. By default, `nproc`."""
     run: RunSettings

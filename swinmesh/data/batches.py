@@ -26,7 +26,7 @@ from swinmesh.data.loading.readers import Batch, Task
 from swinmesh.data.loading.sampler import step_samples
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.storage.source import Source
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ class TrainFeed:
             raise UserError(
                 f"At least {len(self._bad)} of {judged} training images are damaged, more than "
                 f"data.max_bad_share={limit:.3g}: "
-                f"{some(map(self._source.name, sorted(self._bad)), 3)}. Mend or remove them "
+                f"{first_few(map(self._source.name, sorted(self._bad)), 3)}. Mend or remove them "
                 "(`swinmesh check-data` lists them all), or raise data.max_bad_share."
             )
 

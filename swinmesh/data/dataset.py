@@ -15,7 +15,7 @@ from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image, read_entry
 from swinmesh.data.storage.index import indexed
 from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of
-from swinmesh.errors import UserError, some, suggest
+from swinmesh.errors import UserError, first_few, suggest
 
 
 class NoTrainingSplit(UserError):
@@ -27,7 +27,7 @@ class Dataset:
     train: Source | None
     val: Source
     classes: tuple[str, ...]
-    layout: str
+    format: str
     """What was found, in words."""
     fingerprint: str
     """Of the names, labels and sizes. Moving or copying the dataset leaves it as it is."""
@@ -37,7 +37,7 @@ class Dataset:
     def __str__(self) -> str:
         training = "" if self.train is None else f"{len(self.train):,} training and "
         return (
-            f"{self.layout}; {training}{len(self.val):,} validation images in "
+            f"{self.format}; {training}{len(self.val):,} validation images in "
             f"{len(self.classes):,} classes"
         )
 
@@ -55,16 +55,16 @@ def open_dataset(
     Labels are positions in `classes`, which by default are those of the training split. If there is
     no validation split, a part is held out; with `train` and `hold_out` both off, all is scored.
     """
-    layout, training, validation = _find(data, train or classes is None)
+    format, training, validation = _find(data, train or classes is None)
     if validation is None and not (train or hold_out):
         training, validation = None, training
-        layout += "; no validation split, so every image is scored"
+        format += "; no validation split, so every image is scored"
     held_out = None
     if validation is None:
         assert training is not None
         training, validation = _hold_out(training, data.holdout, seed)
         held_out = validation.source.digest()
-        layout += f"; {100 * data.holdout:g} % of each class held out for validation"
+        format += f"; {100 * data.holdout:g} % of each class held out for validation"
     if train and training is None:
         raise NoTrainingSplit(
             f"data.root={data.root} has a validation split but no training split. "
@@ -75,7 +75,7 @@ def open_dataset(
     train_source = _relabel(training, names, "training", owner) if train and training else None
     val_source = _relabel(validation, names, "validation", owner)
     digests = [source.digest() for source in (train_source, val_source) if source is not None]
-    return Dataset(train_source, val_source, names, layout, digest_of(*names, *digests), held_out)
+    return Dataset(train_source, val_source, names, format, digest_of(*names, *digests), held_out)
 
 
 def _find(data: DataSettings, train: bool) -> Splits:
@@ -154,9 +154,9 @@ def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> 
         strays = np.flatnonzero(labels < 0)
         unknown = [split.classes[label] for label in np.unique(split.source.labels[strays])]
         raise UserError(
-            f"The {title} split has classes that {owner} does not: {some(unknown)} (see "
+            f"The {title} split has classes that {owner} does not: {first_few(unknown)} (see "
             f"{split.source.name(int(strays[0]))}).{suggest(unknown[0], classes)} Rename or remove "
-            f"them; the {len(classes)} known classes are {some(classes)}."
+            f"them; the {len(classes)} known classes are {first_few(classes)}."
         )
     return View(split.source, labels)
 

@@ -27,7 +27,7 @@ class DataSettings(Settings):
     kind: Literal["imagenet", "cifar10", "cifar100", "folder", "digits", "synthetic"] = "synthetic"
     """Which dataset this is; `data=NAME` sets it."""
     root: str | None = None
-    """The dataset's folder, archive or list file; its layout is detected. Without one, CIFAR is
+    """The dataset's folder, archive or list file; its format is detected. Without one, CIFAR is
     downloaded to the cache."""
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     """The model's input: a number or [height, width]. By default, the model's own."""

@@ -43,7 +43,7 @@ class Precision:
         return torch.autocast(self.device.type, self.half, enabled=self.half is not None)
 
 
-class Guard:
+class LossScaler:
     """Counts skipped steps and, in fp16, keeps the loss scale. Nothing here waits for the device.
 
     It judges a step by the global gradient norm, which is the same on all ranks, so they agree.

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from swinmesh.checkpoint_format import Damaged, saved, verify
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -81,9 +81,9 @@ def claim(folder: Path, world: World) -> Iterator[None]:
             probe.unlink()
         if outside := [name for sees, name in ranks if not sees]:
             raise UserError(
-                f"run.dir={folder} is not shared: {some(outside)} cannot see or write the folder "
-                "that rank 0 does. Every rank writes its part of a checkpoint there, so choose a "
-                "folder on a file system that all hosts share."
+                f"run.dir={folder} is not shared: {first_few(outside)} cannot see or write the "
+                "folder that rank 0 does. Every rank writes its part of a checkpoint there, so "
+                "choose a folder on a file system that all hosts share."
             )
         yield
 

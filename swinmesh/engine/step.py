@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from swinmesh.engine.precision import Guard, Precision
+from swinmesh.engine.precision import LossScaler, Precision
 from swinmesh.engine.settings import TrainSettings
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.sbp import local, whole_norms
@@ -56,7 +56,7 @@ class TrainStep:
     ) -> None:
         self.model, self.optimizer, self.settings = model, optimizer, settings
         self.precision, self.shares, self.seed = precision, shares, seed
-        self.guard = Guard(precision)
+        self.scaler = LossScaler(precision)
         self._pass_size = model.layout.pass_size(settings.batch_size, settings.micro_batch_size)
         self._multiplied = [
             model.parameters[name]
@@ -91,13 +91,13 @@ class TrainStep:
         loss = F.cross_entropy(logits.to(targets.dtype), targets, reduction="sum")
         loss = loss / self.settings.batch_size
         # 0 x loss is NaN if the loss is not finite, which so reaches every rank in the gradients.
-        loss.backward(self.guard.scale + 0 * loss.detach())
+        loss.backward(self.scaler.scale + 0 * loss.detach())
         return loss.detach()
 
     @property
     def gradient_scale(self) -> Tensor:
         """The loss scale, over dp because the data axis averages where the loss is a sum."""
-        return self.guard.scale.to(self.precision.dtype) / self.model.layout.dp
+        return self.scaler.scale.to(self.precision.dtype) / self.model.layout.dp
 
     @torch.no_grad()
     def clip(self) -> Tensor:
@@ -121,7 +121,7 @@ class TrainStep:
         """
         shards = [local(weight.grad) for weight in self._multiplied if weight.grad is not None]
         if not (shards := [shard for shard in shards if shard.numel()]):
-            return [self.guard.scale.new_zeros(())]
+            return [self.scaler.scale.new_zeros(())]
         largest = torch.stack(torch._foreach_norm(shards, torch.inf)).max() * self.model.layout.dp
         return [torch.where(largest.half().isfinite(), 0.0, torch.inf)]
 
@@ -141,7 +141,7 @@ class TrainStep:
             self.optimizer.step()
         elif not skip.item():
             self.optimizer.step()
-        self.guard.update(skip)
+        self.scaler.update(skip)
 
     def passes(self, step: int, images: Tensor, targets: Tensor) -> list[Pass]:
         # The ranks of a tp group pass equal counts. Filler has zero targets, and so no loss.

@@ -110,7 +110,7 @@ class Trainer:
         # Reading the count waits for a GPU, so there it is read only when the loss is.
         if self.world.device.type != "cpu" and not self.logs:
             return
-        streak = int(self.train_step.guard.streak)
+        streak = int(self.train_step.scaler.streak)
         if streak >= self.settings.max_bad_steps:
             self.steps.release()
             fault = first_fault(self.train_step, self.world, self.step - 1, self.images, targets)
@@ -126,7 +126,7 @@ class Trainer:
         return {
             "model": dict(self.model.parameters),
             "optimizer": optimizer_state(self.optimizer, self.model.parameters),
-            "guard": self.train_step.guard.state_dict(),
+            "guard": self.train_step.scaler.state_dict(),
             "hooks": {name: hook.state_dict() for name, hook in self.hooks.items()},
         }
 
@@ -142,7 +142,7 @@ class Trainer:
         for name, parameter in parameters.items():
             parameter.detach().copy_(state["model"][name])
         load_optimizer_state(self.optimizer, parameters, state["optimizer"])
-        self.train_step.guard.load_state_dict(state["guard"])
+        self.train_step.scaler.load_state_dict(state["guard"])
         for name, hook in self.hooks.items():
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from swinmesh import ranks
 from swinmesh.errors import explain
 
 
@@ -23,7 +24,7 @@ class Alarm:
 
     def __init__(self, store: dist.Store, rank: int) -> None:
         self.store, self.rank = store, rank
-        self.host = os.environ.get("GROUP_RANK", "0")
+        self.host = str(ranks.host())
         self.finished = threading.Event()
         self.thread = threading.Thread(target=self._watch, daemon=True)
         self.thread.start()
@@ -36,7 +37,7 @@ class Alarm:
                 host, _, message = self.store.get("failure").decode().partition(" ")
             except dist.DistError:
                 host, message = "", "The launcher is gone. Run the same command again to resume."
-            if host != self.host and os.environ.get("LOCAL_RANK", "0") == "0":
+            if host != self.host and ranks.local_rank() == 0:
                 print(f"Error: {message}", file=sys.stderr)
             self._exit()
 
@@ -56,7 +57,7 @@ class Alarm:
         with suppress(dist.DistError):
             announce(self.store, message, self.host)
             # Torchrun stops the other hosts' ranks without a word; give them time to pass it on.
-            if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:
+            if ranks.hosts() > 1:
                 self.finished.set()
                 time.sleep(1)
         self._exit()

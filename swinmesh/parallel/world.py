@@ -1,6 +1,5 @@
 """The processes of one job: who they are, how they agree, and how they end together."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from swinmesh import ranks
 from swinmesh.parallel.alarm import Alarm
 from swinmesh.parallel.devices import choose_device
 from swinmesh.parallel.rendezvous import attempt_store
@@ -54,7 +54,7 @@ class World:
 
 
 def _device() -> torch.device:
-    device = choose_device(int(os.environ.get("LOCAL_RANK", 0)))
+    device = choose_device(ranks.local_rank())
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
@@ -69,7 +69,7 @@ def join() -> Iterator[World]:
     if dist.is_initialized():
         yield _world(_device())
         return
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if ranks.size() == 1:
         yield World(device=_device())
         return
 

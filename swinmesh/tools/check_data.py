@@ -26,7 +26,7 @@ from swinmesh.data.loading.workers import Workers
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Source, View
 from swinmesh.engine import run_dir
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 from swinmesh.terminal import console, progress
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def run(config: Config) -> None:
         if train and checksum in train.checksums
     ]
     report = {
-        "layout": dataset.layout,
+        "layout": dataset.format,
         "counts": {name: dict(zip(classes, c.tolist(), strict=True)) for name, c in counts.items()},
         "odd": odd,
         "damaged": damaged,
@@ -74,11 +74,11 @@ def run(config: Config) -> None:
     }
     (folder / "data.json").write_text(json.dumps(report, indent=1, ensure_ascii=False), "utf-8")
 
-    log.info("Layout: %s", dataset.layout)
+    log.info("Format: %s", dataset.format)
     _print_counts(classes, counts)
     log.info("Odd files, which are read all the same: %d", len(set().union(*odd.values())))
     for remark, names in odd.items():
-        log.info("  %s (%d): %s", remark, len(names), some(names))
+        log.info("  %s (%d): %s", remark, len(names), first_few(names))
     _print_list("Damaged files", [f"{name}: {reason}" for name, reason in damaged.items()])
     _print_list("In both splits", [f"{first} = {second}" for first, second in shared])
     log.info("The whole report is in %s", folder / "data.json")
@@ -86,7 +86,7 @@ def run(config: Config) -> None:
         log.info("Samples before and after augmentation are in %s", folder / "samples.png")
     if damaged and config.data.bad_files == "error":
         raise UserError(
-            f"{len(damaged)} files are damaged, and data.bad_files=error: {some(damaged)}. "
+            f"{len(damaged)} files are damaged, and data.bad_files=error: {first_few(damaged)}. "
             "Mend or remove them."
         )
 
@@ -127,7 +127,7 @@ def _print_counts(classes: tuple[str, ...], counts: dict[str, np.ndarray]) -> No
     console.print(table)
     for split, sizes in counts.items():
         if absent := [classes[label] for label in np.flatnonzero(sizes == 0)]:
-            log.info("Classes with no image in %s: %s", split, some(absent))
+            log.info("Classes with no image in %s: %s", split, first_few(absent))
 
 
 def _print_list(title: str, lines: list[str]) -> None:

@@ -1,9 +1,9 @@
 """`swinmesh export`"""
 
 import logging
-import os
 from pathlib import Path
 
+from swinmesh import ranks
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
 from swinmesh.swin.weights.export import export
@@ -18,7 +18,7 @@ def run(config: Config) -> int:
             "out is not set. Give out= the file to write, such as swin.safetensors; format= says "
             "for which library."
         )
-    if os.environ.get("RANK", "0") != "0":
+    if ranks.rank():
         return 0
     out = Path(config.out).expanduser()
     if config.checkpoint:
@@ -29,7 +29,7 @@ def run(config: Config) -> int:
     model, weights, _, settled = restore(config)
     format = "onnx" if out.suffix == ".onnx" and "format" not in config.given else config.format
     framing, verb = preprocessing(settled), "Replaced" if out.is_file() else "Wrote"
-    export(model.float(), out, format, framing, weights.notes.classes, weights.notes.held_out)
+    export(model.float(), out, format, framing, weights.metadata.classes, weights.metadata.held_out)
     size = settled.model
     log.info(
         f"{verb} {out} in format {format}: Swin {size.name} with width {size.width}, depths "

@@ -64,15 +64,15 @@ def test_in_fp16_the_same_steps_are_skipped_and_the_scale_falls_alike():
     ordinary, step = (small_step("train.precision=fp16", GRAPHS) for _ in range(2))
     steps = Steps(step, World())
     for one in (ordinary, step):
-        one.guard.scale.fill_(2.0**20)
+        one.scaler.scale.fill_(2.0**20)
     steps.prepare()
     assert steps.captured.captures_update
     for number in range(6):
         batch = rehearsal.noise_batch(step, seed=number)
         found, wanted = (run(number, 1e-3, *batch) for run in (steps, ordinary))
         assert found.grad_norm.isfinite() == wanted.grad_norm.isfinite()
-    assert step.guard.state_dict() == ordinary.guard.state_dict()
-    assert 0 < step.guard.skipped < 6
+    assert step.scaler.state_dict() == ordinary.scaler.state_dict()
+    assert 0 < step.scaler.skipped < 6
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs.compose import load
-from swinmesh.engine.precision import Guard, Precision
+from swinmesh.engine.precision import LossScaler, Precision
 from swinmesh.parallel.world import World, join
 from swinmesh.tools.wiring import build
 from tests import jobs
@@ -96,8 +96,8 @@ def test_frozen_stages_stay_and_layers_learn_at_decayed_rates():
 
 
 def test_the_loss_scale_follows_torchs_grad_scaler(monkeypatch):
-    monkeypatch.setattr(Guard, "GROWTH_INTERVAL", 3)
-    guard = Guard(Precision("fp16", torch.device("cpu")))
+    monkeypatch.setattr(LossScaler, "GROWTH_INTERVAL", 3)
+    scaler = LossScaler(Precision("fp16", torch.device("cpu")))
     scaler = torch.amp.GradScaler("cpu", growth_interval=3)
     weight = torch.zeros(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0)
@@ -106,23 +106,25 @@ def test_the_loss_scale_follows_torchs_grad_scaler(monkeypatch):
         scaler.scale(weight.sum() * (torch.inf if bad else 1)).backward()
         scaler.step(optimizer)
         scaler.update()
-        guard.update(torch.tensor(bool(bad)))
-        assert guard.scale == scaler.get_scale()
-    assert (guard.skipped, guard.streak) == (3, 0)
+        scaler.update(torch.tensor(bool(bad)))
+        assert scaler.scale == scaler.get_scale()
+    assert (scaler.skipped, scaler.streak) == (3, 0)
 
 
 def _overflow_on_one_rank():
     with join() as world:
         layout = ["parallel.tp=2", "parallel.dp_mode=fsdp", "parallel.stages=[batch,heads]"]
         step = small_step("train.precision=fp16", *layout, world=world)
-    step.guard.scale.fill_(64)
+    step.scaler.scale.fill_(64)
     before = step.model.parameters["head.weight"].full_tensor()
     # One shard of one gradient overflows, which the other three ranks do not hold.
     step.backward(0, *batch(2))
     if world.rank == 3:
         step.model.parameters["stages.1.blocks.0.mlp.fc1.weight"].grad.to_local().fill_(torch.inf)
     step.update(0.1, skip=~step.clip().isfinite())
-    return step.guard.scale.item(), step.model.parameters["head.weight"].full_tensor().equal(before)
+    return step.scaler.scale.item(), step.model.parameters["head.weight"].full_tensor().equal(
+        before
+    )
 
 
 def test_all_ranks_take_one_overflow_decision():

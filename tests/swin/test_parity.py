@@ -9,16 +9,16 @@ import torch.nn.functional as F
 
 from swinmesh import create_model, load_weights
 from swinmesh.swin.settings import named
-from swinmesh.swin.weights.key_names import LAYOUTS, detect_layout, from_layout, to_layout
+from swinmesh.swin.weights.key_names import KEY_NAMES, detect_naming, from_naming, to_naming
 from tests.swin.peers import NANO, PEERS, images, randomised, timm_swin
 
 
 @pytest.mark.parametrize(
-    ("layout", "name", "size"),
+    ("naming", "name", "size"),
     [("timm", "micro", 32), ("timm", "tiny", 224), ("torchvision", "tiny", (200, 264))],
 )
-def test_logits_and_every_gradient_match_in_fp64(layout, name, size):
-    theirs = randomised(PEERS[layout](named(name), size).double())
+def test_logits_and_every_gradient_match_in_fp64(naming, name, size):
+    theirs = randomised(PEERS[naming](named(name), size).double())
     ours = create_model(name, 5, size, drop_path=0).double().train()
     load_weights(ours, theirs.state_dict())
     batch = images(size, 2 if name == "micro" else 1, torch.float64)
@@ -28,7 +28,7 @@ def test_logits_and_every_gradient_match_in_fp64(layout, name, size):
 
     torch.testing.assert_close(*outputs, atol=1e-9, rtol=0)
     gradients, expected = ({k: p.grad for k, p in m.named_parameters()} for m in (ours, theirs))
-    converted = to_layout(gradients, ours.settings, layout)
+    converted = to_naming(gradients, ours.settings, naming)
     torch.testing.assert_close(converted, expected, atol=1e-9, rtol=0)
     assert min(gradient.abs().max() for gradient in expected.values()) > 1e-6
 
@@ -65,9 +65,9 @@ def test_each_tensor_starts_from_the_official_distribution():
         assert (observed - expected).abs().max() < limit, name
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_is_recognised_and_converts_back(layout):
+@pytest.mark.parametrize("naming", KEY_NAMES)
+def test_a_naming_is_recognised_and_converts_back(naming):
     tensors = randomised(create_model(NANO, 5)).state_dict()
-    converted = to_layout(tensors, NANO, layout)
-    assert detect_layout(converted) == layout
-    torch.testing.assert_close(from_layout(converted, NANO, layout), tensors, atol=0, rtol=0)
+    converted = to_naming(tensors, NANO, naming)
+    assert detect_naming(converted) == naming
+    torch.testing.assert_close(from_naming(converted, NANO, naming), tensors, atol=0, rtol=0)

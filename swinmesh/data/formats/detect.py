@@ -1,4 +1,4 @@
-"""Work out the layout from what is in `data.root`."""
+"""Work out the format from what is in `data.root`."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from swinmesh.data.formats.names import TRAIN, VALIDATION, is_validation, split_
 from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.data.storage.entries import Scan, is_image
 from swinmesh.data.storage.index import Listing, Listings
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 
 _KAGGLE = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
 _MOST_FOLDERS_TO_TRY = 20
@@ -54,7 +54,7 @@ def find_splits(
     if not any(listings):
         raise NoImages(
             f"data.root={given} holds no images. It needs train/ and val/ with one folder per "
-            "class, or another of the layouts in docs/data.md."
+            "class, or another of the formats in docs/data.md."
         )
     if listings.train and len(set(listings.train.labels)) == 1:
         scan.warnings.append(
@@ -124,9 +124,9 @@ class _Finder:
         if alone and not lists:
             scan.warnings.append(
                 f"{folder} has no validation split, and of its folders only the training split is "
-                f"read, not {some(p.name for p in folders if p.name not in splits.values())}."
+                f"read, not {first_few(p.name for p in folders if p.name not in splits.values())}."
             )
-        # In a competition's layout, a list such as labels.csv has the labels of a flat train/.
+        # In a competition's format, a list such as labels.csv has the labels of a flat train/.
         flat = "train" in splits and self._has_images(folder / splits["train"])
         if readers and not flat:
             return readers
@@ -195,8 +195,8 @@ class _Finder:
         if others:
             self._scan.warnings.append(
                 f"The {word} split is read from {used.name}, and not from "
-                f"{some((path.name for path in others), 3)}. If these are parts of it, join the "
-                f"lists into one, or number the archives: {word}-0, {word}-1."
+                f"{first_few((path.name for path in others), 3)}. If these are parts of it, join "
+                f"the lists into one, or number the archives: {word}-0, {word}-1."
             )
 
     def _usable(self, lists: list[Path], folders: list[Path]) -> Iterator[tuple[Path, Readers]]:

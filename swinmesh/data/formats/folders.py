@@ -8,7 +8,7 @@ from swinmesh.data.formats.names import split_folders, split_word
 from swinmesh.data.storage.disk_cache import ARCHIVES, COMPRESSED_TARS, unpacked
 from swinmesh.data.storage.entries import Entry, Scan, is_image
 from swinmesh.data.storage.index import Listing
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 
 _WRAPPERS = ("images", "imgs", "data")
 _WNID = re.compile(r"(n\d{8})_")
@@ -34,8 +34,8 @@ def gather(scan: Scan, places: list[Path]) -> list[Entry]:
     folders = {entry.name.rpartition("/")[0] for entry in entries}
     if packed := [archive.name for archive in archives if _stem(archive) not in folders]:
         scan.warnings.append(
-            f"{places[0]} has archives beside its images, which are left out: {some(packed, 3)}. "
-            "Unpack or remove them."
+            f"{places[0]} has archives beside its images, which are left out: "
+            f"{first_few(packed, 3)}. Unpack or remove them."
         )
     return entries
 
@@ -68,7 +68,7 @@ def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -
     if unread := [entry.name for entry in entries if entry.name.lower().endswith(_UNREAD)]:
         scan.warnings.append(
             f"{place} has images in a format that cannot be read, which are left out: "
-            f"{some(unread, 3)}. Convert them to JPEG or PNG."
+            f"{first_few(unread, 3)}. Convert them to JPEG or PNG."
         )
     if not images:
         return None
@@ -92,7 +92,7 @@ def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -
     if loose:
         scan.warnings.append(
             f"{place} has images outside its class folders, which are left out: "
-            f"{some((image.name for image in loose), 3)}."
+            f"{first_few((image.name for image in loose), 3)}."
         )
     inside = [image for image, folder in zip(images, folders, strict=True) if folder]
     where = "" if place.is_dir() else f" in {place.name}"

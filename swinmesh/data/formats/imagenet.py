@@ -7,7 +7,7 @@ from pathlib import Path
 from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.data.storage.entries import Entry, Scan
 from swinmesh.data.storage.index import Listing
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 
 VALIDATION_IMAGE = re.compile(r"(?:.*/)?(ILSVRC2012_val_\d{8})\.\w+")
 _DEVKIT = "ILSVRC2012_devkit_t12"
@@ -39,7 +39,7 @@ def _labelled(scan: Scan, place: Path, images: list[Entry], key: Path) -> Listin
     ids = [match[1] if (match := VALIDATION_IMAGE.fullmatch(e.name)) else e.name for e in images]
     if unknown := [image for image in ids if image not in wnids]:
         raise UserError(
-            f"{key} has no label for {some(unknown)} in {place}. "
+            f"{key} has no label for {first_few(unknown)} in {place}. "
             "Remove the files that are not ImageNet's, or download the labels again."
         )
     if absent := len(wnids) - len(set(ids)):

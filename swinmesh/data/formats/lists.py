@@ -110,7 +110,7 @@ def by_position(listing: Listing, train: bool) -> Listing:
     if not len(pairs) == len(set(folders)) == len(dict(pairs)) == len(listing.classes):
         return listing
     names = dict(pairs)
-    return Listing(listing.layout, listing.entries, folders, [names[n] for n in listing.classes])
+    return Listing(listing.format, listing.entries, folders, [names[n] for n in listing.classes])
 
 
 def _how_to_read(scan: Scan, path: Path, text: str, near: list[Path], far: list[Path]) -> _Reading:

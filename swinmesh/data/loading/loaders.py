@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from swinmesh import ranks
 from swinmesh.data.augment.on_device import staged
 from swinmesh.data.loading.pil_reader import PilReader
 from swinmesh.data.loading.readers import Batch
@@ -114,7 +115,7 @@ def _dali_fault(data: DataSettings, device: torch.device) -> str | None:
 
 def cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return max(1, (cores or 1) // ranks.local_size())
 
 
 def open_loader(

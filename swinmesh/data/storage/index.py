@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.progress import TextColumn
 
+from swinmesh import ranks
 from swinmesh.cache import cache_dir
 from swinmesh.data.storage.disk_cache import fill, locked
 from swinmesh.data.storage.entries import Entry, Scan, Storage, read_entry, stamp
@@ -36,9 +37,9 @@ _KEEP_STALE_SECONDS = 7 * 24 * 3600
 
 
 class Listing(NamedTuple):
-    """One split as a layout finds it: files, and the name of each one's class."""
+    """One split as a format finds it: files, and the name of each one's class."""
 
-    layout: str
+    format: str
     entries: list[Entry]
     labels: list[str]
     classes: Sequence[str] | None = None
@@ -138,19 +139,19 @@ def _load(root: Path, home: Path) -> Splits | None:
 
 
 def _open(root: Path, version: Path, record: dict[str, Any]) -> Splits:
-    splits, layouts = {}, {}
+    splits, formats = {}, {}
     for name in record["splits"]:
         source = FileSource(str(root), version / name)
         splits[name] = Split(source, tuple(source.facts["classes"]), source.facts["numbered"])
-        layouts[name] = source.facts["layout"]
+        formats[name] = source.facts["layout"]
     _warn(record["warnings"])
     return Splits(
-        "; ".join(dict.fromkeys(layouts.values())), splits.get("train"), splits.get("val")
+        "; ".join(dict.fromkeys(formats.values())), splits.get("train"), splits.get("val")
     )
 
 
 def _warn(warnings: list[str]) -> None:
-    if os.environ.get("RANK", "0") == "0":  # Every rank has the same ones.
+    if ranks.rank() == 0:  # Every rank has the same ones.
         for warning in warnings:
             log.warning("%s", warning)
 
@@ -198,7 +199,7 @@ def _write_split(folder: Path, listing: Listing) -> None:
     for name, array in arrays.items():
         np.save(folder / f"{name}.npy", array)
     facts = {
-        "layout": listing.layout,
+        "layout": listing.format,
         "classes": classes,
         "numbered": listing.numbered,
         "containers": list(containers),

@@ -88,7 +88,7 @@ class Split(NamedTuple):
 
 
 class Splits(NamedTuple):
-    layout: str
+    format: str
     train: Split | None
     val: Split | None
 

@@ -148,7 +148,7 @@ class CapturedStep:
     def _record_update(self, recorder: _Recorder) -> Work:
         work, groups = partial(self._update, self._lr), self.step.optimizer.param_groups
         before = [group["capturable"] for group in groups]
-        with restored(self.step.guard.tensors()):
+        with restored(self.step.scaler.tensors()):
             # A skipped step creates the optimizer's state, and changes none of it.
             self.gradients.buffer.fill_(torch.nan)
             recorder.warm_up([work])

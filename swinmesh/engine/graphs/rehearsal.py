@@ -87,8 +87,8 @@ def capture_and_check(step: TrainStep) -> tuple[CapturedStep, list[Gap]]:
     passes = [_fitting_every_level(one, captured) for one in by_size.values()]
     products = step.precision.products
     limit = LIMITS[torch.float16 if uses_tf32(products) else products]
-    with restored(step.guard.tensors()):
-        step.guard.scale.clamp_(max=LOSS_SCALE)
+    with restored(step.scaler.tensors()):
+        step.scaler.scale.clamp_(max=LOSS_SCALE)
         wanted = [_ordinary_pass(step, one) for one in passes]
         captured.capture()
         gaps = [
@@ -125,7 +125,7 @@ def _update_gap(captured: CapturedStep, one: Pass) -> float:
     """Both take the same gradient, since Adam turns a rounding error near 0 into a whole step."""
     step, weights = captured.step, captured.gradients.weights
     moments = [value for state in step.optimizer.state.values() for value in state.values()]
-    state = [*weights, *moments, *step.guard.tensors()]
+    state = [*weights, *moments, *step.scaler.tensors()]
     captured.replay(one)
     with torch.no_grad():
         with restored(state):

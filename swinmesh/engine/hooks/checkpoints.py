@@ -91,7 +91,7 @@ class Checkpoints(Hook):
         elif trainer.step % every == 0 or trainer.save_agreed:
             # Weights that give bad steps must not push out older ones; ask again after the next.
             trainer.save_requested = True
-            if not trainer.train_step.guard.streak:
+            if not trainer.train_step.scaler.streak:
                 self._save(trainer)
         elif minutes and time.monotonic() - self._saved_at > 60 * minutes:
             trainer.save_requested = True
@@ -118,7 +118,7 @@ class Checkpoints(Hook):
         state = json.dumps({"step": trainer.step, "info": self.info, "state": rest})
         final = self.folder / layout.folder_name(trainer.step)
         draft = final.with_name(f".{final.name}")
-        best, healthy = self.best_step(), not trainer.train_step.guard.streak
+        best, healthy = self.best_step(), not trainer.train_step.scaler.streak
         first, self._is_first = self._is_first, False
 
         def commit() -> None:

@@ -32,7 +32,7 @@ class StepRecords(Hook):
 
     def on_start(self, trainer: Trainer) -> None:
         self._first, self._warned = trainer.step, False
-        self._skipped = int(trainer.train_step.guard.skipped)
+        self._skipped = int(trainer.train_step.scaler.skipped)
         self._since = trainer.step, trainer.data_seconds
         self._started = self._stepped = time.perf_counter()
 
@@ -51,7 +51,7 @@ class StepRecords(Hook):
         ranks = trainer.world.gather((own_loss, waited, peak_memory(trainer.world.device)))
         losses, waits, peaks = zip(*ranks, strict=True)
         step_time, data_time = (time.perf_counter() - self._started) / steps, max(waits) / steps
-        batch, skipped = trainer.settings.batch_size, int(trainer.train_step.guard.skipped)
+        batch, skipped = trainer.settings.batch_size, int(trainer.train_step.scaler.skipped)
         trainer.report(
             {
                 "epoch": (trainer.step - 1) // trainer.epoch_steps + 1,

@@ -23,7 +23,7 @@ def imagenet() -> tuple[str, ...]:
 
 
 def classes_of(weights: Weights) -> Classes:
-    count, names = weights.num_classes, weights.notes.classes
+    count, names = weights.num_classes, weights.metadata.classes
     if count is None:
         raise UserError(
             f"{weights.source} is a backbone with no classifier head. Fine-tune it first, with "

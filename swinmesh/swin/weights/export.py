@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 from swinmesh.swin import geometry
 from swinmesh.swin.model import Swin
 from swinmesh.swin.weights.class_names import imagenet, readable
-from swinmesh.swin.weights.key_names import block_name, to_layout
+from swinmesh.swin.weights.key_names import block_name, to_naming
 from swinmesh.swin.weights.limits import difference, nearest_size
 from swinmesh.swin.weights.metadata import describe
 from swinmesh.swin.weights.onnx import write_onnx
@@ -75,7 +75,9 @@ def _check_target(out: Path, format: str, folder: bool) -> None:
     if folder and out.is_dir():
         others = sorted(path.name for path in out.iterdir() if path.name not in _HF_FILES)
         if others:
-            raise UserError(f"out={out} already holds {some(others)}; name a new or empty folder.")
+            raise UserError(
+                f"out={out} already holds {first_few(others)}; name a new or empty folder."
+            )
 
 
 @contextmanager
@@ -99,24 +101,24 @@ def _staging(folder: Path) -> Iterator[Path]:
         ) from error
 
 
-def _tensors(model: Swin, layout: str) -> dict[str, Tensor]:
-    """The state dict that `layout`'s own model has, with the buffers that it insists on."""
+def _tensors(model: Swin, naming: str) -> dict[str, Tensor]:
+    """The state dict that `naming`'s own model has, with the buffers that it insists on."""
     settings = model.settings
-    tensors = to_layout(model.state_dict(), settings, layout)
-    if layout in ("official", "torchvision", "hf-hub"):
+    tensors = to_naming(model.state_dict(), settings, naming)
+    if naming in ("official", "torchvision", "hf-hub"):
         grids = tuple(settings.grids(model.image_size))
         for stage, where in enumerate(
             geometry.build(grids, model.windows, torch.device("cpu")).stages
         ):
             for block in range(settings.depths[stage]):
-                name = block_name(layout, stage, block)
+                name = block_name(naming, stage, block)
                 windows = where.shifted if block % 2 else where.plain
                 index = windows.offsets
-                if layout != "torchvision":
+                if naming != "torchvision":
                     index = index.view(windows.area, windows.area)
-                if layout == "official" and windows.mask is not None:
+                if naming == "official" and windows.mask is not None:
                     tensors[f"{name}.attn_mask"] = windows.mask
-                attention = "attention.self" if layout == "hf-hub" else "attn"
+                attention = "attention.self" if naming == "hf-hub" else "attn"
                 tensors[f"{name}.{attention}.relative_position_index"] = index
     # safetensors refuses views of one storage.
     return {

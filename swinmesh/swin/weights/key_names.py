@@ -11,7 +11,7 @@ from torch import Tensor
 from swinmesh.swin.settings import ModelSettings
 
 
-class Layout(NamedTuple):
+class KeyNames(NamedTuple):
     """Module names. In `block` and `merge`, the stage's index is `stride * stage + offset`."""
 
     embed: str
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     merge_offset: int = 0
 
 
-_OFFICIAL = Layout(
+_OFFICIAL = KeyNames(
     embed="patch_embed.proj",
     embed_norm="patch_embed.norm",
     block="layers.{}.blocks.{}",
@@ -40,7 +40,7 @@ _OFFICIAL = Layout(
     norm="norm",
     head="head",
 )
-_HF = Layout(
+_HF = KeyNames(
     embed="swin.embeddings.patch_embeddings.projection",
     embed_norm="swin.embeddings.norm",
     block="swin.encoder.layers.{}.blocks.{}",
@@ -53,8 +53,8 @@ _HF = Layout(
     proj="attention.o_proj",
     mlp_norm="layernorm_after",
 )
-LAYOUTS = {
-    "swinmesh": Layout(
+KEY_NAMES = {
+    "swinmesh": KeyNames(
         embed="embed.proj",
         embed_norm="embed.norm",
         block="stages.{}.blocks.{}",
@@ -65,10 +65,10 @@ LAYOUTS = {
         table="attn.table",
         mlp_norm="mlp.norm",
     ),
-    # timm merges at the start of the next stage. Its older files are in the official layout.
+    # timm merges at the start of the next stage. Its older files have the official key names.
     "timm": _OFFICIAL._replace(head="head.fc", merge_offset=1),
     "official": _OFFICIAL,
-    "torchvision": Layout(
+    "torchvision": KeyNames(
         embed="features.0.0",
         embed_norm="features.0.2",
         block="features.{}.{}",
@@ -93,15 +93,15 @@ LAYOUTS = {
 }
 
 
-def block_name(layout: str, stage: int, block: int) -> str:
-    theirs = LAYOUTS[layout]
+def block_name(naming: str, stage: int, block: int) -> str:
+    theirs = KEY_NAMES[naming]
     return theirs.block.format(theirs.stride * stage + theirs.block_offset, block)
 
 
 @cache
-def key_map(depths: tuple[int, ...], layout: str) -> dict[str, tuple[str, ...]]:
-    """Each of our keys, with the keys that hold it in `layout`: three for a split qkv, else one."""
-    theirs = LAYOUTS[layout]
+def key_map(depths: tuple[int, ...], naming: str) -> dict[str, tuple[str, ...]]:
+    """Each of our keys, with the keys that hold it in `naming`: three for a split qkv, else one."""
+    theirs = KEY_NAMES[naming]
     keys: dict[str, tuple[str, ...]] = {}
 
     def module(ours: str, *names: str) -> None:
@@ -112,7 +112,7 @@ def key_map(depths: tuple[int, ...], layout: str) -> dict[str, tuple[str, ...]]:
     module("embed.norm", theirs.embed_norm)
     for stage, depth in enumerate(depths):
         for block in range(depth):
-            ours, name = f"stages.{stage}.blocks.{block}", block_name(layout, stage, block)
+            ours, name = f"stages.{stage}.blocks.{block}", block_name(naming, stage, block)
             module(f"{ours}.attn.norm", f"{name}.{theirs.attn_norm}")
             keys[f"{ours}.attn.table"] = (f"{name}.{theirs.table}",)
             module(f"{ours}.attn.qkv", *(f"{name}.{part}" for part in theirs.qkv))
@@ -129,29 +129,29 @@ def key_map(depths: tuple[int, ...], layout: str) -> dict[str, tuple[str, ...]]:
     return keys
 
 
-def to_layout(
-    tensors: Mapping[str, Tensor], settings: ModelSettings, layout: str
+def to_naming(
+    tensors: Mapping[str, Tensor], settings: ModelSettings, naming: str
 ) -> dict[str, Tensor]:
-    """Our parameters, or their gradients, as `layout` names and orders them. A subset will do."""
-    keys = key_map(settings.depths, layout)
+    """Our parameters, or their gradients, as `naming` names and orders them. A subset will do."""
+    keys = key_map(settings.depths, naming)
     converted: dict[str, Tensor] = {}
     for ours, tensor in tensors.items():
-        if layout != "swinmesh" and (heads := _qkv_heads(ours, settings)):
+        if naming != "swinmesh" and (heads := _qkv_heads(ours, settings)):
             tensor = _swap_rows(tensor, heads, 3)
         converted.update(zip(keys[ours], tensor.chunk(len(keys[ours])), strict=True))
     return converted
 
 
-def from_layout(
-    tensors: Mapping[str, Tensor], settings: ModelSettings, layout: str
+def from_naming(
+    tensors: Mapping[str, Tensor], settings: ModelSettings, naming: str
 ) -> dict[str, Tensor]:
-    """The inverse of `to_layout`. Whatever is no parameter of this model is left out."""
+    """The inverse of `to_naming`. Whatever is no parameter of this model is left out."""
     converted = {}
-    for ours, names in key_map(settings.depths, layout).items():
+    for ours, names in key_map(settings.depths, naming).items():
         if all(name in tensors for name in names):
             parts = [tensors[name] for name in names]
             tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
-            if layout != "swinmesh" and (heads := _qkv_heads(ours, settings)):
+            if naming != "swinmesh" and (heads := _qkv_heads(ours, settings)):
                 tensor = _swap_rows(tensor, 3, heads)
             converted[ours] = tensor
     return converted
@@ -166,17 +166,17 @@ def _swap_rows(tensor: Tensor, outer: int, inner: int) -> Tensor:
     return tensor.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
-def detect_layout(names: Iterable[str]) -> str | None:
-    """The layout that explains most of `names`, so that a damaged file is still recognised."""
+def detect_naming(names: Iterable[str]) -> str | None:
+    """The naming that explains most of `names`, so that a damaged file is still recognised."""
     found = set(names)
     votes = {
-        layout: sum(name in found for keys in key_map((2,) * 4, layout).values() for name in keys)
-        for layout in LAYOUTS
+        naming: sum(name in found for keys in key_map((2,) * 4, naming).values() for name in keys)
+        for naming in KEY_NAMES
     }
-    # Only the official layout merges in the first stage; the later merges share their names.
+    # Only the official repo merges in the first stage; the later merges share their names.
     if any(name.startswith("layers.0.downsample.") for name in found):
         votes["timm"] = 0
-    layout = max(votes, key=lambda layout: votes[layout])
+    naming = max(votes, key=lambda naming: votes[naming])
     # Other transformers share the names of the stem, the norms and the head.
     table = re.compile(r"relative_position_bias_table$|\.attn\.table$")
-    return layout if votes[layout] > 8 and any(map(table.search, found)) else None
+    return naming if votes[naming] > 8 and any(map(table.search, found)) else None

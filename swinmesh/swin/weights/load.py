@@ -11,7 +11,7 @@ from swinmesh.errors import UserError
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.model import Swin
 from swinmesh.swin.weights.class_names import classes_of
-from swinmesh.swin.weights.key_names import from_layout
+from swinmesh.swin.weights.key_names import from_naming
 from swinmesh.swin.weights.limits import difference
 from swinmesh.swin.weights.shapes import check_fit, held_windows
 from swinmesh.swin.weights.sources import Source, Weights, open_weights
@@ -28,22 +28,22 @@ def load_weights(
 ) -> None:
     """Fill a model from `create_model` from a path, a state dict or a hub name.
 
-    The layout is detected. Bias tables are resized to the model's windows, and with another class
-    count the model keeps its own head. Any other misfit raises `UserError`, and changes nothing.
-    `ema` takes the source's averaged weights. With `classes`, the names of the model's outputs,
-    each output takes the source's row of the same name, if the source has one.
+    The key names are detected. Bias tables are resized to the model's windows, and with another
+    class count the model keeps its own head. Any other misfit raises `UserError`, and changes
+    nothing. `ema` takes the source's averaged weights. With `classes`, the names of the model's
+    outputs, each output takes the source's row of the same name, if the source has one.
     """
     model = _unwrapped(model)
     if classes is not None and len(classes) != model.num_classes:
         raise UserError(f"classes has {len(classes)} names, the model {model.num_classes} outputs.")
     weights = source if isinstance(source, Weights) else open_weights(source, ema)
     check_fit(weights, model.settings)
-    tensors = from_layout(weights.tensors, model.settings, weights.layout)
+    tensors = from_naming(weights.tensors, model.settings, weights.naming)
     _fit_tables(tensors, weights, model)
     _fit_head(tensors, weights, model, classes)
     model.load_state_dict(tensors)
-    log.info("Loaded %s (%s layout).", weights.source, weights.layout)
-    if cause := difference(weights.layout, model.settings, model.image_size):
+    log.info("Loaded %s (%s key names).", weights.source, weights.naming)
+    if cause := difference(weights.naming, model.settings, model.image_size):
         log.warning("At this image size, the weights' own library gives other logits: %s.", cause)
 
 

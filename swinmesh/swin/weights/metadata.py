@@ -23,7 +23,7 @@ _BILINEAR, _BICUBIC = 2, 3
 
 
 @dataclass(frozen=True)
-class Notes:
+class Metadata:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """Those of `PREPROCESSING` that the source states."""
     origin: str = ""
@@ -54,7 +54,7 @@ def describe(
 _DESCRIBED = ("name", "width", "depths", "heads", "patch", "window", "native_size", "drop_path")
 
 
-def of_run(info: Mapping[str, Any], step: int) -> Notes:
+def of_run(info: Mapping[str, Any], step: int) -> Metadata:
     config = info["config"]
     settings = ModelSettings(**config["model"] | {"weights": None})
     preprocessing = {key: config["data"][key] for key in PREPROCESSING}
@@ -63,16 +63,16 @@ def of_run(info: Mapping[str, Any], step: int) -> Notes:
     if (root := info.get("root")) and os.path.exists(root):
         config = config | {"data": config["data"] | {"root": root}}
     classes, held_out = tuple(info["classes"]), info.get("held_out")
-    return Notes(preprocessing, "the checkpoint", classes, settings, config, step, held_out)
+    return Metadata(preprocessing, "the checkpoint", classes, settings, config, step, held_out)
 
 
-def of_file(content: Mapping[str, Any], source: str) -> Notes:
+def of_file(content: Mapping[str, Any], source: str) -> Metadata:
     """From one of our exports, or from a training checkpoint of the official repo or of timm."""
     if isinstance(content.get(DESCRIPTION), str):
         stated = json.loads(content[DESCRIPTION])
         classes = tuple(stated["classes"]) if stated["classes"] else None
         settings, held_out = ModelSettings(**stated["model"]), stated["held_out"]
-        return Notes(stated["preprocessing"], "the file", classes, settings, held_out=held_out)
+        return Metadata(stated["preprocessing"], "the file", classes, settings, held_out=held_out)
 
     config, arguments = content.get("config"), content.get("args")
     if isinstance(config, Mapping):
@@ -83,15 +83,15 @@ def of_file(content: Mapping[str, Any], source: str) -> Notes:
         found = {"image_size": data.get("IMG_SIZE")}
         if crop is not None:
             found |= _framing(0.875, "center") if crop else _framing(1.0, "squash")
-        return Notes(_stated(found), "the checkpoint's config")
+        return Metadata(_stated(found), "the checkpoint's config")
     if isinstance(arguments, argparse.Namespace):
         found = _of_timm(vars(arguments), source)
         found["image_size"] = found["image_size"] or getattr(arguments, "img_size", None)
-        return Notes(_stated(found), "the checkpoint's arguments")
-    return Notes()
+        return Metadata(_stated(found), "the checkpoint's arguments")
+    return Metadata()
 
 
-def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], source: str) -> Notes:
+def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], source: str) -> Metadata:
     """From the `config.json` of timm or transformers, and the latter's preprocessor config."""
     kind = str(config.get("architecture") or config.get("model_type") or "swin")
     if kind.startswith("swinv2"):
@@ -102,7 +102,7 @@ def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], sourc
         found = _of_timm(config.get("pretrained_cfg", config), source)
         if size := config.get("model_args", {}).get("img_size"):
             found["image_size"] = size
-        return Notes(_stated(found), "its config.json", _names(config.get("label_names")))
+        return Metadata(_stated(found), "its config.json", _names(config.get("label_names")))
 
     for key, ours in {"hidden_act": "gelu", "layer_norm_eps": 1e-5}.items():
         if config.get(key, ours) != ours:
@@ -111,17 +111,17 @@ def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], sourc
     if processor:
         found |= _stated(_of_processor(processor, source))
     origin = "its preprocessor_config.json" if processor else "its config.json"
-    return Notes(_stated(found), origin, _names(config.get("id2label")))
+    return Metadata(_stated(found), origin, _names(config.get("id2label")))
 
 
-def usual(layout: str, settings: ModelSettings) -> dict[str, Any]:
-    """How the project behind `layout` scores its published weights."""
+def usual(naming: str, settings: ModelSettings) -> dict[str, Any]:
+    """How the project behind `naming` scores its published weights."""
     large = settings.native_size >= 384
-    if layout == "timm":
+    if naming == "timm":
         framing = _framing(1.0 if large else 0.9, "center")
-    elif layout == "torchvision":
+    elif naming == "torchvision":
         framing = _framing(224 / _TORCHVISION_SHORT_SIDES.get(settings.name, 256), "center")
-    elif large or layout.startswith("hf"):
+    elif large or naming.startswith("hf"):
         framing = _framing(1.0, "squash")
     else:
         framing = _framing(0.875, "center")

@@ -6,11 +6,11 @@ from itertools import count, pairwise, takewhile
 import torch
 from pydantic import ValidationError
 
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.settings import ModelSettings, sizes
-from swinmesh.swin.weights.key_names import LAYOUTS, block_name, key_map, to_layout
+from swinmesh.swin.weights.key_names import KEY_NAMES, block_name, key_map, to_naming
 from swinmesh.swin.weights.sources import Weights
 
 SHAPE_KEYS = ("width", "depths", "heads", "patch")
@@ -19,9 +19,9 @@ SHAPE_KEYS = ("width", "depths", "heads", "patch")
 
 def measure(weights: Weights) -> ModelSettings:
     """The settings that `weights` state, or else those that their shapes imply."""
-    if weights.notes.settings:
-        return weights.notes.settings
-    layout, names = weights.layout, LAYOUTS[weights.layout]
+    if weights.metadata.settings:
+        return weights.metadata.settings
+    naming, names = weights.naming, KEY_NAMES[weights.naming]
 
     def shape(name: str, axes: int) -> torch.Size:
         if name not in weights.tensors or weights.tensors[name].ndim != axes:
@@ -29,18 +29,18 @@ def measure(weights: Weights) -> ModelSettings:
         return weights.tensors[name].shape
 
     def depth(stage: int) -> int:
-        starts = (f"{block_name(layout, stage, block)}." for block in count())
+        starts = (f"{block_name(naming, stage, block)}." for block in count())
         return len(list(takewhile(lambda s: any(k.startswith(s) for k in weights.tensors), starts)))
 
     width, _, _, patch = shape(f"{names.embed}.weight", 4)
     depths = tuple(takewhile(bool, map(depth, count()))) or (1,)
-    tables = [shape(f"{block_name(layout, s, 0)}.{names.table}", 2) for s in range(len(depths))]
+    tables = [shape(f"{block_name(naming, s, 0)}.{names.table}", 2) for s in range(len(depths))]
     sides = [(math.isqrt(rows) + 1) // 2 for rows, _ in tables]
     window = sides[0]
     # The last stage of a published model is one window. A smaller table marks a smaller stage.
     whole = next((stage for stage, side in enumerate(sides) if side < window), len(sides) - 1)
     native = patch * (sides[whole] << whole)
-    masks = weights.derived.get(f"{block_name(layout, 0, 1)}.attn_mask")
+    masks = weights.derived.get(f"{block_name(naming, 0, 1)}.attn_mask")
     if masks is not None and masks.ndim == 3 and math.isqrt(len(masks)) ** 2 == len(masks):
         native = patch * window * math.isqrt(len(masks))
 
@@ -62,8 +62,8 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
         template = create_model(settings, weights.num_classes or 1, weights=None).state_dict()
     if weights.num_classes is None:
         del template["head.weight"], template["head.bias"]
-    wanted = to_layout(template, settings, weights.layout)
-    table = LAYOUTS[weights.layout].table
+    wanted = to_naming(template, settings, weights.naming)
+    table = KEY_NAMES[weights.naming].table
 
     misshapen = []
     for name, like in wanted.items():
@@ -77,7 +77,7 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
         "Misshapen": misshapen,
     }
     if any(faults.values()):
-        listed = "".join(f" {kind}: {some(names)}." for kind, names in faults.items() if names)
+        listed = "".join(f" {kind}: {first_few(names)}." for kind, names in faults.items() if names)
         raise UserError(_other_size(weights, settings) + listed)
     # The sum finds NaN and infinity without a copy of each tensor.
     broken = [
@@ -87,8 +87,8 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
     ]
     if broken:
         raise UserError(
-            f"{weights.source} holds values that are not finite floats, in {some(broken)}. It is "
-            "damaged or quantised, or its run diverged; use another checkpoint."
+            f"{weights.source} holds values that are not finite floats, in {first_few(broken)}. It "
+            "is damaged or quantised, or its run diverged; use another checkpoint."
         )
 
 
@@ -103,8 +103,8 @@ def _other_size(weights: Weights, settings: ModelSettings) -> str:
         held = settings
     if spelt(held) == spelt(settings):
         return (
-            f"{weights.source} ({weights.layout} layout) does not fit Swin {settings.name}; it is "
-            "incomplete, or a variant that swinmesh does not have."
+            f"{weights.source} ({weights.naming} key names) does not fit Swin {settings.name}; it "
+            "is incomplete, or a variant that swinmesh does not have."
         )
     shipped = held.name in sizes() and spelt(ModelSettings(**sizes()[held.name])) == spelt(held)
     return (
@@ -116,12 +116,12 @@ def _other_size(weights: Weights, settings: ModelSettings) -> str:
 def held_windows(weights: Weights, settings: ModelSettings, own: tuple[Size, ...]) -> list[Size]:
     """The window that each stage's bias tables cover. `own` are those of the model to be filled."""
     guesses = [own]
-    if size := weights.notes.preprocessing.get("image_size"):
+    if size := weights.metadata.preprocessing.get("image_size"):
         # A table's length does not tell 4 x 7 from 7 x 4; the image size does.
         window = measure(weights).window
         grids = settings.grids((size, size) if isinstance(size, int) else tuple(size))
         guesses.insert(0, tuple((min(h, window), min(w, window)) for h, w in grids))
-    keys = key_map(settings.depths, weights.layout)
+    keys = key_map(settings.depths, weights.naming)
     windows = []
     for stage, depth in enumerate(settings.depths):
         names = [keys[f"stages.{stage}.blocks.{block}.attn.table"][0] for block in range(depth)]
@@ -131,14 +131,14 @@ def held_windows(weights: Weights, settings: ModelSettings, own: tuple[Size, ...
         fitting = [(h, w) for h, w in options if {(2 * h - 1) * (2 * w - 1)} == set(rows)]
         if not fitting:
             raise UserError(
-                f"{weights.source} has misshapen tables: {some(names)} have {some(rows)} rows, "
-                "which is not one square window. If the weights were trained at an image size that "
-                "is not square, give the model that size."
+                f"{weights.source} has misshapen tables: {first_few(names)} have {first_few(rows)} "
+                "rows, which is not one square window. If the weights were trained at an image "
+                "size that is not square, give the model that size."
             )
         windows.append(fitting[0])
     if any(max(later) > max(earlier) for earlier, later in pairwise(windows)):
         raise UserError(
-            f"{weights.source} has windows that grow from stage to stage ({some(windows)}), as in "
-            "Swin S3; swinmesh has one window size for the whole model."
+            f"{weights.source} has windows that grow from stage to stage ({first_few(windows)}), "
+            "as in Swin S3; swinmesh has one window size for the whole model."
         )
     return windows

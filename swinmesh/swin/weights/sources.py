@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from swinmesh.checkpoint_format import Checkpoint, is_ours
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 from swinmesh.swin.weights import hub, metadata, state_dicts
-from swinmesh.swin.weights.key_names import LAYOUTS, detect_layout
-from swinmesh.swin.weights.metadata import Notes
+from swinmesh.swin.weights.key_names import KEY_NAMES, detect_naming
+from swinmesh.swin.weights.metadata import Metadata
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -27,16 +27,16 @@ class Weights:
     """Weights as their source names them, not yet checked against any model."""
 
     source: str
-    layout: str
+    naming: str
     tensors: dict[str, Tensor]
     derived: dict[str, Tensor]
     """Saved buffers, which we compute instead of loading."""
-    notes: Notes
+    metadata: Metadata
 
     @property
     def num_classes(self) -> int | None:
         """None for a backbone that was saved without a head."""
-        head = LAYOUTS[self.layout].head
+        head = KEY_NAMES[self.naming].head
         for name in (f"{head}.weight", f"{head}.bias"):
             if name in self.tensors and self.tensors[name].ndim:
                 return len(self.tensors[name])
@@ -90,7 +90,7 @@ def _from_repository(
     # The config comes first, so that another kind of model is refused before it is downloaded.
     config = hub.read_json(find, "config.json")
     processor = hub.read_json(find, "preprocessor_config.json") if "model_type" in config else {}
-    with _reading_notes(source):
+    with _reading_metadata(source):
         stated = metadata.of_repository(config, processor, source)
     path = next(filter(None, map(find, candidates)), None)
     if path is None:
@@ -100,26 +100,28 @@ def _from_repository(
             "HF_HUB_OFFLINE, or give a local file as checkpoint= or, to train, model.weights=."
         )
     weights = _from_content(state_dicts.read(path), source, ema)
-    return replace(weights, notes=stated) if config and not weights.notes.settings else weights
+    return (
+        replace(weights, metadata=stated) if config and not weights.metadata.settings else weights
+    )
 
 
 def _from_content(content: Any, source: str, ema: bool) -> Weights:
     tensors = state_dicts.model_tensors(content, source, ema)
     if any(map(_V2.search, tensors)):
         raise metadata.refuse_v2(source)
-    layout = detect_layout(tensors)
-    if layout is None:
+    naming = detect_naming(tensors)
+    if naming is None:
         raise UserError(
-            f"{source} holds no Swin V1 in the layout of swinmesh, the official repo, timm, "
-            f"torchvision or transformers. Its keys are {some(tensors, 3)}."
+            f"{source} holds no Swin V1 with the key names of swinmesh, the official repo, timm, "
+            f"torchvision or transformers. Its keys are {first_few(tensors, 3)}."
         )
     derived = {name: tensors.pop(name) for name in list(tensors) if _DERIVED.search(name)}
-    with _reading_notes(source):
-        return Weights(source, layout, tensors, derived, metadata.of_file(content, source))
+    with _reading_metadata(source):
+        return Weights(source, naming, tensors, derived, metadata.of_file(content, source))
 
 
 @contextmanager
-def _reading_notes(source: str) -> Iterator[None]:
+def _reading_metadata(source: str) -> Iterator[None]:
     """Other people's configs have no schema, so any value in one may have any type."""
     try:
         yield

@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ def model_tensors(content: Any, source: str, ema: bool) -> dict[str, Tensor]:
             tensors[bare] = value.detach()
     if not tensors:
         raise UserError(
-            f"{source} holds no weights: its keys are {some(content) or 'none'}. Save the state "
-            "dict by itself, or under 'model' or 'state_dict'."
+            f"{source} holds no weights: its keys are {first_few(content) or 'none'}. Save the "
+            "state dict by itself, or under 'model' or 'state_dict'."
         )
     return tensors

@@ -15,7 +15,7 @@ from swinmesh.data.batches import Unmixed
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.step import TrainStep
 from swinmesh.swin import drop_path
-from swinmesh.swin.weights.key_names import from_layout, key_map, to_layout
+from swinmesh.swin.weights.key_names import from_naming, key_map, to_naming
 from swinmesh.tools.align import twins
 from swinmesh.tools.align.traces import Place, Trace, digest, places
 
@@ -35,7 +35,7 @@ class Reference:
         self.classes = ours.model.module.num_classes
         # Mixed precision is compared with fp32.
         self.model = twins.model(config, self.classes).to(ours.model.device, ours.precision.dtype)
-        self.model.load_state_dict(to_layout(weights, config.model, "timm"))
+        self.model.load_state_dict(to_naming(weights, config.model, "timm"))
         ranks = ours.model.layout.dp * ours.model.layout.tp
         self._pass_size = config.train.micro_batch_size or -(-config.train.batch_size // ranks)
 
@@ -110,12 +110,12 @@ class Reference:
 
         named = dict(self.model.named_parameters())
         gradients = {name: p.grad.clone() for name, p in named.items() if p.grad is not None}
-        trace.gradients = from_layout(gradients, self.config.model, "timm")
+        trace.gradients = from_naming(gradients, self.config.model, "timm")
         norm = nn.utils.clip_grad_norm_(named.values(), train.clip_grad or math.inf)
         trace.grad_norm = norm.item()
         if update:
             self.optimizer.step()
-        trace.weights = from_layout(self.model.state_dict(), self.config.model, "timm")
+        trace.weights = from_naming(self.model.state_dict(), self.config.model, "timm")
         return trace
 
     def _watch(self, place: Place, _: object, __: object, output: Tensor) -> Tensor:

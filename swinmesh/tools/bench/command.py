@@ -15,7 +15,7 @@ from rich import box
 from rich.markup import escape
 from rich.table import Column, Table
 
-from swinmesh import terminal
+from swinmesh import ranks, terminal
 from swinmesh.configs.schema import Config
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError
@@ -64,7 +64,7 @@ _TABLES: list[list[tuple[str, str, Callable[[Any], str]]]] = [
 
 
 def run(config: Config) -> None:
-    if config.nproc > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if config.nproc > 1 or ranks.size() > 1:
         raise UserError("bench starts the ranks that it needs. Run it without nproc or torchrun.")
     # The profiler would otherwise log its start and stop among the results.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")

@@ -16,6 +16,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.settings import ParallelSettings
 from swinmesh.parallel.world import World, join
+from swinmesh.ranks import become
 from swinmesh.tools.bench.contenders import CLASSES, LR, OURS, Setup, Step, label
 from swinmesh.tools.bench.timing import Row, Work, compare, race, warm_up
 from swinmesh.tools.wiring import build
@@ -36,7 +37,7 @@ def ddp(setup: Setup) -> list[Row]:
 
 
 def _rank(rank: int, setup: Setup, threads: int, folder: Path) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    become(rank)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(threads)
     torch.manual_seed(setup.config.seed)

@@ -66,7 +66,8 @@ class BlankFeed(TrainFeed):
 
 
 class Laps(Hook):
-    """Notes the times at the end of each round, and on the null GPU the counts at each step's."""
+    """Metadata the times at the end of each round, and on the null GPU the counts at each
+    step's."""
 
     def __init__(self) -> None:
         self.wall: list[float] = []

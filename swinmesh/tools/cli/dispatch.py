@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from swinmesh import __version__, cache
+from swinmesh import __version__, cache, ranks
 from swinmesh.errors import UserError, explain, suggest
 from swinmesh.tools.cli.commands import COMMANDS
 
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if (message := explain(error)) is None:
             raise
-        if os.environ.get("LOCAL_RANK", "0") != "0":
+        if ranks.local_rank():
             # Local rank 0 is about to say the same, and torchrun then ends this one.
             time.sleep(10)
         sys.stdout.flush()

@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from swinmesh import ranks
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
 
@@ -16,15 +17,15 @@ _STATUS_FILE = "SWINMESH_STATUS_FILE"
 
 def tell_launcher(status: int) -> int:
     """After a signal, torchrun does not say how the ranks ended, so rank 0 leaves word."""
-    if _STATUS_FILE in os.environ and os.environ.get("RANK") == "0":
+    if _STATUS_FILE in os.environ and ranks.launched() and ranks.rank() == 0:
         Path(os.environ[_STATUS_FILE]).write_text(str(status))
     return status
 
 
 def is_needed(config: Config) -> bool:
-    if "LOCAL_RANK" not in os.environ:
+    if not ranks.launched():
         return config.nproc > 1
-    started = int(os.environ.get("LOCAL_WORLD_SIZE", config.nproc))
+    started = ranks.local_size(config.nproc)
     if "nproc" in config.given and config.nproc != started:
         raise UserError(
             f"nproc={config.nproc}, but torchrun started {started} ranks. Leave it out."

@@ -8,14 +8,15 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Self
 
+from swinmesh import ranks
+
 _root = logging.getLogger("swinmesh")
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        rank = os.environ.get("RANK", "0")
         # All ranks say the same, except about the files that each of them reads.
-        if rank != "0" and not (record.levelno > logging.INFO and ".data." in record.name):
+        if ranks.rank() and not (record.levelno > logging.INFO and ".data." in record.name):
             return
         warns = record.levelno > logging.INFO
         # The streams are looked up now, because a progress bar replaces them while it shows.

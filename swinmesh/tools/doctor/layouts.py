@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from swinmesh.configs.compose import load
+from swinmesh.ranks import become
 from swinmesh.tools import train
 from swinmesh.tools.doctor.checks import Finding, Skipped
 
@@ -51,7 +52,7 @@ def _train(folder: Path, keys: list[str]) -> None:
 
 
 def _rank(rank: int, size: int, scratch: Path) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    become(rank)
     torch.set_num_threads(1)
     if cuda := torch.cuda.is_available():
         torch.cuda.set_device(rank)

@@ -27,7 +27,7 @@ def run(config: Config) -> int:
     with join() as world:
         sources = world.on_main(lambda: _sources(config))
         restored = restore(config, sources[0])
-        if restored.weights.notes.config is None and not chooses_data(config):
+        if restored.weights.metadata.config is None and not chooses_data(config):
             raise UserError(
                 f"{config.checkpoint} does not say what to score it on. Add data=imagenet (or "
                 f"folder, cifar10, cifar100){'' if config.data.root else ' and data.root=DIR'}."
@@ -36,7 +36,7 @@ def run(config: Config) -> int:
         layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
         dataset = open_validation(restored, "data.holdout" in config.given)
         folder = world.on_main(lambda: _folder(config))
-        log.info(f"Data: {dataset.layout}; {len(dataset.val):,} validation images")
+        log.info(f"Data: {dataset.format}; {len(dataset.val):,} validation images")
 
         results = []
         with closing(build.eval_feed(settled, dataset, layout, world)) as feed:
@@ -91,7 +91,7 @@ def _score(
 
     result = score._asdict() | {
         "checkpoint": weights.source,
-        "step": weights.notes.step,
+        "step": weights.metadata.step,
         "ema": config.eval.ema,
         "preprocessing": preprocessing(config),
         **build.arithmetic(config, world.device),

@@ -10,7 +10,7 @@ import numpy as np
 
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.data.storage.source import View
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 from swinmesh.swin.weights.class_names import imagenet
 from swinmesh.tools.wiring.pretrained import Restored
 
@@ -22,7 +22,7 @@ def open_validation(restored: Restored, hold_out: bool) -> Dataset:
     config, names, held_out = (
         restored.config,
         restored.classes.names,
-        restored.weights.notes.held_out,
+        restored.weights.metadata.held_out,
     )
     # An unsplit dataset is a test set, unless the weights' run trained on one.
     hold_out |= held_out is not None or config.data.kind == "digits"
@@ -68,16 +68,16 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
     source = restored.weights.source
     if not same_count:
         raise UserError(
-            f"{source} has {len(held.names)} classes ({some(held.names, 3)}), but the data has "
-            f"{len(found)} ({some(strays or found, 3)}). Score it on its own classes, or fine-tune "
-            f"it first: swinmesh train experiment=finetune_folder model={config.model.name} "
-            f"model.weights={source} data.root=..."
+            f"{source} has {len(held.names)} classes ({first_few(held.names, 3)}), but the data "
+            f"has {len(found)} ({first_few(strays or found, 3)}). Score it on its own classes, or "
+            "fine-tune it first: swinmesh train experiment=finetune_folder "
+            f"model={config.model.name} model.weights={source} data.root=..."
         )
     unrelated = invented or (len(strays) == len(found) and (any(numbers) or not held.stated))
     if not by_position and not unrelated:
         raise UserError(
-            f"The data has classes that {source} does not: {some(strays)}; it knows "
-            f"{some(held.names)}. Rename the folders, or if they are its classes in the same "
+            f"The data has classes that {source} does not: {first_few(strays)}; it knows "
+            f"{first_few(held.names)}. Rename the folders, or if they are its classes in the same "
             "order, set eval.by_position=true."
         )
     orders = {"text": sorted(found), "natural": sorted(found, key=_natural)}
@@ -89,5 +89,7 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
             "Set eval.class_order=text if it was trained with torchvision's ImageFolder or the "
             "official repo, or eval.class_order=natural if with timm."
         )
-    log.info(f"Taking the head's rows to be the data's classes, in order: {some(dataset.classes)}.")
+    log.info(
+        f"Taking the head's rows to be the data's classes, in order: {first_few(dataset.classes)}."
+    )
     return dataset

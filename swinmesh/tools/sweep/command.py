@@ -2,14 +2,14 @@
 
 import json
 import logging
-import os
 import shlex
 import signal
 from pathlib import Path
 
+from swinmesh import ranks
 from swinmesh.data.dataset import open_dataset
 from swinmesh.engine import run_dir
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.world import World
 from swinmesh.tools import train
 from swinmesh.tools.cli.launch import UNFINISHED
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def run(overrides: list[str], config_dir: str | None = None, config_name: str | None = None) -> int:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
+    if ranks.size() > 1:
         raise UserError("sweep starts each trial's ranks itself. Use nproc=N instead of torchrun.")
     trials = grid.expand(overrides, config_dir, config_name)
     root, gpus = trials[0].folder.parent, processes.visible_gpus()
@@ -111,7 +111,7 @@ def _conclude(root: Path, results: list[Result], signalled: bool) -> int:
     if failed and not signalled:
         raise UserError(
             f"{len(failed)} of {len(results)} trials failed: "
-            f"{some(describe(result.values) for result in failed)}. The first said: "
+            f"{first_few(describe(result.values) for result in failed)}. The first said: "
             f"{failed[0].error} See {failed[0].folder / processes.OUTPUT}. The same command "
             "tries the failed trials again."
         )

@@ -19,6 +19,7 @@ from rich.progress import MofNCompleteColumn, TextColumn
 from swinmesh import terminal
 from swinmesh.engine.signals import StopRequest
 from swinmesh.parallel.devices import choose_device
+from swinmesh.ranks import unlaunched_environment
 from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep import cores
 from swinmesh.tools.sweep.grid import Trial, describe
@@ -138,9 +139,7 @@ class Runner:
         return fits and len(self._running) < self.jobs
 
     def _start(self, trial: Trial) -> None:
-        ranks, environment = trial.config.nproc, dict(os.environ)
-        # Under a launcher of one rank, a trial would take its own ranks for started.
-        environment.pop("LOCAL_RANK", None)
+        ranks, environment = trial.config.nproc, unlaunched_environment()
         if gpus := self._free_gpus()[:ranks]:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if self.jobs > 1:

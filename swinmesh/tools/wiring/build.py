@@ -121,16 +121,16 @@ def initial_model(
     if config.model.weights and with_weights:
         weights = open_weights(config.model.weights)
         load_weights(model, weights, classes=classes)
-        notes = weights.notes
-        redrawn = held_out and notes.held_out and notes.held_out["digest"] != held_out
-        if redrawn and set(classes) & set(notes.classes or ()):
+        metadata = weights.metadata
+        redrawn = held_out and metadata.held_out and metadata.held_out["digest"] != held_out
+        if redrawn and set(classes) & set(metadata.classes or ()):
             log.warning(
                 f"{weights.source} trained on these classes with other images held out. If it saw "
                 "the ones that are held out now, the score will be too high: put unseen images "
                 "in val/."
             )
         for key in ("mean", "std"):
-            ours, theirs = getattr(config.data, key), notes.preprocessing.get(key)
+            ours, theirs = getattr(config.data, key), metadata.preprocessing.get(key)
             if theirs and tuple(theirs) != ours:
                 log.warning(
                     f"{weights.source} was trained with data.{key}={list(theirs)}, and this run "

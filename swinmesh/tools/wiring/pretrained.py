@@ -48,12 +48,12 @@ def restore(config: Config, checkpoint: str | None = None) -> Restored:
     tree = config.plain()
     tree["model"] = _model(config, weights)
     tree["data"] = _dataset(config, weights) | _preprocessing(config, weights)
-    if held_out := weights.notes.held_out:
+    if held_out := weights.metadata.held_out:
         if "seed" not in config.given:
             tree["seed"] = held_out["seed"]
         if "data.holdout" not in config.given:
             tree["data"]["holdout"] = held_out["share"]
-    trained_in = (weights.notes.config or {}).get("train", {}).get("precision")
+    trained_in = (weights.metadata.config or {}).get("train", {}).get("precision")
     if config.train.precision == "auto" and trained_in in ("fp32", "fp64"):
         tree["train"]["precision"] = "fp32"  # on a GPU too
     config = check(tree)
@@ -89,7 +89,7 @@ def chooses_data(config: Config) -> bool:
 def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
     """A run's own dataset and held-out share, unless the user names another kind."""
     chosen = config.plain()["data"]
-    trained = (weights.notes.config or {}).get("data")
+    trained = (weights.metadata.config or {}).get("data")
     if not trained or (chooses_data(config) and chosen["kind"] != trained["kind"]):
         return chosen
     machine = {key: chosen[key] for key in DataSettings.LAYOUT_KEYS}
@@ -110,10 +110,10 @@ def _preprocessing(config: Config, weights: Weights) -> dict[str, Any]:
     of_dataset = {k: chosen[k] for k in chosen if k != "image_size" and chosen[k] != default[k]}
     origins = {
         "from the command line": _given(config, "data"),
-        f"from {weights.notes.origin}": weights.notes.preprocessing,
+        f"from {weights.metadata.origin}": weights.metadata.preprocessing,
         f"from data={config.data.kind}": of_dataset,
         "a guess from the window": {"image_size": measure(weights).native_size},
-        f"usual for {weights.layout} weights": usual(weights.layout, measure(weights)),
+        f"usual for {weights.naming} weights": usual(weights.naming, measure(weights)),
     }
     values, told = {}, defaultdict(list)
     for key in PREPROCESSING:

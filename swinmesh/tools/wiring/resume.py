@@ -14,7 +14,7 @@ from swinmesh.configs import compose
 from swinmesh.configs.schema import Config, flatten, in_recipe
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine.run_dir import newest_whole, set_aside
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,9 @@ def find_start(config: Config, dataset: Dataset, device: torch.device) -> Path |
     differences = changes(before, config)
     if checkpoint and checkpoint.info["classes"] != list(dataset.classes):
         odd = sorted(set(checkpoint.info["classes"]) ^ set(dataset.classes))
-        differences["classes"] = f"the dataset's classes differ ({some(odd) or 'in their order'})"
+        differences["classes"] = (
+            f"the dataset's classes differ ({first_few(odd) or 'in their order'})"
+        )
     elif checkpoint and checkpoint.info["dataset"] != dataset.fingerprint:
         differences["dataset"] = "the dataset's files or labels differ"
     held_out = checkpoint and (checkpoint.info.get("held_out") or {}).get("digest")

@@ -36,8 +36,8 @@ def devkit(wnids, truth):
     return under(f"{DEVKIT}/data", files)
 
 
-def layouts(train, val):
-    """{layout: (files, data.root within them)} for two lists of (bytes, wnid)."""
+def formats(train, val):
+    """{format: (files, data.root within them)} for two lists of (bytes, wnid)."""
     wnids = sorted({wnid for _, wnid in train})
     train = [(f"{wnid}_{n:05}.JPEG", content, wnid) for n, (content, wnid) in enumerate(train)]
     val = [(f"ILSVRC2012_val_{n:08}.JPEG", *sample) for n, sample in enumerate(val, 1)]

@@ -7,13 +7,13 @@ from torchvision import datasets
 
 from swinmesh.data.dataset import image_files
 from swinmesh.errors import UserError
-from tests.data.formats.packing import DEVKIT, layouts, under, zipped
+from tests.data.formats.packing import DEVKIT, formats, under, zipped
 from tests.data.samples import class_folders, contents, jpeg, opened, tar, write
 
 WNIDS = ["n01440764", "n01443537", "n02084071", "n03000684", "n15075141"]
 TRAIN = [(jpeg(n), WNIDS[n % 5]) for n in range(15)]
 VAL = [(jpeg(100 + n), WNIDS[label]) for n, label in enumerate([4, 0, 3, 3, 2, 4, 0])]
-LAYOUTS = layouts(TRAIN, VAL)
+FORMATS = formats(TRAIN, VAL)
 FOLDERS = class_folders()
 
 
@@ -37,21 +37,21 @@ def only(split):
 
 
 @pytest.mark.parametrize("kind", ["imagenet", "folder"])
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_samples(tmp_path, layout, kind):
-    files, inside = LAYOUTS[layout]
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_gives_the_same_samples(tmp_path, format, kind):
+    files, inside = FORMATS[format]
     root = write(tmp_path, files) / inside
     before = sorted(tmp_path.rglob("*"))
     dataset = opened(root, kind=kind)
     assert labelled(dataset.train) == expected(TRAIN)
     assert labelled(dataset.val) == expected(VAL)
-    assert list(dataset.classes) == (list("01234") if "shards" in layout else WNIDS)
+    assert list(dataset.classes) == (list("01234") if "shards" in format else WNIDS)
     assert labelled(opened(root, train=False, classes=WNIDS, kind=kind).val) == expected(VAL)
     assert sorted(tmp_path.rglob("*")) == before
 
 
 def test_torchvision_reads_the_download_the_same_way(tmp_path, monkeypatch):
-    ours = opened(write(tmp_path / "ours", LAYOUTS["as downloaded"][0]), kind="imagenet")
+    ours = opened(write(tmp_path / "ours", FORMATS["as downloaded"][0]), kind="imagenet")
     root = shutil.copytree(tmp_path / "ours", tmp_path / "theirs")
     monkeypatch.setattr(datasets.imagenet, "_verify_archive", lambda *_: None)
     for split in ("train", "val"):
@@ -102,7 +102,7 @@ def test_names_of_splits(tmp_path, train, val):
 def test_val_wins_over_test_and_an_unlabelled_test_is_not_used(tmp_path, caplog):
     assert len(opened(write(tmp_path / "a", FOLDERS | {"test/ant/1.jpg": jpeg(0)})).val) == 6
     files = under("train", only("train")) | {"test/1.jpg": jpeg(0)}
-    assert "held out" in opened(write(tmp_path / "b", files)).layout
+    assert "held out" in opened(write(tmp_path / "b", files)).format
     assert "test split is not used" in caplog.text
 
 
@@ -150,12 +150,12 @@ def test_a_folder_without_splits_holds_some_out(tmp_path, folder):
     other = opened(root, seed=1, holdout=0.2)
     assert contents(other, "val") != val
     assert other.fingerprint != dataset.fingerprint
-    assert "20 %" in dataset.layout
+    assert "20 %" in dataset.format
     assert sorted(contents(opened(root, train=False, hold_out=False), "val")) == sorted(train + val)
 
 
 def _download(**changes):
-    files = LAYOUTS["as downloaded"][0] | changes
+    files = FORMATS["as downloaded"][0] | changes
     return {name: content for name, content in files.items() if content is not None}
 
 
@@ -229,7 +229,7 @@ def test_a_part_of_a_split_that_is_not_read_is_named(tmp_path, caplog, extra, le
 
 
 def test_a_folder_beside_a_lone_training_split_is_named(tmp_path, caplog):
-    assert "held out" in opened(write(tmp_path, renamed(val="dev"))).layout
+    assert "held out" in opened(write(tmp_path, renamed(val="dev"))).format
     assert "not dev." in caplog.text
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from swinmesh import UserError, create_model, load_weights
 from swinmesh.swin.settings import named
 from swinmesh.swin.weights.export import export
-from swinmesh.swin.weights.key_names import to_layout
+from swinmesh.swin.weights.key_names import to_naming
 from swinmesh.swin.weights.limits import difference, nearest_size
 from swinmesh.swin.weights.shapes import measure
 from swinmesh.swin.weights.sources import open_weights
@@ -35,11 +35,11 @@ def write(model, out, format, **changes):
     return preprocessing
 
 
-def peer(layout, *arguments):
-    if layout == "hf":
+def peer(naming, *arguments):
+    if naming == "hf":
         # Earlier releases give their modules other names, and load only the folder.
         pytest.importorskip("transformers", minversion="5.27")
-    return PEERS[layout](*arguments)
+    return PEERS[naming](*arguments)
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +48,11 @@ def nano():
 
 
 @pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
-@pytest.mark.parametrize("layout", PEERS)
-def test_an_export_loads_strictly_and_gives_our_logits(nano, layout, suffix, tmp_path):
+@pytest.mark.parametrize("naming", PEERS)
+def test_an_export_loads_strictly_and_gives_our_logits(nano, naming, suffix, tmp_path):
     out = tmp_path / "new" / f"model{suffix}"
-    write(nano, out, layout)
-    theirs = peer(layout, NANO)
+    write(nano, out, naming)
+    theirs = peer(naming, NANO)
     theirs.load_state_dict(torch.load(out) if suffix == ".pth" else load_file(out), strict=True)
     assert_same_logits(nano, theirs, 16)
     assert os.listdir(out.parent) == [out.name]
@@ -60,37 +60,37 @@ def test_an_export_loads_strictly_and_gives_our_logits(nano, layout, suffix, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("layout", "size"), [*itertools.product(PEERS, [224]), ("torchvision", 256), ("hf", 256)]
+    ("naming", "size"), [*itertools.product(PEERS, [224]), ("torchvision", 256), ("hf", 256)]
 )
-def test_tiny_goes_in_and_out(layout, size, tmp_path):
-    theirs = randomised(peer(layout, named("tiny"), size))
+def test_tiny_goes_in_and_out(naming, size, tmp_path):
+    theirs = randomised(peer(naming, named("tiny"), size))
     ours = create_model("tiny", 5, size)
     load_weights(ours, theirs.state_dict())
     assert_same_logits(ours, theirs, size)
 
-    write(randomised(ours, seed=1), tmp_path / "out.pth", layout)
+    write(randomised(ours, seed=1), tmp_path / "out.pth", naming)
     theirs.load_state_dict(torch.load(tmp_path / "out.pth"), strict=True)
     assert_same_logits(ours, theirs, size)
 
 
-@pytest.mark.parametrize("layout", PEERS)
-def test_a_size_is_refused_when_the_library_computes_something_else(layout):
+@pytest.mark.parametrize("naming", PEERS)
+def test_a_size_is_refused_when_the_library_computes_something_else(naming):
     verdicts = set()
     for size in itertools.combinations_with_replacement([6, 8, 12, 14, 16, 17, 28, 32], 2):
-        if layout == "timm" and rounds_grids_down(NANO, size):
+        if naming == "timm" and rounds_grids_down(NANO, size):
             continue
         ours = randomised(create_model(NANO, 5, size))
-        theirs = peer(layout, NANO, size)
+        theirs = peer(naming, NANO, size)
         try:
-            tensors = to_layout(ours.state_dict(), NANO, layout)
+            tensors = to_naming(ours.state_dict(), NANO, naming)
             theirs.load_state_dict(theirs.state_dict() | tensors)
             assert_same_logits(ours, theirs, size)
             same = True
         except (AssertionError, RuntimeError):
             same = False
         # timm's padding is refused throughout, although half a window of it comes out the same.
-        if not (layout == "timm" and same and 12 in size):
-            assert same == (difference(layout, NANO, size) is None), size
+        if not (naming == "timm" and same and 12 in size):
+            assert same == (difference(naming, NANO, size) is None), size
         verdicts.add(same)
     assert verdicts == {True, False}
 
@@ -145,8 +145,8 @@ def test_our_own_file_states_the_model_its_classes_and_its_preprocessing(tmp_pat
     stated = write(ours, tmp_path / "out.safetensors", "safetensors")
     weights = open_weights(tmp_path / "out.safetensors")
     assert measure(weights) == NANO
-    assert weights.notes.preprocessing == stated
-    assert list(weights.notes.classes) == CLASSES
+    assert weights.metadata.preprocessing == stated
+    assert list(weights.metadata.classes) == CLASSES
     torch.testing.assert_close(weights.tensors, ours.state_dict(), atol=0, rtol=0)
     (tmp_path / "plain").touch()
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1

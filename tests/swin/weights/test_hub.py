@@ -39,9 +39,9 @@ def test_a_timm_repository(snapshot, safe):
         ours = create_model(NANO, 5)
         load_weights(ours, name)
         assert_same_logits(ours, theirs, 16)
-    notes = open_weights("lab/swin").notes
-    assert notes.classes == tuple("vwxyz")
-    assert notes.preprocessing == {
+    metadata = open_weights("lab/swin").metadata
+    assert metadata.classes == tuple("vwxyz")
+    assert metadata.preprocessing == {
         "image_size": (16, 16),
         "crop_pct": 0.8,
         "crop_mode": "center",
@@ -61,7 +61,7 @@ def test_a_transformers_repository_by_name_by_folder_and_by_file(snapshot):
         weights, ours = open_weights(source), create_model(NANO, 1000)
         load_weights(ours, source)
         assert_same_logits(ours, theirs, 16)
-        assert weights.notes.preprocessing == {
+        assert weights.metadata.preprocessing == {
             "image_size": (16, 16),
             "crop_pct": 1,
             "crop_mode": "squash",

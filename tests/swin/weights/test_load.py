@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from swinmesh import UserError, create_model, load_weights
 from swinmesh.swin.settings import named
-from swinmesh.swin.weights.key_names import LAYOUTS, to_layout
+from swinmesh.swin.weights.key_names import KEY_NAMES, to_naming
 from swinmesh.swin.weights.load import resize_table
 from swinmesh.swin.weights.metadata import describe, usual
 from swinmesh.swin.weights.shapes import measure
@@ -41,12 +41,12 @@ def zeroed(tensors):
 
 
 @pytest.mark.parametrize(
-    ("layout", "size"), [("timm", 16), ("torchvision", 16), ("torchvision", 20), ("hf", 20)]
+    ("naming", "size"), [("timm", 16), ("torchvision", 16), ("torchvision", 20), ("hf", 20)]
 )
-def test_a_librarys_weights_give_its_logits(layout, size):
-    if layout == "hf":
+def test_a_librarys_weights_give_its_logits(naming, size):
+    if naming == "hf":
         pytest.importorskip("transformers")
-    theirs, ours = randomised(PEERS[layout](NANO, size)), create_model(NANO, 5, size)
+    theirs, ours = randomised(PEERS[naming](NANO, size)), create_model(NANO, 5, size)
     load_weights(ours, theirs.state_dict())
     assert_same_logits(ours, theirs, size)
 
@@ -108,8 +108,12 @@ def test_an_official_training_checkpoint_loads_without_yacs(ours, theirs, zipped
         torch.save(content, tmp_path / "ckpt.pth", _use_new_zipfile_serialization=zipped)
 
     weights = open_weights(tmp_path / "ckpt.pth")
-    assert weights.layout == "official"
-    assert weights.notes.preprocessing == {"image_size": 16, "crop_pct": 1, "crop_mode": "squash"}
+    assert weights.naming == "official"
+    assert weights.metadata.preprocessing == {
+        "image_size": 16,
+        "crop_pct": 1,
+        "crop_mode": "squash",
+    }
     load_weights(ours, tmp_path / "ckpt.pth")
     assert_same_logits(ours, theirs, 16)
 
@@ -117,7 +121,7 @@ def test_an_official_training_checkpoint_loads_without_yacs(ours, theirs, zipped
 def test_a_timm_training_checkpoint_gives_its_preprocessing(theirs, tmp_path):
     arguments = argparse.Namespace(img_size=16, crop_pct=0.95, mean=[0.5], std=None)
     torch.save({"state_dict": theirs.state_dict(), "args": arguments}, tmp_path / "last.pth.tar")
-    stated = open_weights(tmp_path / "last.pth.tar").notes.preprocessing
+    stated = open_weights(tmp_path / "last.pth.tar").metadata.preprocessing
     assert stated == {"image_size": 16, "crop_pct": 0.95, "mean": (0.5, 0.5, 0.5)}
 
 
@@ -155,10 +159,10 @@ def test_a_shrunk_window_tells_the_image_size():
     assert settings == named("micro", native_size=24)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_one_missing_or_misshapen_tensor_is_named_and_nothing_changes(ours, layout):
+@pytest.mark.parametrize("naming", KEY_NAMES)
+def test_any_one_missing_or_misshapen_tensor_is_named_and_nothing_changes(ours, naming):
     before = {name: tensor.clone() for name, tensor in ours.state_dict().items()}
-    whole = to_layout(randomised(create_model(NANO, 5)).state_dict(), NANO, layout)
+    whole = to_naming(randomised(create_model(NANO, 5)).state_dict(), NANO, naming)
     for name in [name for name in whole if ".blocks.1." not in name][::3]:
         with pytest.raises(UserError, match=f"Missing: {name}.$"):
             load_weights(ours, {key: value for key, value in whole.items() if key != name})

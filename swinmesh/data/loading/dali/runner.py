@@ -8,7 +8,7 @@ import torch
 from swinmesh.data.loading.dali.pipeline import Pipeline, Run, Unusable
 from swinmesh.data.loading.dali.reader import DaliReader, Inputs
 from swinmesh.data.loading.readers import Batch
-from swinmesh.errors import UserError, some
+from swinmesh.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Runner:
             log.warning(
                 "DALI failed on %s (%s), so Pillow decoded in its place, which is slow. "
                 "If this happens often, set data.loader=torch.",
-                some(map(self._reader.source.name, rescued), 3),
+                first_few(map(self._reader.source.name, rescued), 3),
                 run.failure,
             )
         return batch

@@ -4,11 +4,11 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from swinmesh.settings import Settings
+from swinmesh.settings import ReadBy, Settings
 
 
 class EvalSettings(Settings):
-    ema: bool = False
+    ema: Annotated[bool, ReadBy("predict", "export")] = False
     """Take the checkpoint's EMA weights. `predict` and `export` follow this key too."""
     all_checkpoints: bool = False
     """Score every checkpoint of the run, into one table and `checkpoints.csv`."""

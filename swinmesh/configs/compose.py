@@ -17,8 +17,9 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from swinmesh.configs.overrides import Override, for_hydra, quote, split, unknown_key
-from swinmesh.configs.schema import Config, fields, in_recipe, sections
+from swinmesh.configs.schema import Config, fields, role, sections
 from swinmesh.errors import UserError, suggest
+from swinmesh.settings import Role
 
 SHIPPED = Path(str(files("swinmesh") / "configs"))
 
@@ -143,11 +144,9 @@ def _default_dir(config: Config, given: list[Override], command: str, name: str 
     """Named after what was typed, less the layout, so that the same command finds its run again."""
     typed = {key: value for _, key, value in given}
     if command == "train" or command.startswith("sweep"):
-        keys = {"model", "data", "data.root"}
-        if command != "train":
-            # A table must not mix them.
-            keys |= {"train.precision", "data.loader", "data.hardware_decoder"}
-        typed = {k: v for k, v in typed.items() if k in keys or in_recipe(k)}
+        # A sweep's table must not mix two kinds of arithmetic.
+        unnamed = [Role.EXECUTION, Role.ARITHMETIC] if command == "train" else [Role.EXECUTION]
+        typed = {k: v for k, v in typed.items() if k == "data.root" or role(k) not in unnamed}
         # A dataset that has moved keeps its name.
         typed["data.root"] = Path(typed.get("data.root") or "").name
     digest = hashlib.sha256(json.dumps([name, sorted(typed.items())]).encode()).hexdigest()[:6]

@@ -9,8 +9,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from swinmesh.configs.schema import fields, sections
-from swinmesh.engine.settings import Plugin
 from swinmesh.errors import UserError, suggest
+from swinmesh.settings import Plugin
 
 
 class Override(NamedTuple):

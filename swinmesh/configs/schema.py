@@ -1,7 +1,8 @@
 """The whole config: each package's settings under its key, and the keys that commands share."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, PrivateAttr
 from pydantic.fields import FieldInfo
@@ -18,17 +19,18 @@ from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.engine.settings import (
     EmaSettings,
     OptimSettings,
-    Plugin,
     ScheduleSettings,
     TrainSettings,
 )
 from swinmesh.parallel.settings import ParallelSettings
-from swinmesh.settings import Settings
+from swinmesh.settings import Plugin, ReadBy, Role, Settings
 from swinmesh.swin.settings import ModelSettings
+
+TRAINS = ("train", "sweep")
 
 
 class RunSettings(Settings):
-    dir: str = ""
+    dir: Annotated[str, ReadBy("eval", "align", "bench", "check-data")] = ""
     """Where the results go. By default, a folder in `runs/` named after the command."""
     accept: tuple[str, ...] = ()
     """Keys that may differ from the run being resumed, such as [train.epochs]; `dataset` stands
@@ -36,38 +38,44 @@ class RunSettings(Settings):
 
 
 class Config(Settings):
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, Role.RECIPE, ReadBy(*TRAINS, "align", "check-data")] = 0
     """With the recipe, it decides the run."""
-    nproc: PositiveInt = 1
+    nproc: Annotated[PositiveInt, ReadBy(*TRAINS, "align", "eval")] = 1
     """Start this many ranks on this machine, through torchrun."""
-    checkpoint: str | None = None
+    checkpoint: Annotated[str | None, ReadBy("eval", "predict", "export")] = None
     """A run directory (its latest checkpoint), one checkpoint, a weights file or a hub name."""
-    images: str | None = None
+    images: Annotated[str | None, ReadBy("predict")] = None
     """The image file or folder to classify."""
-    out: str | None = None
+    out: Annotated[str | None, ReadBy("predict", "export")] = None
     """The file to write."""
-    format: Literal["safetensors", "timm", "torchvision", "official", "hf", "onnx"] = "safetensors"
+    format: Annotated[
+        Literal["safetensors", "timm", "torchvision", "official", "hf", "onnx"], ReadBy("export")
+    ] = "safetensors"
     """The library to export for."""
-    world_size: PositiveInt | None = None
+    world_size: Annotated[PositiveInt | None, ReadBy("plan")] = None
     """The number of ranks to plan for. By default, `nproc`."""
-    run: RunSettings
-    model: ModelSettings
-    data: DataSettings
-    augment: AugmentSettings
-    mixup: MixupSettings
-    optim: OptimSettings
-    schedule: ScheduleSettings
-    train: TrainSettings
-    ema: EmaSettings
-    hooks: dict[str, Plugin | None] = {}  # noqa: RUF012
+    run: Annotated[RunSettings, ReadBy(*TRAINS)]
+    model: Annotated[ModelSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "eval", "plan", "bench")]
+    data: Annotated[
+        DataSettings,
+        Role.RECIPE,
+        ReadBy(*TRAINS, "align", "eval", "predict", "bench", "check-data"),
+    ]
+    augment: Annotated[AugmentSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "check-data")]
+    mixup: Annotated[MixupSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "check-data")]
+    optim: Annotated[OptimSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "plan")]
+    schedule: Annotated[ScheduleSettings, Role.RECIPE, ReadBy(*TRAINS, "align")]
+    train: Annotated[TrainSettings, ReadBy(*TRAINS, "align")]
+    ema: Annotated[EmaSettings, Role.RECIPE, ReadBy(*TRAINS)]
+    hooks: Annotated[dict[str, Plugin | None], Role.RECIPE, ReadBy(*TRAINS)] = {}  # noqa: RUF012
     """Your own hooks by name, each with a `_target_` and its arguments."""
-    parallel: ParallelSettings
-    eval: EvalSettings
-    predict: PredictSettings
-    sweep: SweepSettings
-    align: AlignSettings
-    plan: PlanSettings
-    bench: BenchSettings
+    parallel: Annotated[ParallelSettings, ReadBy(*TRAINS, "align", "eval", "plan")]
+    eval: Annotated[EvalSettings, ReadBy("eval")]
+    predict: Annotated[PredictSettings, ReadBy("predict")]
+    sweep: Annotated[SweepSettings, ReadBy("sweep")]
+    align: Annotated[AlignSettings, ReadBy("align")]
+    plan: Annotated[PlanSettings, ReadBy("plan")]
+    bench: Annotated[BenchSettings, ReadBy("bench")]
 
     _given: frozenset[str] = PrivateAttr(frozenset())
 
@@ -81,11 +89,13 @@ class Config(Settings):
         return self.model_dump(mode="json", by_alias=True)
 
 
+@cache
 def sections() -> dict[str, type[Settings]]:
     kinds = {name: field.annotation for name, field in Config.model_fields.items()}
     return {n: k for n, k in kinds.items() if isinstance(k, type) and issubclass(k, Settings)}
 
 
+@cache
 def fields() -> dict[str, FieldInfo]:
     """Every declared key, dotted."""
     nested = sections()
@@ -103,23 +113,27 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
+def _marks(key: str) -> list[Any]:
+    """Those of a key's section, and then its own. A plugin's argument has only the former."""
+    path = key.split(".")[:2]
+    section = Config.model_fields.get(path[0])
+    own = fields().get(".".join(path))
+    return [mark for field in (section, own) if field for mark in field.metadata]
+
+
+def role(key: str) -> Role:
+    """Of a key or a group."""
+    if key == "experiment":
+        return Role.RECIPE
+    if key in (f"optim.{option}" for option in OptimSettings.FIXED_OPTIONS):
+        return Role.FIXED
+    return [Role.EXECUTION, *(mark for mark in _marks(key) if isinstance(mark, Role))][-1]
+
+
 def in_recipe(key: str) -> bool:
-    """Whether a key decides the run, rather than where and how it is carried out."""
-    section, _, name = key.partition(".")
-    match section:
-        case "train":
-            return name in TrainSettings.RECIPE_KEYS
-        case "data":
-            return name not in DataSettings.LAYOUT_KEYS
-        case "model":
-            return name not in ("attention", "drop_mode", "kernels", "native_size")
-    return section in (
-        "seed",
-        "experiment",
-        "augment",
-        "mixup",
-        "optim",
-        "schedule",
-        "ema",
-        "hooks",
-    )
+    return role(key) in (Role.FIXED, Role.RECIPE)
+
+
+def read_by(key: str) -> set[str]:
+    """The commands that read a key."""
+    return {name for mark in _marks(key) if isinstance(mark, ReadBy) for name in mark.commands}

@@ -1,6 +1,6 @@
 """The `data`, `augment` and `mixup` keys."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from swinmesh.settings import Fraction, Settings
+from swinmesh.settings import Fraction, ReadBy, Role, Settings
 
 Portion = Annotated[float, Field(gt=0, le=1)]
 
@@ -19,17 +19,14 @@ Portion = Annotated[float, Field(gt=0, le=1)]
 class DataSettings(Settings):
     """Where the images are, and how they are read."""
 
-    LAYOUT_KEYS: ClassVar[frozenset[str]] = frozenset(
-        {"root", "workers", "loader", "hardware_decoder", "bad_files", "max_bad_share"}
-    )
-    """The keys that may change on a resume, because they are no part of the recipe."""
-
     kind: Literal["imagenet", "cifar10", "cifar100", "folder", "digits", "synthetic"] = "synthetic"
     """Which dataset this is; `data=NAME` sets it."""
-    root: str | None = None
+    root: Annotated[str | None, Role.EXECUTION] = None
     """The dataset's folder, archive or list file; its format is detected. Without one, CIFAR is
     downloaded to the cache."""
-    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    image_size: Annotated[
+        PositiveInt | tuple[PositiveInt, PositiveInt] | None, Role.FIXED, ReadBy("plan", "export")
+    ] = None
     """The model's input: a number or [height, width]. By default, the model's own."""
     crop_pct: Portion = 0.875
     """Evaluation resizes to image_size / crop_pct, and keeps the centre."""
@@ -43,17 +40,17 @@ class DataSettings(Settings):
     """Turn each photo upright by its EXIF orientation. The published recipe does not."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of each class that is held out, by the seed, if there is no validation split."""
-    loader: Literal["auto", "dali", "torch"] = "auto"
+    loader: Annotated[Literal["auto", "dali", "torch"], Role.ARITHMETIC] = "auto"
     """What decodes and augments. auto takes DALI on CUDA when it is installed and works."""
-    hardware_decoder: Literal["auto"] | bool = "auto"
+    hardware_decoder: Annotated[Literal["auto"] | bool, Role.ARITHMETIC] = "auto"
     """Whether DALI uses the GPU's hardware JPEG decoder, if it has one. Its pixels differ a little
     from the software decoder's. auto is on in bf16 and fp16, and off otherwise."""
-    workers: NonNegativeInt | None = None
+    workers: Annotated[NonNegativeInt | None, Role.EXECUTION] = None
     """Loader processes per rank; 0 loads in the main process. By default, 0 on a CPU, and on a GPU
     the rank's share of the cores, up to 16."""
-    bad_files: Literal["skip", "error"] = "skip"
+    bad_files: Annotated[Literal["skip", "error"], Role.EXECUTION] = "skip"
     """A damaged file is replaced in training and left out of evaluation (skip), or is an error."""
-    max_bad_share: Fraction | None = None
+    max_bad_share: Annotated[Fraction | None, Role.EXECUTION] = None
     """Training stops once more than this share of the images is damaged. By default 0.1, but a
     small dataset may have 20 damaged files, if they are no more than a third of it."""
     max_pixels: PositiveInt = 100_000_000

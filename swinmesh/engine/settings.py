@@ -1,40 +1,39 @@
 """The keys of `train`, `optim`, `schedule`, `ema` and `hooks`."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from swinmesh.settings import Fraction, Settings
+from swinmesh.settings import Fraction, Plugin, ReadBy, Role, Settings
 from swinmesh.swin.settings import Recompute
 
 
 class TrainSettings(Settings):
-    RECIPE_KEYS: ClassVar[frozenset[str]] = frozenset(
-        {"batch_size", "epochs", "max_steps", "clip_grad", "label_smoothing"}
-    )
-    """The keys that decide the run. The others may change on a resume."""
-
-    batch_size: PositiveInt = 128
+    batch_size: Annotated[PositiveInt, Role.RECIPE, ReadBy("eval", "predict", "plan")] = 128
     """The global batch: images per optimizer step, over all ranks."""
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: Annotated[PositiveInt | None, ReadBy("eval", "predict", "plan")] = None
     """The most images that one data rank takes through one forward pass. By default, its share."""
-    epochs: PositiveInt = 300
+    epochs: Annotated[PositiveInt, Role.RECIPE] = 300
     """The run's length."""
-    max_steps: PositiveInt | None = None
+    max_steps: Annotated[PositiveInt | None, Role.RECIPE] = None
     """The run's length in steps. It wins over `train.epochs`, and the schedule spans it."""
     stop_at: PositiveInt | None = None
     """Save and exit 0 after this step, leaving the schedule as it is."""
-    clip_grad: NonNegativeFloat = 5.0
+    clip_grad: Annotated[NonNegativeFloat, Role.RECIPE] = 5.0
     """The largest global gradient norm; 0 is off."""
-    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    label_smoothing: Annotated[float, Field(ge=0, lt=1), Role.RECIPE] = 0.1
     """The share of each target that is spread over all classes."""
-    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
+    precision: Annotated[
+        Literal["auto", "fp32", "bf16", "fp16", "fp64"],
+        Role.ARITHMETIC,
+        ReadBy("eval", "predict", "plan", "bench"),
+    ] = "auto"
     """`auto` is fp32 on a CPU, and on CUDA bf16, or fp16 before Ampere. fp64 is for proofs."""
-    compile: Literal["auto"] | bool = "auto"
+    compile: Annotated[Literal["auto"] | bool, ReadBy("bench")] = "auto"
     """Compile the patch embedding, and what runs in the plain form. `auto` does so on CUDA."""
     cuda_graphs: Literal["auto"] | bool = "auto"
     """Capture the step and replay it. `auto` does so on CUDA if the host is what limits it."""
-    recompute: Recompute = "cheap"
+    recompute: Annotated[Recompute, ReadBy("plan", "bench")] = "cheap"
     """What backward recomputes instead of storing: norm and GELU outputs, or whole branches."""
     log_every: PositiveInt = 10
     """Steps between lines of metrics. The last step is always logged."""
@@ -55,27 +54,19 @@ class TrainSettings(Settings):
     """Trace five steps into `profile/` in the run directory."""
 
 
-class Plugin(Settings):
-    """A class by name. Keys that are not declared go to its constructor."""
-
-    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
-
-    target: str = Field(alias="_target_")
-    """The import path of the class."""
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-
 class OptimSettings(Plugin):
+    FIXED_OPTIONS: ClassVar[tuple[str, ...]] = ("amsgrad",)
+    """Arguments of torch's optimizers that decide what state they keep."""
+
+    target: Annotated[str, Role.FIXED] = Field(alias="_target_")
+    """The import path of the class."""
     lr: NonNegativeFloat = 5e-4
     """The peak learning rate, as used."""
     weight_decay: NonNegativeFloat = 0.05
     """Applies to all but 1-D parameters and bias tables."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each block learns at this fraction of the rate of the next; the head has the full rate."""
-    freeze_stages: NonNegativeInt = 0
+    freeze_stages: Annotated[NonNegativeInt, Role.FIXED] = 0
     """Freeze the patch embedding and this many stages. With all frozen, the last norm and the
     head still train."""
 

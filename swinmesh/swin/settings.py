@@ -7,34 +7,34 @@ import yaml
 from pydantic import Field, PositiveInt, model_validator
 
 from swinmesh.errors import UserError, suggest
-from swinmesh.settings import Settings
+from swinmesh.settings import Role, Settings
 
 Recompute = Literal["none", "cheap", "full"]
 
 
 class ModelSettings(Settings):
-    name: str
+    name: Annotated[str, Role.FIXED]
     """The size's name, for logs and reports."""
-    width: PositiveInt
+    width: Annotated[PositiveInt, Role.FIXED]
     """Channels of the first stage; each later stage doubles them."""
-    depths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
+    depths: Annotated[tuple[PositiveInt, ...], Field(min_length=1), Role.FIXED]
     """Blocks in each stage."""
-    heads: tuple[PositiveInt, ...]
+    heads: Annotated[tuple[PositiveInt, ...], Role.FIXED]
     """Attention heads in each stage."""
-    patch: PositiveInt = 4
+    patch: Annotated[PositiveInt, Role.FIXED] = 4
     """Side of a patch, in pixels."""
-    window: PositiveInt = 7
+    window: Annotated[PositiveInt, Role.FIXED] = 7
     """Side of an attention window, in tokens."""
-    native_size: PositiveInt = 224
+    native_size: Annotated[PositiveInt, Role.EXECUTION] = 224
     """The image size that `data.image_size` defaults to."""
     drop_path: Annotated[float, Field(ge=0, lt=1)]
     """Drop-path rate of the last block; it rises linearly from 0 at the first."""
-    drop_mode: Literal["skip", "multiply"] = "skip"
+    drop_mode: Annotated[Literal["skip", "multiply"], Role.EXECUTION] = "skip"
     """Leave dropped samples out of a branch, or multiply them by zero, which keeps shapes fixed."""
-    kernels: Literal["auto", "fused", "plain"] = "auto"
+    kernels: Annotated[Literal["auto", "fused", "plain"], Role.EXECUTION] = "auto"
     """Run each stock branch as one `fused` operator, or as `plain` modules. `auto` is `fused` on a
     CPU, and on a GPU whichever it measures to be right and faster."""
-    attention: Literal["auto", "sdpa", "matmul", "triton"] = "auto"
+    attention: Annotated[Literal["auto", "sdpa", "matmul", "triton"], Role.EXECUTION] = "auto"
     """The attention back end. `auto` follows `model.kernels`. Any other is used as named, in the
     plain form unless it is the fused form's own: `matmul` on a CPU, `triton` on CUDA."""
     weights: str | None = None

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from swinmesh.configs.compose import SHIPPED, groups, load
-from swinmesh.configs.schema import fields, flatten
+from swinmesh.configs.schema import fields, flatten, read_by
 from swinmesh.engine import schedules
 from swinmesh.tools.cli.commands import COMMANDS
 
@@ -78,16 +78,18 @@ def command_help(name: str, config_dir: str | None = None) -> str:
 
     lines = [f"usage: swinmesh {name} key=value ...", "", f"{command.summary}", ""]
     lines += [f"  swinmesh {name} {command.example}".rstrip()]
-    used = {key.partition(".")[0] for key in command.keys}
+    by_section: dict[str, list[str]] = {}
+    for key, default, meaning in entries():
+        if name in read_by(key):
+            section = key.partition(".")[0] if "." in key else ""
+            by_section.setdefault(section, []).append(row(f"{key}={default}", meaning))
+    used = by_section.keys() | ({"experiment"} if "model" in by_section else set())
     options = groups(config_dir)
-    if shown := [g for g in GROUPS if g in used or (g == "experiment" and "model" in used)]:
+    if shown := [g for g in GROUPS if g in used]:
         lines += ["", "Groups:"]
         lines += [row(f"{g}=NAME", f"{GROUPS[g]}: {', '.join(options[g])}") for g in shown]
-    every = list(entries())
-    for index, wanted in enumerate(command.keys):
-        rows = [row(f"{k}={d}", m) for k, d, m in every if wanted in (k, k.partition(".")[0])]
-        lines += ["", "Keys, with their defaults:"] if index == 0 else [""] * (len(rows) > 1)
-        lines += rows
+    for index, rows in enumerate(by_section.values()):
+        lines += ["", *rows] if index else ["", "Keys, with their defaults:", *rows]
     return "\n".join([*lines, "", FLAGS])
 
 

@@ -1,9 +1,7 @@
 """Building the parts of a training run from a config."""
 
-import inspect
 import logging
-from collections.abc import Callable, Sequence
-from importlib import import_module
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,12 +18,13 @@ from swinmesh.engine.hooks.base import Hook
 from swinmesh.engine.optimizers import build_optimizer, construct, freeze
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.schedules import Schedule
-from swinmesh.engine.settings import Plugin
 from swinmesh.engine.step import TrainStep
-from swinmesh.errors import UserError, suggest
+from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World
+from swinmesh.plugins import resolve
+from swinmesh.settings import Plugin
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.model import Swin
 from swinmesh.swin.weights.load import load_weights
@@ -36,29 +35,8 @@ log = logging.getLogger(__name__)
 BUILT_IN_HOOKS = ("history", "console", "ema", "profile", "steps", "validation", "checkpoints")
 
 
-def _target(plugin: Plugin, section: str) -> Callable[..., Any]:
-    """What `_target_` names, once it is known to take the section's other keys."""
-    module, _, name = plugin.target.rpartition(".")
-    try:
-        found = getattr(import_module(module), name)
-        accepted = inspect.signature(found).parameters
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UserError(
-            f"{section}._target_={plugin.target} is not a class that can be imported ({error}). "
-            "Write module.Class, with the module installed or in the current folder."
-        ) from None
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-        known = [f"{section}.{key}" for key in [*type(plugin).model_fields, *accepted]]
-        for key in plugin.options.keys() - accepted.keys():
-            raise UserError(
-                f"There is no key {section}.{key} for {plugin.target}."
-                f"{suggest(f'{section}.{key}', known)} `--help` lists the keys."
-            )
-    return found
-
-
 def _instance(plugin: Plugin, section: str) -> Any:
-    kind = _target(plugin, section)
+    kind = resolve(plugin, section)
     try:
         return kind(**plugin.options)
     except ValidationError as error:
@@ -83,7 +61,7 @@ def check(config: Config, ranks: int) -> Layout:
     layout.shares(config.train.batch_size, 0, pairs=config.mixup.enabled)
     layout.pass_size(config.train.batch_size, config.train.micro_batch_size)
     trial = [{"params": [torch.zeros(2, 2, requires_grad=True)]}]
-    construct(_target(config.optim, "optim"), config.optim, trial)
+    construct(resolve(config.optim, "optim"), config.optim, trial)
     if not callable(_instance(config.schedule, "schedule")):
         raise UserError(
             f"schedule._target_={config.schedule.target} needs a method __call__(time, length)."
@@ -164,7 +142,7 @@ def train_step(config: Config, module: Swin, layout: Layout, world: World) -> Tr
     precision = Precision.choose(config.train.precision, world.device)
     compiled = compiles(config, world.device)
     model = ParallelModel(module, layout, world.device, compile=compiled, half=precision.half)
-    factory = _target(config.optim, "optim")
+    factory = resolve(config.optim, "optim")
     return TrainStep(
         model,
         build_optimizer(factory, config.optim, module, model.parameters),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from swinmesh.configs.compose import check
-from swinmesh.configs.schema import Config
+from swinmesh.configs.schema import Config, in_recipe
 from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.data.settings import DataSettings
 from swinmesh.errors import UserError
@@ -92,7 +92,7 @@ def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
     trained = (weights.metadata.config or {}).get("data")
     if not trained or (chooses_data(config) and chosen["kind"] != trained["kind"]):
         return chosen
-    machine = {key: chosen[key] for key in DataSettings.LAYOUT_KEYS}
+    machine = {key: value for key, value in chosen.items() if not in_recipe(f"data.{key}")}
     machine["root"] = chosen["root"] or trained["root"]
     if chosen["hardware_decoder"] == "auto":
         machine["hardware_decoder"] = trained.get("hardware_decoder", False)

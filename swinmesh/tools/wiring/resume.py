@@ -11,22 +11,14 @@ import yaml
 
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.configs import compose
-from swinmesh.configs.schema import Config, flatten, in_recipe
+from swinmesh.configs.schema import Config, flatten, in_recipe, role
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine.run_dir import newest_whole, set_aside
 from swinmesh.errors import UserError, first_few
+from swinmesh.settings import Role
 from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
-
-# The saved tensors or an honest score depend on these, so not even run.accept can change them.
-_FIXED = {
-    "classes",
-    "held_out",
-    "data.image_size",
-    *(f"optim.{key}" for key in ("_target_", "amsgrad", "freeze_stages")),
-    *(f"model.{key}" for key in ("name", "width", "depths", "heads", "patch", "window")),
-}
 
 
 def describe(config: Config, dataset: Dataset, device: torch.device) -> dict[str, Any]:
@@ -122,12 +114,14 @@ def find_start(config: Config, dataset: Dataset, device: torch.device) -> Path |
 
 def check_accepted(config: Config, differences: dict[str, str], *, has_weights: bool) -> None:
     """Refuse to go on in `run.dir` under differences that `run.accept` does not cover."""
-    if not differences.keys() - (set(config.run.accept) - _FIXED):
+    # An honest score depends on the first two.
+    fixed = {k for k in differences if k in ("classes", "held_out") or role(k) is Role.FIXED}
+    if not fixed and differences.keys() <= set(config.run.accept):
         return
     folder, ways = config.run.dir, ["For a new run, choose another run.dir"]
     if has_weights and ("held_out" not in differences or "classes" in differences):
         ways[0] += f", with model.weights={folder} to start from these weights"
-    if not differences.keys() & _FIXED:
+    if not fixed:
         ways.append(
             "To go on with this run under the change, such as for more epochs, add "
             f"'run.accept=[{','.join(differences)}]'"

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from swinmesh import __version__
-from swinmesh.configs.schema import fields
+from swinmesh.configs.schema import fields, read_by
 from swinmesh.tools.cli import main
 from swinmesh.tools.cli.commands import COMMANDS
 from tests import jobs
@@ -34,9 +34,9 @@ def test_a_commands_help_lists_groups_and_keys(capsys, command, words):
 
 
 def test_every_key_has_a_meaning_and_a_command_that_lists_it():
-    listed = {key for command in COMMANDS.values() for key in command.keys}
     assert [key for key, field in fields().items() if not field.description] == []
-    assert [key for key in fields() if not {key, key.partition(".")[0]} & listed] == []
+    assert [key for key in fields() if not read_by(key)] == []
+    assert set().union(*map(read_by, fields())) == COMMANDS.keys() - {"doctor"}
 
 
 def test_cfg_job_prints_the_resolved_config(capsys):

@@ -53,17 +53,31 @@ def runtime():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         x.relu_().neg_()
-        in_capture = error_of(torch.cuda.current_stream().synchronize)
     (x @ x).relu().sum().item()  # fills the allocators' caches
     return {
         "name": torch.cuda.get_device_name(),
-        "sync in capture": in_capture,
         "product": counted(lambda: (x @ x).relu().sum().item()),
         "pageable": counted(lambda: x.copy_(torch.ones_like(x, device="cpu"))),
         "pinned": counted(lambda: x.copy_(pinned, non_blocking=True)),
         "replay": counted(graph.replay),
         "round trip": torch.arange(3).cuda().tolist(),
         "too large": error_of(lambda: empty(41 << 30)),
+    }
+
+
+def capture(work):
+    """The errors of `work` and of ending its capture."""
+    graph, x = torch.cuda.CUDAGraph(), empty(8)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        x.neg_()
+        return error_of(work), error_of(graph.capture_end)
+
+
+def captures():
+    return {
+        "sync in capture": capture(lambda: torch.cuda.current_stream().synchronize()),
+        "next capture": capture(lambda: None),
     }
 
 
@@ -105,7 +119,7 @@ def triton_launches():
 
 
 def eager():
-    return runtime() | operators() | triton_launches()
+    return runtime() | operators() | triton_launches() | captures()
 
 
 def compiled():

@@ -47,9 +47,15 @@ def test_memory_keeps_small_copies_and_ends_at_80_gib(found):
     assert "out of memory" in found["too large"]
 
 
-def test_a_graph_replays_as_one_launch_and_its_capture_refuses_a_sync(found):
+def test_a_graph_replays_as_one_launch(found):
     assert found["replay"] == Counters(launches=1, graph_replays=1)
-    assert "not permitted when stream is capturing" in found["sync in capture"]
+
+
+def test_a_sync_is_refused_in_a_capture_and_invalidates_only_that_one(found):
+    refused, ended = found["sync in capture"]
+    assert "not permitted when stream is capturing" in refused
+    assert "previous error during capture" in ended
+    assert found["next capture"] == ("no error", "no error")
 
 
 def test_a_grid_past_the_limit_is_refused(found):

@@ -9,9 +9,14 @@
 // A capture covers every stream of the process, not only those that have joined it.
 static _Atomic(cudaGraph_t) captured;
 static atomic_ullong capture_id;
+// As on a real card, an illegal call ruins the capture even if the caller handles its error.
+static atomic_bool invalidated;
 
 int synchronize(void) {
-    if (captured) return fail(cudaErrorStreamCaptureUnsupported);
+    if (captured) {
+        invalidated = true;
+        return fail(cudaErrorStreamCaptureUnsupported);
+    }
     nullgpu_syncs++;
     trace("sync\n");
     return cudaSuccess;
@@ -67,17 +72,24 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
     if (captured) return fail(cudaErrorIllegalState);
     capture_id++;
+    invalidated = false;
     captured = new_handle();
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     *graph = atomic_exchange(&captured, NULL);
-    return *graph ? cudaSuccess : fail(cudaErrorIllegalState);
+    if (!*graph) return fail(cudaErrorIllegalState);
+    if (!invalidated) return cudaSuccess;
+    *graph = NULL;
+    return fail(cudaErrorStreamCaptureInvalidated);
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
-    *status = captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    if (!captured)
+        *status = cudaStreamCaptureStatusNone;
+    else
+        *status = invalidated ? cudaStreamCaptureStatusInvalidated : cudaStreamCaptureStatusActive;
     return cudaSuccess;
 }
 

@@ -2,6 +2,9 @@
 
 import os
 
+OWN = {"own_rank": True}
+"""As a log call's `extra`: only this rank knows it, so it is shown even if that is not rank 0."""
+
 
 def launched() -> bool:
     """Whether a launcher has started this process as one of its ranks."""

@@ -128,8 +128,21 @@ class Meddle(Hook):
             model.drop_rates[:] = 0
         elif self.what == "decay":
             trainer.optimizer.param_groups[0]["weight_decay"] = 0.5
+        elif self.what == "penalty":
+            model.head.weight.square().sum().backward()
+        elif self.what == "probe":
+            trainer.train_step.backward(0, trainer.images, torch.ones(len(trainer.images), 10))
+            trainer.model.zero_grad()
         elif self.what == "moments":
             trainer.optimizer.state.clear()
+
+
+class Thaw(Hook):
+    def on_start(self, trainer):
+        trainer.model.module.embed.requires_grad_(False)
+
+    def after_step(self, trainer):
+        trainer.model.module.embed.requires_grad_(True)
 
 
 class Noise(Hook):

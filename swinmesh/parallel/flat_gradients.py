@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from swinmesh.errors import UserError, first_few
+
 _ALIGNMENT = 64
 """Values. Each gradient starts on a multiple, as vectorised kernels need."""
 
@@ -13,6 +15,7 @@ class FlatGradients:
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup | None) -> None:
         self.weights: list[Tensor] = [w for w in module.parameters() if w.requires_grad]
+        self._frozen = {n: w for n, w in module.named_parameters() if not w.requires_grad}
         self._group, self._ranks = group, 1 if group is None else group.size()
         sizes = [-(-weight.numel() // _ALIGNMENT) * _ALIGNMENT for weight in self.weights]
         self.buffer = self.weights[0].new_zeros(sum(sizes))
@@ -31,6 +34,11 @@ class FlatGradients:
 
     def average_own(self) -> None:
         """Replace the weights' own gradients by their means, with the same one all-reduce."""
+        if thawed := [name for name, weight in self._frozen.items() if weight.grad is not None]:
+            raise UserError(
+                f"{first_few(thawed, 3)} began to train after the first step, and their gradients "
+                "would not be averaged over the ranks. Let them train from the start."
+            )
         self.buffer.zero_()
         for weight, view in zip(self.weights, self.views, strict=True):
             if weight.grad is not None:

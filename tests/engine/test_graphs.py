@@ -1,5 +1,8 @@
 """The captured step's arithmetic, which a CPU runs on the same buffers without capturing it."""
 
+import io
+from contextlib import redirect_stderr
+
 import pytest
 import torch
 
@@ -9,6 +12,7 @@ from swinmesh.engine.graphs.choice import Steps
 from swinmesh.engine.step import Outcome
 from swinmesh.parallel.world import World
 from swinmesh.swin.drop_path import FixedPlan
+from swinmesh.tools.cli import main
 from tests import jobs
 from tests.engine.test_step import small_step
 from tests.plugins import plug
@@ -82,6 +86,7 @@ def test_in_fp16_the_same_steps_are_skipped_and_the_scale_falls_alike():
         ("layer", "the model changed"),
         ("rates", "the model changed"),
         ("freeze", "a parameter changed"),
+        ("penalty", "a parameter changed"),
         ("decay", "the optimizer changed"),
         ("moments", "the optimizer changed"),
     ],
@@ -91,9 +96,31 @@ def test_what_a_hook_changes_is_never_bypassed(tmp_path, what, said):
     assert f"WARNING No CUDA graphs: {said} after step 2." in printed
 
 
+def test_a_hooks_own_backward_between_replays_leaves_nothing_behind(tmp_path):
+    assert "No CUDA" not in with_and_without(
+        tmp_path, *SHORT, *plug("Meddle", what="probe"), ranks=2
+    )
+
+
+def _errors(command):
+    with redirect_stderr(io.StringIO()) as printed:
+        return main(command), printed.getvalue()
+
+
+def test_a_parameter_that_is_thawed_after_the_capture_is_refused_on_several_ranks(tmp_path):
+    command = jobs.arguments(tmp_path, *SHORT, GRAPHS, *plug("Thaw"))
+    for status, printed in jobs.on_ranks(2, _errors, command):
+        assert status == 1
+        assert "would not be averaged" in printed
+
+
 def test_one_rank_may_fall_out_of_its_graphs(tmp_path):
     keys = [*SHORT, "train.micro_batch_size=3", *plug("Meddle", what="hook", rank=1)]
-    assert "No CUDA graphs" not in with_and_without(tmp_path, *keys, ranks=2)
+    jobs.train(tmp_path / "ordinary", *keys, ranks=2)
+    first, second = jobs.on_ranks(2, _errors, jobs.arguments(tmp_path / "graphs", *keys, GRAPHS))
+    jobs.assert_same_run(tmp_path / "graphs", tmp_path / "ordinary")
+    assert "No CUDA graphs" not in first[1]
+    assert "No CUDA graphs on rank 1: a hook was added" in second[1]
 
 
 def test_a_hooked_model_is_not_captured(tmp_path):

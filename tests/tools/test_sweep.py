@@ -297,7 +297,7 @@ def test_a_second_sweep_in_one_folder_is_refused(tmp_path):
 
 
 class Meets(Hook):
-    """Metadata its GPUs and rank count in `folder`, and waits until two trials have done so."""
+    """Notes its GPUs and rank count in `folder`, and waits until two trials have done so."""
 
     def __init__(self, folder):
         self.folder = Path(folder)

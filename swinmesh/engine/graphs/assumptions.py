@@ -62,7 +62,7 @@ class Assumptions:
 
     def _weights(self) -> list[Any]:
         weights = (w for m in self._modules for w in m._parameters.values() if w is not None)
-        return [(w.data_ptr(), w.requires_grad, _watched(w)) for w in weights]
+        return [(w.data_ptr(), w.requires_grad, w.grad is None, _watched(w)) for w in weights]
 
     def _optimizer(self) -> list[Any]:
         optimizer = self._step.optimizer

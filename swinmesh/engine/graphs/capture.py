@@ -4,7 +4,7 @@ On a CPU nothing is captured, and the same functions run on the same buffers.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -43,13 +43,23 @@ class _Recorder:
         if not self._cuda:
             return work
         graph = torch.cuda.CUDAGraph()
-        with (
-            # A capture that fails leaves its stream as the current one; this undoes that.
-            torch.cuda.stream(self._stream),
-            # Other threads, such as NCCL's watchdog, go on calling CUDA.
-            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-        ):
-            work()
+        try:
+            with (
+                # A capture that fails leaves its stream as the current one; this undoes that.
+                torch.cuda.stream(self._stream),
+                # Other threads, such as NCCL's watchdog, go on calling CUDA.
+                torch.cuda.graph(
+                    graph, self._pool, self._stream, capture_error_mode="thread_local"
+                ),
+            ):
+                work()
+        except Exception:
+            # After a failure, older releases of torch leave the allocator in its capturing state,
+            # in which it frees no tensor that two streams have used. Later ones raise here.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
+                torch._C._cuda_releasePool(self._stream.device.index, self._pool)
+            raise
         return graph.replay
 
 
@@ -71,7 +81,7 @@ class CapturedStep:
         dp = step.model.mesh.get_group("dp") if step.model.layout.dp > 1 else None
         self.gradients = FlatGradients(module, dp)
         self.loss = self._images.new_zeros(())
-        """Of the passes since the last update."""
+        """Of the passes since the last `reset`."""
         self._lr, self._outcome = self._images.new_zeros(()), self._images.new_zeros(2)
 
         skip, compiled = module.settings.drop_mode == "skip", is_compiled(module.embed)
@@ -92,14 +102,15 @@ class CapturedStep:
         recorder = _Recorder(self._images.device)
         recorder.warm_up(list(works.values()))
         self._graphs = {shape: recorder.record(work) for shape, work in works.items()}
-        self.reset()
         self._update_graph = self._record_update(recorder) if self.captures_update else None
+        self.reset()
 
     def __call__(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Outcome:
         self.backward(self.step.passes(step, images, targets))
         return self.update(lr)
 
     def backward(self, passes: list[Pass]) -> None:
+        self.reset()
         for one in passes:
             self.replay(one)
         self.gradients.all_reduce()
@@ -143,7 +154,6 @@ class CapturedStep:
         finally:
             self.step.model.zero_grad()
         torch.stack([self.loss, grad_norm], out=self._outcome)
-        self.reset()
 
     def _record_update(self, recorder: _Recorder) -> Work:
         work, groups = partial(self._update, self._lr), self.step.optimizer.param_groups

@@ -10,6 +10,7 @@ from swinmesh.engine.graphs.assumptions import Assumptions, obstacle
 from swinmesh.engine.graphs.capture import CapturedStep
 from swinmesh.engine.step import Outcome, TrainStep
 from swinmesh.parallel.world import World
+from swinmesh.ranks import OWN
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Steps:
                 if not gap <= limit:
                     fault = f"a replay is off by {gap:.2g} in {what}, and the limit is {limit:g}"
         except Exception as error:  # whatever a driver or a library refuses to capture
-            fault = f"capturing failed with {type(error).__name__}: {_first_line(error)}"
+            fault = f"capturing failed with {_cause(error)}"
             step.model.zero_grad()
         if (fault := self._first(fault)) or captured is None:
             return self._decline(f"{fault}. See `swinmesh doctor`", warn=True)
@@ -68,7 +69,9 @@ class Steps:
                 else self._assumptions.broken()
             ):
                 self.release()
-                self._decline(f"{change} after step {step}", warn=True)
+                # Each rank speaks for itself, since a hook may have changed only one.
+                where = f" on rank {self.world.rank}" if self.world.rank else ""
+                log.warning(f"No CUDA graphs{where}: {change} after step {step}.", extra=OWN)
         return (self.captured or self.step)(step, lr, images, targets)
 
     def release(self) -> None:
@@ -90,5 +93,9 @@ def _ms(seconds: float) -> str:
     return f"{1000 * seconds:.1f} ms"
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
+def _cause(error: BaseException) -> str:
+    """Ending a capture that has failed raises an error of its own, which says nothing of why."""
+    while error.__context__:
+        error = error.__context__
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {first_line}"

@@ -62,7 +62,6 @@ def time_captured(captured: CapturedStep) -> Times:
 
     def work() -> None:
         captured.backward(captured.step.passes(0, images, targets))
-        captured.reset()
 
     return _timed(work, images.device)
 

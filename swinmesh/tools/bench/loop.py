@@ -66,8 +66,7 @@ class BlankFeed(TrainFeed):
 
 
 class Laps(Hook):
-    """Metadata the times at the end of each round, and on the null GPU the counts at each
-    step's."""
+    """Notes the times at the end of each round, and on the null GPU the counts at each step's."""
 
     def __init__(self) -> None:
         self.wall: list[float] = []

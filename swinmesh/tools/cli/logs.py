@@ -15,14 +15,16 @@ _root = logging.getLogger("swinmesh")
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # All ranks say the same, except about the files that each of them reads.
-        if ranks.rank() and not (record.levelno > logging.INFO and ".data." in record.name):
-            return
         warns = record.levelno > logging.INFO
+        # All ranks say the same, except about the files that each of them reads.
+        if ranks.rank() and not (
+            hasattr(record, "own_rank") or (warns and ".data." in record.name)
+        ):
+            return
         # The streams are looked up now, because a progress bar replaces them while it shows.
         stream = sys.stderr if warns else sys.stdout
         try:
-            print("Warning: " * warns + record.getMessage(), file=stream, flush=True)
+            print(("Warning: " if warns else "") + record.getMessage(), file=stream, flush=True)
         except OSError:
             # The reader is gone, as `tee` is after Ctrl-C. The run still has to save.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

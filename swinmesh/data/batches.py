@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from swinmesh import plugins
 from swinmesh.data.augment.draws import draw_erasures
 from swinmesh.data.augment.mixup import (
     Mix,
@@ -20,10 +21,11 @@ from swinmesh.data.augment.mixup import (
     soft_targets,
 )
 from swinmesh.data.augment.on_device import BatchedEraser, Eraser, Normalizer, noise_bank, upload
+from swinmesh.data.augment.transform import Transform
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.loading.loaders import open_loader
-from swinmesh.data.loading.readers import Batch, Task
-from swinmesh.data.loading.sampler import step_samples
+from swinmesh.data.loading.readers import Batch, Request
+from swinmesh.data.loading.sampler import ClassIndex, balanced_samples, step_samples
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.storage.source import Source
 from swinmesh.errors import UserError, first_few
@@ -52,7 +54,10 @@ class EvalBatch(NamedTuple):
 
 
 class TrainFeed:
-    """One rank's `share` of the positions in each global batch of `batch_size`."""
+    """One rank's `share` of the positions in each global batch of `batch_size`.
+
+    A `transform` takes the place of `augment.transform`, which is then not imported.
+    """
 
     def __init__(
         self,
@@ -67,6 +72,7 @@ class TrainFeed:
         label_smoothing: float,
         device: torch.device,
         dtype: torch.dtype,
+        transform: Transform | None = None,
     ) -> None:
         if dataset.train is None:
             raise ValueError("This dataset was opened without its training split.")
@@ -77,11 +83,14 @@ class TrainFeed:
             )
         if mixup.enabled and (share.start % 2 or share.stop % 2):
             raise ValueError(f"Mixup pairs neighbours, so a share has even ends, unlike {share}.")
+        if transform is None and augment.transform is not None:
+            transform = plugins.function(augment.transform, "augment.transform")
         self.steps_per_epoch = len(dataset.train) // batch_size
         self._source, self._classes = dataset.train, len(dataset.classes)
         self._data, self._augment, self._mixup = data, augment, mixup
         self._batch_size, self._share, self._seed = batch_size, share, seed
         self._smoothing = label_smoothing
+        self._by_class = ClassIndex(self._source.labels) if data.sampler == "balanced" else None
         self._normalize = Normalizer(data, device, dtype)
         # A GPU's cost is the number of launches, and a CPU's the number of pixels that it touches.
         self._batched = device.type == "cuda"
@@ -90,7 +99,13 @@ class TrainFeed:
         self._bad: set[int] = set()
         self._seen = 0
         self._loader = open_loader(
-            self._source, data, augment, seed=seed, batch_size=len(share), device=device
+            self._source,
+            data,
+            augment,
+            seed=seed,
+            batch_size=len(share),
+            device=device,
+            transform=transform,
         )
 
     def batches(self, start: int) -> Generator[tuple[Tensor, Tensor], None, None]:
@@ -105,13 +120,13 @@ class TrainFeed:
     def unmixed(self, start: int) -> Generator[Unmixed, None, None]:
         """The same batches before label smoothing and mixing. Steps count from 0."""
         size, seed = self._data.size, self._seed
-        with closing(self._loader.map(map(self._task, itertools.count(start)))) as batches:
+        with closing(self._loader.map(map(self._request, itertools.count(start)))) as batches:
             for step, batch in enumerate(batches, start):
                 self._account(batch)
                 images = self._normalize(batch.images)
                 if self._augment.erase:
-                    samples, epoch = batch.task
-                    boxes = draw_erasures(self._augment.erase, size, seed, epoch, samples)
+                    epoch, keys = batch.request.epoch, batch.request.keys
+                    boxes = draw_erasures(self._augment.erase, size, seed, epoch, keys)
                     self._erase(images, boxes)
                 labels = _labels(self._source, batch, images.device)
                 yield Unmixed(
@@ -121,10 +136,13 @@ class TrainFeed:
     def close(self) -> None:
         self._loader.close()
 
-    def _task(self, step: int) -> Task:
-        count = len(self._source)
-        epoch, samples = step_samples(self._seed, step, count, self._batch_size, self._share)
-        return Task(samples, epoch)
+    def _request(self, step: int) -> Request:
+        seed, batch_size, share = self._seed, self._batch_size, self._share
+        if self._by_class is None:
+            epoch, samples = step_samples(seed, step, len(self._source), batch_size, share)
+            return Request(samples, epoch)
+        epoch, samples, slots = balanced_samples(seed, step, self._by_class, batch_size, share)
+        return Request(samples, epoch, slots)
 
     def _account(self, batch: Batch) -> None:
         self._seen += len(batch.samples) + len(batch.bad)
@@ -165,8 +183,8 @@ class EvalFeed:
         return len(self._parts)
 
     def __iter__(self) -> Generator[EvalBatch, None, None]:
-        tasks = (Task(np.array(part, dtype=np.int64)) for part in self._parts)
-        with closing(self._loader.map(tasks)) as batches:
+        requests = (Request(np.array(part, dtype=np.int64)) for part in self._parts)
+        with closing(self._loader.map(requests)) as batches:
             for batch in batches:
                 _warn(self._source, batch, self._bad, "It is left out.")
                 images = self._normalize(batch.images)

@@ -14,6 +14,7 @@ from swinmesh.data.formats.detect import NoImages, find_splits, starting_point
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image, read_entry
 from swinmesh.data.storage.index import indexed
+from swinmesh.data.storage.python_source import MapDataset, PythonSource
 from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of
 from swinmesh.errors import UserError, first_few, suggest
 
@@ -33,6 +34,8 @@ class Dataset:
     """Of the names, labels and sizes. Moving or copying the dataset leaves it as it is."""
     held_out: str | None = None
     """A digest of the validation images, if they were held out of the training split."""
+    numbered: bool = False
+    """The data names no class: its labels are positions, which fit any list of classes."""
 
     def __str__(self) -> str:
         training = "" if self.train is None else f"{len(self.train):,} training and "
@@ -49,13 +52,21 @@ def open_dataset(
     train: bool = True,
     classes: Sequence[str] | None = None,
     hold_out: bool = True,
+    train_data: MapDataset | None = None,
+    val_data: MapDataset | None = None,
 ) -> Dataset:
     """The dataset that `data` describes. Every rank may call this at once.
 
     Labels are positions in `classes`, which by default are those of the training split. If there is
     no validation split, a part is held out; with `train` and `hold_out` both off, all is scored.
+
+    `train_data` replaces the whole of the configured dataset, and `val_data` its validation split.
+    Both are map-style datasets of (image, label).
     """
-    format, training, validation = _find(data, train or classes is None)
+    if train_data is None and val_data is None:
+        format, training, validation = _find(data, train or classes is None)
+    else:
+        format, training, validation = _from_python(data, train, train_data, val_data)
     if validation is None and not (train or hold_out):
         training, validation = None, training
         format += "; no validation split, so every image is scored"
@@ -75,10 +86,31 @@ def open_dataset(
     train_source = _relabel(training, names, "training", owner) if train and training else None
     val_source = _relabel(validation, names, "validation", owner)
     digests = [source.digest() for source in (train_source, val_source) if source is not None]
-    return Dataset(train_source, val_source, names, format, digest_of(*names, *digests), held_out)
+    numbered = classes is None and (training or validation).numbered
+    fingerprint = digest_of(*names, *digests)
+    return Dataset(train_source, val_source, names, format, fingerprint, held_out, numbered)
+
+
+def _from_python(
+    data: DataSettings, train: bool, train_data: MapDataset | None, val_data: MapDataset | None
+) -> Splits:
+    # It imports torch, which a worker that unpickles a source of this module must not.
+    from swinmesh.data.formats.python import python_splits
+
+    if train_data is not None or not train:
+        return python_splits(data, train_data, val_data)
+    configured = _find(data, train)
+    given = python_splits(data, None, val_data)
+    return Splits(f"{configured.format}; {given.format}", configured.train, given.val)
 
 
 def _find(data: DataSettings, train: bool) -> Splits:
+    if data.kind == "python":
+        raise UserError(
+            "This run's data came from Python, and is not stored with it. Pass it again, as in "
+            "swinmesh.train(..., train_data=, val_data=) or swinmesh.evaluate(..., val_data=), or "
+            "name files instead: data=folder data.root=DIR."
+        )
     if data.kind in ("synthetic", "digits"):
         if data.root is not None:
             raise UserError(
@@ -133,8 +165,8 @@ def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
     held[order] = np.arange(len(labels)) < np.repeat(np.cumsum(counts) - counts + quota, counts)
     if not held.any():
         raise UserError(
-            "data.root has no validation split, and no class has a second image to hold out. "
-            "Add val/ with one folder per class, or more images."
+            "The dataset has no validation split, and no class has a second image to hold out. "
+            "Add val/ with one folder per class (from Python, pass val_data), or more images."
         )
     train, val = (np.flatnonzero(side).astype(np.int32) for side in (~held, held))
     return (
@@ -146,6 +178,9 @@ def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
 def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> Source:
     if split.classes == classes:
         return split.source
+    if _has_positions(split.source) and classes == tuple(map(str, range(len(classes)))):
+        # The owner knows its classes by position only, so this split's names add nothing.
+        split = split._replace(classes=tuple(map(str, range(len(split.classes)))))
     names = map(str, range(len(classes))) if split.numbered else classes
     position = {name: label for label, name in enumerate(names)}
     table = np.array([position.get(name, -1) for name in split.classes], dtype=np.int32)
@@ -159,6 +194,13 @@ def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> 
             f"them; the {len(classes)} known classes are {first_few(classes)}."
         )
     return View(split.source, labels)
+
+
+def _has_positions(source: Source) -> bool:
+    """Whether this is a Python dataset whose items give their class's position."""
+    if isinstance(source, View):
+        return _has_positions(source.base)
+    return isinstance(source, PythonSource) and source.values == tuple(range(len(source.values)))
 
 
 class _Unlabelled(Source):

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from swinmesh.settings import Fraction, ReadBy, Role, Settings
+from swinmesh.settings import Fraction, Plugin, ReadBy, Role, Settings
 
 Portion = Annotated[float, Field(gt=0, le=1)]
 
@@ -19,8 +19,11 @@ Portion = Annotated[float, Field(gt=0, le=1)]
 class DataSettings(Settings):
     """Where the images are, and how they are read."""
 
-    kind: Literal["imagenet", "cifar10", "cifar100", "folder", "digits", "synthetic"] = "synthetic"
-    """Which dataset this is; `data=NAME` sets it."""
+    kind: Literal["imagenet", "cifar10", "cifar100", "folder", "digits", "synthetic", "python"] = (
+        "synthetic"
+    )
+    """Which dataset this is; `data=NAME` sets it. python marks a run whose data was passed to
+    swinmesh.train."""
     root: Annotated[str | None, Role.EXECUTION] = None
     """The dataset's folder, archive or list file; its format is detected. Without one, CIFAR is
     downloaded to the cache."""
@@ -40,6 +43,9 @@ class DataSettings(Settings):
     """Turn each photo upright by its EXIF orientation. The published recipe does not."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of each class that is held out, by the seed, if there is no validation split."""
+    sampler: Literal["uniform", "balanced"] = "uniform"
+    """How training draws images: each once an epoch (uniform), or each class equally often
+    (balanced). An epoch has the same length either way."""
     loader: Annotated[Literal["auto", "dali", "torch"], Role.ARITHMETIC] = "auto"
     """What decodes and augments. auto takes DALI on CUDA when it is installed and works."""
     hardware_decoder: Annotated[Literal["auto"] | bool, Role.ARITHMETIC] = "auto"
@@ -81,6 +87,9 @@ class DataSettings(Settings):
 class AugmentSettings(Settings):
     """What happens to each training image by itself, in this order."""
 
+    transform: Plugin | None = None
+    """Your own function of (PIL image, numpy Generator), named by augment.transform._target_. It
+    gets the whole image, and returns a PIL image or a uint8 array."""
     crop: bool = True
     """Take a random resized crop. Without one, the image is framed as in evaluation."""
     crop_scale: tuple[Portion, Portion] = (0.08, 1.0)
@@ -92,6 +101,8 @@ class AugmentSettings(Settings):
     black pixels on each side, and crop at random."""
     flip: Fraction = 0.5
     """The probability of a horizontal flip."""
+    vflip: Fraction = 0.0
+    """The probability of a vertical flip."""
     rand_ops: Annotated[int, Field(ge=0, le=8)] = 2
     """The number of RandAugment operations drawn for an image; 0 is off."""
     rand_prob: Fraction = 0.5
@@ -100,6 +111,11 @@ class AugmentSettings(Settings):
     """The mean strength of an operation, from 0 to 10."""
     rand_magnitude_std: NonNegativeFloat = 0.5
     """The standard deviation of that strength."""
+    color_jitter: NonNegativeFloat | tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (
+        0.0
+    )
+    """Scales brightness, contrast and saturation, each by a factor within this much of 1. One
+    number, or one for each; 0 is off."""
     erase: Fraction = 0.25
     """The probability that a random box is filled with noise."""
 

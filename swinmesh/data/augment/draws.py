@@ -1,5 +1,6 @@
-"""The plan: every random choice about a sample, as a pure function of (seed, epoch, sample).
+"""The plan: every random choice about a sample, as a pure function of (seed, epoch, key).
 
+A key is the sample's number, unless the sampler may draw a sample twice in an epoch.
 Draws are made for a batch at once. Both loaders execute the same plans.
 """
 
@@ -10,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swinmesh import randomness
-from swinmesh.data.augment.randaugment import SKIP, draw_ops
+from swinmesh.data.augment.jitter import draw_jitter
+from swinmesh.data.augment.randaugment import SKIP, Steps, draw_ops
 from swinmesh.data.settings import AugmentSettings, DataSettings
 
 _ATTEMPTS = 10
@@ -55,9 +57,11 @@ class Plan(NamedTuple):
 
     crop: Crop | None = None
     flip: bool = False
+    vflip: bool = False
     shift: tuple[int, int] = (0, 0)
     """The (x, y) in the framed image where the output starts; what lies outside is black."""
-    ops: tuple[tuple[int, float], ...] = ()
+    ops: Steps = ()
+    jitter: Steps = ()
 
     def frame(self, height: int, width: int, data: DataSettings) -> Frame:
         if self.crop is None:
@@ -85,12 +89,12 @@ def centre_crop(height: int, width: int, data: DataSettings) -> tuple[tuple[int,
 
 
 def draw_plans(
-    augment: AugmentSettings, seed: int, epoch: int, samples: NDArray[np.int64]
+    augment: AugmentSettings, seed: int, epoch: int, keys: NDArray[np.int64]
 ) -> list[Plan]:
     def draw(purpose: str, count: int) -> NDArray[np.float64]:
-        return randomness.uniform(seed, purpose, epoch, samples[:, None], np.arange(count))
+        return randomness.uniform(seed, purpose, epoch, keys[:, None], np.arange(count))
 
-    crops: list[Crop | None] = [None] * len(samples)
+    crops: list[Crop | None] = [None] * len(keys)
     if augment.crop and not augment.padding:
         areas = _between(augment.crop_scale, draw("crop area", _ATTEMPTS)).tolist()
         ratios = _log_between(augment.crop_ratio, draw("crop ratio", _ATTEMPTS)).tolist()
@@ -101,13 +105,17 @@ def draw_plans(
             )
         ]
     flips = (draw("flip", 1)[:, 0] < augment.flip).tolist()
+    vflips = [False] * len(keys)
+    if augment.vflip:
+        vflips = (draw("vflip", 1)[:, 0] < augment.vflip).tolist()
     shifts = ((draw("shift", 2) * (2 * augment.padding + 1)).astype(int) - augment.padding).tolist()
-    ops, values = draw_ops(augment, seed, epoch, samples)
+    ops, values = draw_ops(augment, seed, epoch, keys)
     applied = [
         tuple(step for step in zip(*row, strict=True) if step[0] != SKIP)
         for row in zip(ops.tolist(), values.tolist(), strict=True)
     ]
-    return list(map(Plan, crops, flips, map(tuple, shifts), applied))
+    jitters = draw_jitter(augment, seed, epoch, keys)
+    return list(map(Plan, crops, flips, vflips, map(tuple, shifts), applied, jitters))
 
 
 class Erasure(NamedTuple):
@@ -123,12 +131,12 @@ class Erasure(NamedTuple):
 
 
 def draw_erasures(
-    probability: float, size: tuple[int, int], seed: int, epoch: int, samples: NDArray[np.int64]
+    probability: float, size: tuple[int, int], seed: int, epoch: int, keys: NDArray[np.int64]
 ) -> list[Erasure]:
     height, width = size
-    rows = np.flatnonzero(randomness.uniform(seed, "erase", epoch, samples) < probability)
+    rows = np.flatnonzero(randomness.uniform(seed, "erase", epoch, keys) < probability)
     draws = randomness.uniform(
-        seed, "erase box", epoch, samples[rows, None], np.arange(2 * _ATTEMPTS + 4)
+        seed, "erase box", epoch, keys[rows, None], np.arange(2 * _ATTEMPTS + 4)
     )
     area = _between(_ERASE_AREA, draws[:, :_ATTEMPTS]) * height * width
     ratio = _log_between(_ERASE_RATIO, draws[:, _ATTEMPTS:-4])

@@ -31,14 +31,17 @@ class Op(IntEnum):
 WARPS = frozenset({Op.ROTATE, Op.SHEAR_X, Op.SHEAR_Y, Op.TRANSLATE_X, Op.TRANSLATE_Y})
 SKIP = -1
 
+Steps = tuple[tuple[int, float], ...]
+"""The operations on one image, in order, each with its argument."""
+
 
 def draw_ops(
-    augment: AugmentSettings, seed: int, epoch: int, samples: NDArray[np.int64]
+    augment: AugmentSettings, seed: int, epoch: int, keys: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """Each sample's operations (SKIP where one is not applied) and their arguments: [n, ops]."""
     layers = np.arange(augment.rand_ops)
     choice, applied, sign, radius, angle = randomness.uniform(
-        seed, "randaugment", epoch, samples[:, None], layers, np.arange(5)[:, None, None]
+        seed, "randaugment", epoch, keys[:, None], layers, np.arange(5)[:, None, None]
     )
     ops = (choice * len(Op)).astype(np.int64)
     normal = np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle)  # Box and Muller

@@ -1,6 +1,7 @@
 """From a file's bytes to 8-bit RGB, whatever the file turns out to hold."""
 
 import io
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from swinmesh.data.settings import DataSettings
+from swinmesh.data.storage.source import Pixels
 
 SUFFIXES = frozenset(
     [
@@ -31,6 +33,7 @@ SUFFIXES = frozenset(
 # Pillow also reads formats such as EPS, for which it starts other programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF")
 _TURNED = range(2, 9)
+_limit_lock = threading.RLock()
 
 # Real datasets are full of broken metadata, and these warnings do not name the file.
 warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
@@ -54,16 +57,34 @@ def _as_bad_image() -> Iterator[None]:
         raise BadImage(str(error) or type(error).__name__) from error
 
 
+@contextmanager
+def pixel_limit(data: DataSettings) -> Iterator[None]:
+    """Lift Pillow's own limit to `data.max_pixels` for a while. It is a global, with no
+    argument."""
+    with _limit_lock:
+        before = Image.MAX_IMAGE_PIXELS
+        if before is not None:
+            Image.MAX_IMAGE_PIXELS = max(before, data.max_pixels)
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = before
+
+
+def check_size(width: int, height: int, data: DataSettings) -> None:
+    if not width * height:
+        raise BadImage("it is empty")
+    if width * height > data.max_pixels:
+        raise BadImage(f"its {width} x {height} pixels are more than data.max_pixels")
+
+
 def read_header(content: bytes, data: DataSettings) -> Image.Image:
     """An image that knows its format, mode and size, and is not yet decoded."""
     if not content:
         raise BadImage("it is empty")
-    if Image.MAX_IMAGE_PIXELS and data.max_pixels > Image.MAX_IMAGE_PIXELS:
-        Image.MAX_IMAGE_PIXELS = data.max_pixels
-    with _as_bad_image():
+    with pixel_limit(data), _as_bad_image():
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    if image.width * image.height > data.max_pixels:
-        raise BadImage(f"its {image.width} x {image.height} pixels are more than data.max_pixels")
+    check_size(image.width, image.height, data)
     return image
 
 
@@ -78,7 +99,7 @@ def orientation(image: Image.Image) -> int:
 
 def decode(image: Image.Image, data: DataSettings) -> Image.Image:
     """The picture in RGB: deep grey scaled to 8 bits, and anything transparent laid over white."""
-    with _as_bad_image():
+    with pixel_limit(data), _as_bad_image():
         image.load()
         if data.exif and (turn := orientation(image)) != 1:
             # Pillow rewrites the metadata as it turns an image, which fails if any of it is broken.
@@ -90,10 +111,19 @@ def decode(image: Image.Image, data: DataSettings) -> Image.Image:
             values = np.nan_to_num(np.asarray(image, dtype=np.float32))
             scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
             image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
+        if image.mode == "La":  # Pillow converts premultiplied grey to nothing else.
+            image = image.convert("LA")
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def as_picture(content: bytes | Pixels, data: DataSettings) -> Image.Image:
+    """A source's content in RGB. It shares no memory with the content. Raises BadImage."""
+    if isinstance(content, bytes):
+        return decode(read_header(content, data), data)
+    return Image.fromarray(content)
 
 
 def oddity(image: Image.Image, content: bytes, data: DataSettings) -> str | None:

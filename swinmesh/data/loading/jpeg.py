@@ -14,7 +14,7 @@ def simple_jpeg_size(content: bytes) -> tuple[int, int] | None:
     """The (height, width) of a whole 8-bit JPEG, grey or in colour, with no EXIF or the like.
 
     It is None for any file that needs a closer look, so a size means that Pillow would open the
-    file at that size, and that `images.oddity` would find nothing.
+    file at that size, and that `decode.oddity` would find nothing.
     """
     if not (content.startswith(_START) and content.endswith(_END)):
         return None

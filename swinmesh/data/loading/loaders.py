@@ -1,4 +1,4 @@
-"""The two loaders, each as workers that turn tasks into batches of uint8 images."""
+"""The two loaders, each as workers that turn requests into batches of uint8 images."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ import torch
 
 from swinmesh import ranks
 from swinmesh.data.augment.on_device import staged
+from swinmesh.data.augment.transform import Transform
 from swinmesh.data.loading.pil_reader import PilReader
 from swinmesh.data.loading.readers import Batch
 from swinmesh.data.loading.workers import Workers
@@ -126,8 +127,9 @@ def open_loader(
     seed: int,
     batch_size: int,
     device: torch.device,
+    transform: Transform | None = None,
 ) -> Workers:
-    """Workers that map each Task of up to `batch_size` samples to a Batch."""
+    """Workers that map each Request of up to `batch_size` samples to a Batch."""
     on_gpu = device.type == "cuda"
     if on_gpu and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
@@ -137,13 +139,14 @@ def open_loader(
         workers = min(cores_per_rank(), _MOST_WORKERS) if on_gpu else 0
     agree_on_loader(data, device)
     if choose_loader(data.loader, device)[0] == "torch":
-        return Workers(PilReader(source, data, augment, seed), partial(_as_tensor, device), workers)
+        job = PilReader(source, data, augment, seed, transform=transform)
+        return Workers(job, partial(_as_tensor, device), workers)
 
     from swinmesh.data.loading.dali.reader import DaliReader
     from swinmesh.data.loading.dali.runner import Runner
 
     # Under CUDA 12, nvImageCodec leaves a crop with fancy upsampling to the CPU.
-    reader = DaliReader(source, data, augment, seed, decodes_whole=on_gpu)
+    reader = DaliReader(source, data, augment, seed, transform=transform, decodes_whole=on_gpu)
     runner = Runner(reader, batch_size, device, threads=max(workers, 1))
     return Workers(reader, runner.finish, workers, start=runner.start, cleanup=runner.close)
 

@@ -43,7 +43,7 @@ def _new_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def pack(message: Any, file: IO[bytes]) -> None:
+def pack(message: Any, file: IO[bytes], dumps: Callable[..., bytes] = pickle.dumps) -> None:
     """Overwrite a file with the message's arrays, then its pickle, then where that starts."""
     spans = []
     file.seek(0)
@@ -54,17 +54,21 @@ def pack(message: Any, file: IO[bytes]) -> None:
         spans.append((start, start + length))
         file.write(bytes(-length % _ALIGNMENT))
 
-    body = pickle.dumps(message, protocol=5, buffer_callback=write)
+    body = dumps(message, protocol=5, buffer_callback=write)
     start = file.tell()
     file.write(pickle.dumps((body, spans)) + start.to_bytes(8))
     file.truncate()
     file.flush()
 
 
-def packed(message: Any) -> IO[bytes]:
+def packed(message: Any, dumps: Callable[..., bytes] = pickle.dumps) -> IO[bytes]:
     """A new file with the message."""
     file = _new_file()
-    pack(message, file)
+    try:
+        pack(message, file, dumps)
+    except BaseException:
+        file.close()
+        raise
     return file
 
 

@@ -7,7 +7,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from swinmesh.data.augment.draws import Plan, centre_crop
 from swinmesh.data.augment.randaugment import WARPS, Op, affine, fill_colour
-from swinmesh.data.loading.decode import decode, read_header
+from swinmesh.data.loading.decode import as_picture, pixel_limit
 from swinmesh.data.loading.readers import Reader
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Pixels
@@ -25,18 +25,16 @@ _ENHANCERS = {
 
 class PilReader(Reader):
     def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> bytes:
-        if isinstance(content, bytes):
-            image = decode(read_header(content, self.data), self.data)
-        else:
-            image = Image.fromarray(content)
         height, width = self.data.size
-        image = framed(image, plan, self.data)
+        image = framed(as_picture(content, self.data), plan, self.data)
         if plan.flip:
             image = ImageOps.mirror(image)
+        if plan.vflip:
+            image = ImageOps.flip(image)
         if any(plan.shift):
             x, y = plan.shift
             image = image.crop((x, y, x + width, y + height))
-        for op, value in plan.ops:
+        for op, value in plan.ops + plan.jitter:
             image = apply_op(image, Op(op), value, fill_colour(self.data.mean))
         return image.tobytes()
 
@@ -54,7 +52,8 @@ def framed(image: Image.Image, plan: Plan, data: DataSettings) -> Image.Image:
             return image.resize(size, _BICUBIC).crop(box)
     frame = plan.frame(image.height, image.width, data)
     if frame.box != (0, 0, *image.size):
-        image = image.crop(frame.box)
+        with pixel_limit(data):
+            image = image.crop(frame.box)
     return image.resize(data.size[::-1], _BICUBIC, frame.region)
 
 

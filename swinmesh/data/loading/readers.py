@@ -1,15 +1,18 @@
 """The work of a loader's worker: read a batch's files, deal with bad ones, follow the plans."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from swinmesh import randomness
 from swinmesh.data.augment.draws import Plan, draw_plans
+from swinmesh.data.augment.transform import Transform, apply_transform
 from swinmesh.data.loading.decode import BadImage
-from swinmesh.data.loading.sampler import substitute
+from swinmesh.data.loading.sampler import ClassIndex, substitute
 from swinmesh.data.settings import AugmentSettings, DataSettings
 from swinmesh.data.storage.source import Pixels, Source
 from swinmesh.errors import UserError
@@ -17,13 +20,26 @@ from swinmesh.errors import UserError
 _SUBSTITUTES = 200
 
 
-class Task(NamedTuple):
+class Request(NamedTuple):
+    """The samples that a loader is asked for."""
+
     samples: NDArray[np.int64]
     epoch: int = 0
+    slots: NDArray[np.int64] | None = None
+    """Numbers that no two draws of an epoch share, if a sample may be drawn twice."""
+
+    @property
+    def keys(self) -> NDArray[np.int64]:
+        """What each sample's augmentation is keyed by, besides the seed and the epoch."""
+        return self.samples if self.slots is None else self.slots
+
+
+Task = Request
+"""The earlier name."""
 
 
 class Batch(NamedTuple):
-    task: Task
+    request: Request
     samples: NDArray[np.int64]
     """Those that were loaded: with substitutes in training, without the bad ones in evaluation."""
     bad: dict[int, str]
@@ -33,18 +49,20 @@ class Batch(NamedTuple):
 
     def finished(self, images: Any) -> "Batch":
         """With a loader's images, and no other view that would keep the shared memory mapped."""
-        task = self.task._replace(samples=self.task.samples.copy())
-        return Batch(task, self.samples.copy(), self.bad, images)
+        samples, epoch, slots = self.request
+        request = Request(samples.copy(), epoch, None if slots is None else slots.copy())
+        return Batch(request, self.samples.copy(), self.bad, images)
 
 
 @dataclass
 class Reader(ABC):
-    """Turns a task into a batch. Without `augment`, it reads for evaluation."""
+    """Turns a request into a batch. Without `augment`, it reads for evaluation."""
 
     source: Source
     data: DataSettings
     augment: AugmentSettings | None = None
     seed: int = 0
+    transform: Transform | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> Any:
@@ -54,20 +72,22 @@ class Reader(ABC):
     def collate(self, prepared: list[Any]) -> Any:
         """Those results in a few large arrays, which reach the main process without a copy."""
 
-    def __call__(self, task: Task) -> Batch:
+    def __call__(self, request: Request) -> Batch:
+        epoch, keys = request.epoch, request.keys
         if self.augment is None:
-            plans = [Plan()] * len(task.samples)
+            plans = [Plan()] * len(keys)
         else:
-            plans = draw_plans(self.augment, self.seed, task.epoch, task.samples)
+            plans = draw_plans(self.augment, self.seed, epoch, keys)
         loaded, prepared = [], []
         bad: dict[int, str] = {}
-        for wanted, plan in zip(task.samples.tolist(), plans, strict=True):
+        for wanted, key, plan in zip(request.samples.tolist(), keys.tolist(), plans, strict=True):
             sample = wanted
             for attempt in range(_SUBSTITUTES):
                 try:
-                    prepared.append(self.prepare(sample, read(self.source, sample), plan))
-                    loaded.append(sample)
-                    break
+                    if sample not in bad:
+                        prepared.append(self.prepare(sample, self._read(sample, epoch, key), plan))
+                        loaded.append(sample)
+                        break
                 except BadImage as error:
                     bad[sample] = str(error)
                 if self.data.bad_files == "error":
@@ -77,14 +97,32 @@ class Reader(ABC):
                     )
                 if self.augment is None:
                     break
-                sample = substitute(self.seed, task.epoch, wanted, attempt, len(self.source))
+                sample = self._substitute(wanted, epoch, key, attempt)
             else:
                 raise UserError(
                     f"Cannot use {self.source.name(wanted)} ({bad[wanted]}), nor any of the images "
-                    "tried in its place. Check that data.root can still be read; "
-                    "`swinmesh check-data` lists the damaged files."
+                    "tried in its place. Check that the dataset can still be read; "
+                    "`swinmesh check-data` lists the damaged files under data.root."
                 )
-        return Batch(task, np.array(loaded, dtype=np.int64), bad, self.collate(prepared))
+        return Batch(request, np.array(loaded, dtype=np.int64), bad, self.collate(prepared))
+
+    def _read(self, sample: int, epoch: int, key: int) -> bytes | Pixels:
+        content = read(self.source, sample)
+        if self.transform is None:
+            return content
+        rng = randomness.generator(self.seed, "transform", epoch, key)
+        return apply_transform(self.transform, content, rng, self.data, self.source.name(sample))
+
+    def _substitute(self, wanted: int, epoch: int, key: int, attempt: int) -> int:
+        # One of the same class keeps the balance. Later attempts serve a class with no sound image.
+        if self.data.sampler == "balanced" and attempt < _SUBSTITUTES // 2:
+            members = self._classes.members(int(self.source.labels[wanted]))
+            return int(members[substitute(self.seed, epoch, key, attempt, len(members))])
+        return substitute(self.seed, epoch, key, attempt, len(self.source))
+
+    @cached_property
+    def _classes(self) -> ClassIndex:
+        return ClassIndex(self.source.labels)
 
 
 def read(source: Source, sample: int) -> bytes | Pixels:

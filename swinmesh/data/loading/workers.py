@@ -1,8 +1,9 @@
 """Worker processes for both loaders.
 
-A worker is a fresh interpreter that imports neither torch nor the user's script, so it starts fast,
-stays small, and is safe to start after CUDA and threads. Arrays cross in anonymous shared memory,
-which no kill can leave behind. One thread of the main process talks to each worker.
+A worker is a fresh interpreter that never runs the user's script, and imports torch only if a
+user's dataset or transform needs it. So it starts fast, stays small, and is safe to start after
+CUDA and threads. Arrays cross in anonymous shared memory, which no kill can leave behind. One
+thread of the main process talks to each worker.
 """
 
 import os
@@ -22,6 +23,7 @@ from functools import partial
 from typing import IO, Any
 
 from swinmesh.data.loading.messages import FilePool, pack, packed, unpack
+from swinmesh.data.loading.pickling import dump_job
 from swinmesh.errors import UserError
 
 _STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
@@ -37,9 +39,10 @@ _FINISHED_AHEAD = 2
 
 
 class Workers:
-    """Computes `finish(job(task))`: `job` in a worker, and `finish` in a thread, task by task.
+    """Computes `finish(job(request))`: `job` in a worker, and `finish` in a thread, request by
+    request.
 
-    With `start`, it is `finish(start(job(task)))`, and that thread starts each task before it
+    With `start`, it is `finish(start(job(request)))`, and that thread starts each request before it
     finishes the one before. `cleanup` is called on closing, once the thread has ended.
 
     Workers start when they are first needed. With `count` 0, the caller's thread does it all.
@@ -62,18 +65,21 @@ class Workers:
         self._finisher = ThreadPoolExecutor(1, "swinmesh-finisher")
         self._own = threading.local()
         self._starting = threading.Lock()
-        self._packed_job: IO[bytes] | None = None
+        # Now, so that a validation set that cannot be pickled is refused before an epoch is spent.
+        self._packed_job = _pack_job(job) if count else None
         self._end_children = weakref.finalize(self, _end, self._children)
 
-    def map(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
-        """The results in order, computed a few tasks ahead."""
+    def map(self, requests: Iterable[Any]) -> Generator[Any, None, None]:
+        """The results in order, computed a few requests ahead."""
         if not self._count:
-            jobs = map(self._job, tasks)
+            jobs = map(self._job, requests)
             yield from map(self._finish, map(self._start, jobs) if self._start else jobs)
             return
         # Each future holds a list, from which the next stage takes the value. So a worker's result
         # is unmapped in the loader's thread, and not when this one drops the future.
-        submitted = (self._threads.submit(lambda t: [self._run(t)], task) for task in tasks)
+        submitted = (
+            self._threads.submit(lambda r: [self._run(r)], request) for request in requests
+        )
         with ExitStack() as stages:
             results = stages.enter_context(closing(_ahead(submitted, self._count - 1)))
             if self._start:
@@ -103,11 +109,11 @@ class Workers:
 
         return _ahead((self._finisher.submit(run, future) for future in futures), ahead)
 
-    def _run(self, task: Any) -> Any:
+    def _run(self, request: Any) -> Any:
         try:
             if not hasattr(self._own, "channel"):
                 self._launch()
-            result = self._ask(self._own.channel, task)
+            result = self._ask(self._own.channel, request)
         except (EOFError, ConnectionError):
             raise UserError(
                 f"A loader worker ended with status {self._own.process.wait()}. If the system "
@@ -117,12 +123,12 @@ class Workers:
             raise result
         return result
 
-    def _ask(self, channel: socket.socket, task: Any) -> Any:
-        """The worker gets a file with the task, and another for the result."""
+    def _ask(self, channel: socket.socket, request: Any) -> Any:
+        """The worker gets a file with the request, and another for the result."""
         reply = self._files.take()
         try:
-            with packed(task) as request:
-                socket.send_fds(channel, [b"."], [request.fileno(), reply.fileno()])
+            with packed(request) as message:
+                socket.send_fds(channel, [b"."], [message.fileno(), reply.fileno()])
             if not channel.recv(1):
                 raise EOFError
         except BaseException:
@@ -137,7 +143,7 @@ class Workers:
         with self._starting:
             if not self._end_children.alive:
                 raise RuntimeError("The loader is closed.")
-            self._packed_job = self._packed_job or packed(self._job)
+            assert self._packed_job is not None
             self._own.channel, theirs = socket.socketpair()
             self._own.channel.settimeout(None)
             theirs.settimeout(None)
@@ -152,6 +158,19 @@ class Workers:
                     env=os.environ | _ENVIRONMENT,
                 )
             self._children.append((self._own.process, self._own.channel))
+
+
+def _pack_job(job: Callable[[Any], Any]) -> IO[bytes]:
+    try:
+        return packed(job, dump_job)
+    except MemoryError:
+        raise
+    except Exception as error:  # An object's own pickling may raise anything.
+        raise UserError(
+            "The dataset or the transform cannot be pickled for the loader's workers "
+            f"({type(error).__name__}: {error}). Open files, locks and connections on first use "
+            "and leave them out of __getstate__, or set data.workers=0."
+        ) from error
 
 
 def _ahead(futures: Iterator[Future], count: int) -> Generator[Future, None, None]:
@@ -180,7 +199,7 @@ def serve(parent: int, channel_fd: int, job_fd: int) -> None:
     """A worker's life."""
     threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
     with open(job_fd, "r+b") as file:
-        job = unpack(file)
+        job = _unpack_job(file)
     with socket.socket(fileno=channel_fd) as channel, suppress(ConnectionError):
         while descriptors := socket.recv_fds(channel, 1, 2)[1]:
             with open(descriptors[0], "r+b") as request, open(descriptors[1], "r+b") as reply:
@@ -188,10 +207,31 @@ def serve(parent: int, channel_fd: int, job_fd: int) -> None:
             channel.sendall(b".")
 
 
-def _attempt(job: Callable[[Any], Any], task: Any) -> Any:
+def _unpack_job(file: IO[bytes]) -> Callable[[Any], Any]:
+    """The job, or one that answers each request with the reason why there is none."""
     try:
-        return job(task)
+        return unpack(file)
+    except Exception as error:
+        failure = UserError(
+            "A loader worker cannot unpickle the dataset or the transform "
+            f"({type(error).__name__}: {error}). A worker is a fresh interpreter, so modules that "
+            "they use must be importable there. Mend that, or set data.workers=0."
+        )
+        _note_traceback(failure, error)
+        return lambda request: failure
+
+
+def _note_traceback(error: Exception, cause: BaseException) -> None:
+    """A note is pickled with its error, and a cause is not."""
+    error.add_note(f"In a loader worker:\n{''.join(traceback.format_exception(cause))}")
+
+
+def _attempt(job: Callable[[Any], Any], request: Any) -> Any:
+    try:
+        return job(request)
     except UserError as error:
+        if error.__cause__:
+            _note_traceback(error, error.__cause__)
         return error
     except Exception:
         return RuntimeError(f"A loader worker failed.\n{traceback.format_exc()}")

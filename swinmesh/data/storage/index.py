@@ -25,7 +25,7 @@ from swinmesh.terminal import progress
 log = logging.getLogger(__name__)
 
 _FORMAT = "2"
-_MOST_CLASSES = 1_000_000
+MOST_CLASSES = 1_000_000
 _COLUMNS = {
     "container": np.int32,
     "length": np.int64,
@@ -55,7 +55,7 @@ class Listings(NamedTuple):
 def numbered_listing(listing: Listing) -> Listing:
     """Take labels that are all numbers as positions, which a class with no image keeps too."""
     names = set(listing.labels)
-    if not all(name.isdecimal() and int(name) < _MOST_CLASSES for name in names):
+    if not all(name.isdecimal() and int(name) < MOST_CLASSES for name in names):
         return listing
     plain = {name: str(int(name)) for name in names}
     return listing._replace(

@@ -17,7 +17,7 @@ class Source(ABC):
     labels: Integers
     """Each sample's position in the list of classes; -1 in a source without labels."""
     encoded: bool
-    """Whether `read` gives a file's bytes, rather than [height, width, 3] pixels."""
+    """Whether `read` gives a file's bytes, rather than [height, width, 3] pixels, as a rule."""
 
     def __len__(self) -> int:
         return len(self.labels)

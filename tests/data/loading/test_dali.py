@@ -24,7 +24,7 @@ from swinmesh.data.loading.dali.graph import define
 from swinmesh.data.loading.dali.reader import DaliReader
 from swinmesh.data.loading.loaders import open_loader
 from swinmesh.data.loading.pil_reader import apply_op
-from swinmesh.data.loading.readers import Task
+from swinmesh.data.loading.readers import Request
 from swinmesh.data.settings import AugmentSettings
 from swinmesh.data.storage.source import ArraySource
 from swinmesh.errors import UserError
@@ -63,9 +63,9 @@ def schema(node):
     return getattr(node._op, "schema_name", "ExternalSource")
 
 
-def run(job, task):
-    with closing(runner.Runner(job, len(task.samples), CPU, 1)) as dali:
-        return dali.finish(dali.start(job(task))).images
+def run(job, request):
+    with closing(runner.Runner(job, len(request.samples), CPU, 1)) as dali:
+        return dali.finish(dali.start(job(request))).images
 
 
 @pytest.mark.parametrize("encoded", [True, False])
@@ -92,7 +92,7 @@ def test_the_gpu_graph_keeps_every_pixel_on_the_gpu(monkeypatch, photos, encoded
     assert not {(name, "cpu") for name in pixel_ops} & used
     # Not ImageSlice, which under CUDA 12 decodes on the CPU.
     assert {name for name, device in used if device == "mixed"} == ({"Image"} if encoded else set())
-    assert fed == job(Task(np.arange(1))).images.keys()
+    assert fed == job(Request(np.arange(1))).images.keys()
     assert [output.device for output in pipeline._graph_outputs] == ["gpu"]
     assert len(pipeline._ops) <= 142
 
@@ -106,9 +106,9 @@ def test_the_hardware_decoder_gets_all_images_or_none(monkeypatch, photos, key, 
 
 def test_decoding_whole_and_slicing_gives_the_bits_of_decoding_the_crop(monkeypatch, photos):
     whole = gpu_reader(monkeypatch, photos, AugmentSettings(rand_ops=0))
-    task = Task(np.arange(len(photos)))
+    request = Request(np.arange(len(photos)))
     assert whole.decodes_whole
-    assert torch.equal(run(whole, task), run(replace(whole, decodes_whole=False), task))
+    assert torch.equal(run(whole, request), run(replace(whole, decodes_whole=False), request))
 
 
 def test_the_limit_on_size_is_on_what_is_decoded(monkeypatch, tmp_path):
@@ -118,7 +118,7 @@ def test_the_limit_on_size_is_on_what_is_decoded(monkeypatch, tmp_path):
     whole = gpu_reader(monkeypatch, image_files(tmp_path), small_crops)
 
     def kinds(job):
-        return [bytes(file)[:2] for file in job(Task(np.arange(2))).images["content"]]
+        return [bytes(file)[:2] for file in job(Request(np.arange(2))).images["content"]]
 
     assert kinds(whole) == [b"\xff\xd8", b"BM"]
     assert kinds(replace(whole, decodes_whole=False)) == [b"\xff\xd8"] * 2
@@ -133,7 +133,7 @@ def test_the_lookup_table_is_pillows_at_every_level_and_strength(monkeypatch):
     source = ArraySource("", np.stack([levels] * len(cases)), np.zeros(len(cases)))
     job = DaliReader(source, settings(image_size=16, crop_pct=1.0), AugmentSettings(rand_ops=1))
     expected = [apply_op(Image.fromarray(levels), *case, (0, 0, 0)) for case in cases]
-    np.testing.assert_array_equal(run(job, Task(np.arange(len(cases)))), np.stack(expected))
+    np.testing.assert_array_equal(run(job, Request(np.arange(len(cases)))), np.stack(expected))
 
 
 def record(monkeypatch, *methods, failing=None):

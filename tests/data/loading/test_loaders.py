@@ -69,7 +69,7 @@ def photos(tmp_path_factory):
 def load(source, data, augment, device="cpu"):
     options = {"seed": 0, "batch_size": len(source), "device": torch.device(device)}
     with closing(open_loader(source, data, augment, **options)) as loader:
-        (batch,) = loader.map([readers.Task(np.arange(len(source)))])
+        (batch,) = loader.map([readers.Request(np.arange(len(source)))])
     return batch.images.cpu().numpy().astype(float)
 
 

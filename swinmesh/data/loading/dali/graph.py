@@ -36,6 +36,13 @@ def _graph(reader: DaliReader, on_gpu: bool) -> DataNode:
         values = fn.external_source(name=f"parameters{layer}", dtype=_FLOAT, ndim=2)
         if branch:  # It is 0 for an image that skips this layer.
             images = _operate(images, branch, values, fill_colour(reader.data.mean))
+    for layer in range(reader.jitter_layers):
+        branch = fn.external_source(name=f"jitter_branch{layer}", dtype=_INT32, ndim=0)
+        values = fn.external_source(name=f"jitter_parameters{layer}", dtype=_FLOAT, ndim=2)
+        if branch == int(Branch.RECOLOR):
+            images = fn.coord_transform(images, MT=values, dtype=_UINT8)
+        else:
+            images = _contrast(images, values[0, 0])
     return images
 
 

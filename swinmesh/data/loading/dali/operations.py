@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swinmesh.data.augment.randaugment import WARPS, Op, affine
+from swinmesh.data.augment.randaugment import WARPS, Op, Steps, affine
 
 LUMA = np.array([0.299, 0.587, 0.114])
 FLOOR = -0.499
@@ -73,13 +73,14 @@ def lower(op: int, value: float, size: tuple[int, int]) -> tuple[Branch, Any]:
 
 
 def layer_inputs(
-    ops: list[tuple[tuple[int, float], ...]], layer: int, size: tuple[int, int]
+    ops: list[Steps], layer: int, size: tuple[int, int], prefix: str = ""
 ) -> dict[str, NDArray[Any]]:
-    """The graph's inputs for one layer of RandAugment, given each image's operations."""
+    """The graph's inputs for one layer of RandAugment or of jitter, given each image's
+    operations."""
     branches = np.full(len(ops), Branch.SKIP, np.int32)
     parameters = np.zeros((len(ops), 3, 4), np.float32)
     for row, applied in enumerate(ops):
         if layer < len(applied):
             branches[row], matrix = lower(*applied[layer], size)
             parameters[row, : len(matrix), : len(matrix[0])] = matrix
-    return {f"branch{layer}": branches, f"parameters{layer}": parameters}
+    return {f"{prefix}branch{layer}": branches, f"{prefix}parameters{layer}": parameters}

@@ -161,5 +161,11 @@ def _trial_inputs(reader: DaliReader, count: int) -> Inputs:
     content = file.getvalue() if reader.source.encoded else np.array(picture)
     whole = (0, 0, *picture.size)
     layers = reader.augment.rand_ops if reader.augment else 0
-    plans = [Plan(ops=((row % len(Op), 1.0),) * layers) for row in range(count)]
+    plans = [
+        Plan(
+            ops=((row % len(Op), 1.0),) * layers,
+            jitter=((Op.CONTRAST if row % 2 else Op.COLOR, 1.0),) * reader.jitter_layers,
+        )
+        for row in range(count)
+    ]
     return reader.collate([Prepared(content, Frame(whole, whole), plan) for plan in plans])

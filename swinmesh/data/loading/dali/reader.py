@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from swinmesh.data.augment.draws import Frame, Plan
+from swinmesh.data.augment.draws import Box, Frame, Plan
+from swinmesh.data.augment.jitter import jitter_strengths
 from swinmesh.data.loading.dali.operations import layer_inputs
-from swinmesh.data.loading.decode import decode, oddity, read_header
+from swinmesh.data.loading.decode import as_picture, oddity, read_header
 from swinmesh.data.loading.jpeg import simple_jpeg_size
 from swinmesh.data.loading.pil_reader import framed
 from swinmesh.data.loading.readers import Reader
@@ -41,12 +42,25 @@ class DaliReader(Reader):
         augment = self.augment
         return self.source.encoded and augment is not None and augment.crop and not augment.padding
 
+    @property
+    def jitter_layers(self) -> int:
+        return len(jitter_strengths(self.augment)) if self.augment else 0
+
     def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> Prepared:
-        if isinstance(content, bytes):
-            return self._decodable(sample, content, plan)
-        frame = plan.frame(content.shape[0], content.shape[1], self.data)
-        left, top, right, bottom = frame.box
-        return Prepared(np.ascontiguousarray(content[top:bottom, left:right]), frame, plan)
+        """A plain JPEG or an array as it is, if the graph takes that. Pillow frames the rest."""
+        if self.source.encoded and isinstance(content, bytes):
+            if sample not in self.refused and (size := self._plain_size(content)):
+                height, width = size
+                frame = plan.frame(height, width, self.data)
+                if _fits((0, 0, width, height) if self.decodes_whole else frame.box):
+                    return Prepared(content, frame, plan)
+        elif not self.source.encoded and not isinstance(content, bytes):
+            frame = plan.frame(content.shape[0], content.shape[1], self.data)
+            if _fits(frame.box):
+                left, top, right, bottom = frame.box
+                # A copy, since a dataset may fill the same array again for its next item.
+                return Prepared(content[top:bottom, left:right].copy(), frame, plan)
+        return self._framed(content, plan)
 
     def collate(self, prepared: list[Prepared]) -> Inputs:
         if not prepared:
@@ -56,6 +70,9 @@ class DaliReader(Reader):
         # A region that ends before it starts is mirrored as it is resized.
         flipped = np.array([plan.flip for plan in plans])
         regions[flipped] = regions[flipped][:, [2, 1, 0, 3]]
+        if self.augment and self.augment.vflip:
+            flipped = np.array([plan.vflip for plan in plans])
+            regions[flipped] = regions[flipped][:, [0, 3, 2, 1]]
         inputs: Inputs = {
             # As a PickleBuffer, a file's bytes go straight into shared memory.
             "content": list(map(PickleBuffer, contents) if self.source.encoded else contents),
@@ -69,20 +86,19 @@ class DaliReader(Reader):
             inputs["shift"] = np.array([plan.shift for plan in plans], np.int32)
         for layer in range(self.augment.rand_ops if self.augment else 0):
             inputs |= layer_inputs([plan.ops for plan in plans], layer, self.data.size)
+        for layer in range(self.jitter_layers):
+            jitters = [plan.jitter for plan in plans]
+            inputs |= layer_inputs(jitters, layer, self.data.size, "jitter_")
         return inputs
 
-    def _decodable(self, sample: int, content: bytes, plan: Plan) -> Prepared:
-        """A plain JPEG as it is. Anything else is framed by Pillow, and passed on as a bitmap."""
-        if sample not in self.refused and (size := self._plain_size(content)):
-            height, width = size
-            frame = plan.frame(height, width, self.data)
-            left, top, right, bottom = (0, 0, width, height) if self.decodes_whole else frame.box
-            if (right - left) * (bottom - top) <= _MOST_DECODED_PIXELS:
-                return Prepared(content, frame, plan)
-        picture = framed(decode(read_header(content, self.data), self.data), plan, self.data)
+    def _framed(self, content: bytes | Pixels, plan: Plan) -> Prepared:
+        """Cropped and resized by Pillow. A graph that decodes files gets it as a bitmap."""
+        picture = framed(as_picture(content, self.data), plan, self.data)
+        whole = (0, 0, *picture.size)
+        if not self.source.encoded:
+            return Prepared(np.array(picture), Frame(whole, whole), plan)
         bitmap = io.BytesIO()
         picture.save(bitmap, "BMP")
-        whole = (0, 0, *picture.size)
         return Prepared(bitmap.getvalue(), Frame(whole, whole), plan)
 
     def _plain_size(self, content: bytes) -> tuple[int, int] | None:
@@ -92,3 +108,8 @@ class DaliReader(Reader):
             return size
         image = read_header(content, self.data)
         return None if oddity(image, content, self.data) else (image.height, image.width)
+
+
+def _fits(box: Box) -> bool:
+    left, top, right, bottom = box
+    return (right - left) * (bottom - top) <= _MOST_DECODED_PIXELS

@@ -50,7 +50,7 @@ class Runner:
                 "that the GPU has memory to spare, or set data.loader=torch."
             )
         # Pillow has the last word on those files: it decodes them, or says what is wrong.
-        again = replace(self._reader, refused=refused | failing)(batch.task)
+        again = replace(self._reader, refused=refused | failing)(batch.request)
         batch = self.finish(self.start(again), refused | failing)
         if rescued := sorted(failing - refused - batch.bad.keys()):
             log.warning(

@@ -1,0 +1,114 @@
+"""Datasets that come from Python: any map-style dataset of (image, label)."""
+
+import logging
+import os
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from swinmesh import ranks
+from swinmesh.data.formats.python_labels import find_labels
+from swinmesh.data.loading.decode import BadImage
+from swinmesh.data.settings import DataSettings
+from swinmesh.data.storage.python_source import MapDataset, PythonSource, read_item
+from swinmesh.data.storage.source import Split, Splits, digest_of
+from swinmesh.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_PROBES = 32
+
+
+def python_splits(
+    data: DataSettings, train_data: MapDataset | None, val_data: MapDataset | None
+) -> Splits:
+    both = {"train_data": train_data, "val_data": val_data}
+    given = {title: dataset for title, dataset in both.items() if dataset is not None}
+    splits, unsteady = {}, []
+    for title, dataset in given.items():
+        splits[title], is_random = _open(dataset, title, data)
+        if is_random:
+            unsteady.append(title)
+    if unsteady and ranks.rank() == 0:
+        log.warning(
+            "An item of %s differs from one reading to the next, so the seed does not decide this "
+            "run, and a resume will not be exact. Take random transforms out of the dataset, and "
+            "pass them as transform=f (or augment.transform): f(image, rng) gets a keyed "
+            "generator.",
+            " and of ".join(unsteady),
+        )
+    found = " and ".join(f"{title} ({type(dataset).__name__})" for title, dataset in given.items())
+    return Splits(f"{found} from Python", splits.get("train_data"), splits.get("val_data"))
+
+
+def _open(dataset: MapDataset, title: str, data: DataSettings) -> tuple[Split, bool]:
+    """The split, and whether its images are random."""
+    _check_kind(dataset, title)
+    # A small dataset's items repeat here, which gives a random transform as many chances to show.
+    probes = np.linspace(0, len(dataset) - 1, _PROBES).round().astype(int).tolist()
+    with _global_seed(0):
+        encoded = isinstance(read_item(dataset, title, 0).image, bytes | Path)
+        labels = find_labels(dataset, title, probes)
+    first, second = (_content_digest(dataset, title, data, probes, seed) for seed in (1, 2))
+    # Random images stay out of the digest, or the run could never resume.
+    digest = digest_of("python", labels.positions, first if first == second else "random")
+    source = PythonSource(dataset, title, data, labels.positions, labels.values, encoded, digest)
+    names = labels.names or tuple(map(str, labels.values))
+    return Split(source, names, numbered=labels.names is None), first != second
+
+
+def _check_kind(dataset: MapDataset, title: str) -> None:
+    if isinstance(dataset, str | bytes | os.PathLike):
+        raise UserError(
+            f"{title} is a path, not a dataset. To read it, leave {title} out and pass the "
+            f"overrides data=folder data.root={os.fsdecode(dataset)}."
+        )
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexed or isinstance(dataset, IterableDataset | type):
+        raise UserError(
+            f"{title} is of type {type(dataset).__name__}, not a map-style dataset. Pass an object "
+            "with __len__ and __getitem__, such as a DataLoader's .dataset or a list of "
+            "(image, label)."
+        )
+    if not len(dataset):
+        raise UserError(f"{title} is empty. Check where it looks for its images.")
+
+
+def _content_digest(
+    dataset: MapDataset, title: str, data: DataSettings, probes: Sequence[int], seed: int
+) -> str:
+    parts = []
+    with _global_seed(seed):
+        for index in probes:
+            try:
+                content = read_item(dataset, title, index).content(data)
+            except (OSError, BadImage):
+                parts.append("damaged")
+                continue
+            array = np.frombuffer(content, np.uint8) if isinstance(content, bytes) else content
+            parts.append(digest_of(str(array.shape), array))
+    return digest_of(*parts)
+
+
+@contextmanager
+def _global_seed(seed: int) -> Iterator[None]:
+    """Seed the generators that a dataset is likely to use, and restore them afterwards.
+
+    Every process then comes to the same verdict on a transform that seldom acts.
+    """
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)

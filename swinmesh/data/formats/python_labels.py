@@ -1,0 +1,167 @@
+"""The labels and class names of a user's dataset, without reading every image if possible."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.progress import MofNCompleteColumn
+from torch.utils.data import ConcatDataset, Subset
+
+from swinmesh import ranks
+from swinmesh.data.storage.index import MOST_CLASSES
+from swinmesh.data.storage.python_source import Label, MapDataset, as_label, read_item
+from swinmesh.data.storage.source import class_order
+from swinmesh.errors import UserError, first_few
+from swinmesh.terminal import progress
+
+log = logging.getLogger(__name__)
+
+_CHECKED_CLASSES = 32
+
+
+class Labels(NamedTuple):
+    positions: NDArray[np.int32]
+    """Each item's class."""
+    values: tuple[Label, ...]
+    """For each class, the label that its items give."""
+    names: tuple[str, ...] | None
+    """None if the labels are positions and nothing names them."""
+
+
+def find_labels(dataset: MapDataset, title: str, probes: Sequence[int]) -> Labels:
+    """What the dataset declares is used if the items at `probes` bear it out."""
+    labels = _declared(dataset, transformed=True)
+    if labels is None or not _agree(dataset, title, labels, probes):
+        labels = _read_all(dataset, title)
+    kind = type(labels[0])
+    if (other := next((n for n, x in enumerate(labels) if type(x) is not kind), None)) is not None:
+        raise UserError(
+            f"{title}[0] has the label {labels[0]!r}, and {title}[{other}] has {labels[other]!r}. "
+            "Give all labels as ints, or all as class names."
+        )
+    classes = _classes(dataset, title, labels)
+    values = _values(labels, classes)
+    position = {value: number for number, value in enumerate(values)}
+    positions = np.array([position.get(label, -1) for label in labels], dtype=np.int32)
+    if (positions < 0).any():
+        stray = int(positions.argmin())
+        if classes is None:
+            advice = f"An int label is a class's position, from 0 and below {MOST_CLASSES:,}."
+            advice += " Leave unlabelled items out, and return ids as str."
+        else:
+            advice = f"Its .classes has {len(classes)} entries ({first_few(classes)}). Return one"
+            advice += " of them or its position from 0, or mend .classes."
+        raise UserError(f"{title}[{stray}] has the label {labels[stray]!r}. {advice}")
+    if classes is None and kind is int:
+        return Labels(positions, values, None)
+    return Labels(positions, values, _distinct_names(classes or values))
+
+
+def _declared(dataset: Any, transformed: bool) -> list[Label] | None:
+    """Each item's label by `.targets` or `.labels`, with or without `.target_transform`."""
+    for attribute in ("targets", "labels"):
+        try:
+            stored = getattr(dataset, attribute)
+            stored = stored.tolist() if hasattr(stored, "tolist") else list(stored)
+            if transformed and (change := getattr(dataset, "target_transform", None)):
+                stored = map(change, stored)
+            # A column of shape [n, 1] has become lists of one.
+            labels: list[Any] = [
+                as_label(x[0] if isinstance(x, list) and len(x) == 1 else x) for x in stored
+            ]
+        except Exception:  # The attribute is absent or means something else, so the items decide.
+            continue
+        if len(labels) == len(dataset) and None not in labels:
+            return labels
+    if isinstance(dataset, Subset) and (whole := _declared(dataset.dataset, transformed)):
+        rows = [int(row) for row in dataset.indices]
+        fits = len(rows) == len(dataset) and all(-len(whole) <= row < len(whole) for row in rows)
+        return [whole[row] for row in rows] if fits else None
+    if isinstance(dataset, ConcatDataset):
+        parts = [_declared(part, transformed) or [] for part in dataset.datasets]
+        if sum(map(len, parts)) == len(dataset):
+            return [label for part in parts for label in part]
+    return None
+
+
+def _agree(dataset: MapDataset, title: str, labels: list[Label], probes: Sequence[int]) -> bool:
+    # An even spread of items would miss the small classes.
+    example = {label: index for index, label in enumerate(labels)}
+    rarest = Counter(labels).most_common()[-_CHECKED_CLASSES:]
+    checked = sorted({*probes, *(example[label] for label, _ in rarest)})
+    return all(read_item(dataset, title, index).label == labels[index] for index in checked)
+
+
+def _read_all(dataset: MapDataset, title: str) -> list[Label]:
+    log.info("Reading all of %s for its labels. A .targets list that matches spares this.", title)
+    with progress(MofNCompleteColumn()) as bar:
+        indices = bar.track(range(len(dataset)), description=f"Reading {title}")
+        return [read_item(dataset, title, index).label for index in indices]
+
+
+def _class_lists(dataset: Any) -> set[tuple[Label, ...] | None]:
+    """The different `.classes` of a dataset's parts, with None for a part that has none."""
+    classes: Any = getattr(dataset, "classes", None)
+    classes = classes.tolist() if hasattr(classes, "tolist") else classes
+    if isinstance(classes, list | tuple) and classes:
+        return {tuple(map(_class_entry, classes))}
+    if isinstance(dataset, Subset):
+        return _class_lists(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return set().union(*map(_class_lists, dataset.datasets))
+    return {None}
+
+
+def _class_entry(entry: Any) -> Label:
+    if isinstance(entry, list | tuple):  # torchvision's ImageNet lists each class's synonyms.
+        return ", ".join(map(str, entry))
+    label = as_label(entry)
+    return str(entry) if label is None else label
+
+
+def _classes(dataset: MapDataset, title: str, labels: list[Label]) -> tuple[Label, ...] | None:
+    """The dataset's `.classes`, unless there is reason to doubt that they name these labels."""
+    found = [classes for classes in _class_lists(dataset) if classes is not None]
+    if isinstance(labels[0], str) or not found:
+        return found[0] if len(found) == 1 else None
+    stored = _declared(dataset, transformed=False)
+    longest = max(map(len, found))
+    if stored and stored != labels and set(stored) <= set(range(longest)):
+        if ranks.rank() == 0:
+            log.warning(
+                "The items of %s have other labels than its .targets or .labels, so its .classes "
+                "are not used, and classes are numbered. To name them, return names as labels.",
+                title,
+            )
+        return None
+    if len(found) > 1:
+        first, second = sorted(map(first_few, found))[:2]
+        raise UserError(
+            f"The parts of {title} have different .classes ({first}; and {second}), so one label "
+            "would stand for two classes. Give the parts the same classes, or return class names "
+            "as labels."
+        )
+    return found[0]
+
+
+def _values(labels: list[Label], classes: tuple[Label, ...] | None) -> tuple[Label, ...]:
+    """The label that stands for each class."""
+    present: set[Any] = set(labels)
+    if isinstance(labels[0], str):
+        return tuple(map(str, classes)) if classes else class_order(present)
+    if classes is None:
+        return tuple(range(min(max(present) + 1, MOST_CLASSES)))
+    # A `.classes` such as np.unique(labels) lists the labels themselves.
+    return classes if present <= set(classes) else tuple(range(len(classes)))
+
+
+def _distinct_names(classes: tuple[Label, ...]) -> tuple[str, ...]:
+    """Classes are matched by name, so a name that two of them share gets each one's position."""
+    counts = Counter(map(str, classes))
+    return tuple(
+        name if counts[name] == 1 else f"{name} ({position})"
+        for position, name in enumerate(map(str, classes))
+    )

@@ -1,0 +1,114 @@
+"""A source that reads the (image, label) items of a user's map-style dataset."""
+
+import operator
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from PIL import Image
+
+from swinmesh.data.loading.convert import as_pixels, checked_image
+from swinmesh.data.settings import DataSettings
+from swinmesh.data.storage.source import Integers, Pixels, Source
+from swinmesh.errors import UserError
+
+Label = int | str
+
+
+class MapDataset(Protocol):
+    """Anything that has a length and gives (image, label) by position, a list included."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Item(NamedTuple):
+    image: Image.Image | Pixels | bytes | Path
+    label: Label
+
+    def content(self, data: DataSettings) -> bytes | Pixels:
+        """Raises OSError or BadImage if the image is damaged."""
+        if isinstance(self.image, Path):
+            return self.image.read_bytes()
+        return self.image if isinstance(self.image, bytes) else as_pixels(self.image, data)
+
+
+def as_label(value: Any) -> Label | None:
+    """A label as a plain int or str, and None for anything that is not one."""
+    if hasattr(value, "item") and all(side == 1 for side in getattr(value, "shape", ())):
+        value = value.item()
+    if isinstance(value, str):
+        return value
+    try:
+        return int(operator.index(value))
+    except TypeError:
+        return None
+
+
+def read_item(dataset: MapDataset, title: str, index: int) -> Item:
+    """One item, checked. `title` is the dataset's name in messages."""
+    name = f"{title}[{index}]"
+    try:
+        item = dataset[index]
+    except MemoryError:
+        raise
+    except Exception as error:
+        advice = ""
+        if isinstance(error, OSError):
+            advice = " If it returns a file's path or bytes instead, data.bad_files applies."
+        raise UserError(
+            f"{name} raised {type(error).__name__}: {error}. Mend the dataset's __getitem__, or "
+            f"what it reads.{advice}"
+        ) from error
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        found = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
+        raise UserError(
+            f"{name} is of type {type(item).__name__}{found}. Make each item a pair (image, "
+            "label). For two arrays, pass list(zip(images, labels))."
+        )
+    image, label = item[0], as_label(item[1])
+    if isinstance(image, bytes | bytearray | memoryview):
+        image = bytes(image)
+    elif isinstance(image, str | os.PathLike):
+        image = Path(os.path.expanduser(os.fsdecode(image)))
+    else:
+        image = checked_image(image, name)
+    if label is None:
+        raise UserError(
+            f"{name} has the label {' '.join(repr(item[1]).split())[:60]}. Return (image, label) "
+            "with one int or one class name as the label, not a float or a one-hot vector."
+        )
+    return Item(image, label)
+
+
+@dataclass(eq=False)
+class PythonSource(Source):
+    """Its labels are known beforehand, and each item is held to its own when it is read."""
+
+    dataset: MapDataset
+    title: str
+    data: DataSettings
+    labels: Integers
+    values: tuple[Label, ...]
+    """For each class, the label that the dataset's items give."""
+    encoded: bool
+    """Whether the first item is a file. Others need not be alike."""
+    content_digest: str
+
+    def name(self, index: int) -> str:
+        return f"{self.title}[{index}]"
+
+    def read(self, index: int) -> bytes | Pixels:
+        item = read_item(self.dataset, self.title, index)
+        if item.label != (expected := self.values[self.labels[index]]):
+            raise UserError(
+                f"{self.name(index)} has the label {item.label!r}, but {expected!r} was found for "
+                "it at the start. An item must always have the same label. If the dataset has "
+                ".targets or .labels, make them agree with its items, or remove them."
+            )
+        return item.content(self.data)
+
+    def digest(self) -> str:
+        return self.content_digest

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from swinmesh.errors import UserError
 from swinmesh.swin import stock
@@ -51,10 +52,13 @@ class Conditions(NamedTuple):
     def case(self, kind: Kind, branch: Any, site: Site) -> Case:
         """What `auto` measures for this branch."""
         shape, windows = shape_of(kind, branch, site.where, self.products), site.where.plain
+        weight = stock.linears(branch)[0].weight
         return Case(
             shape,
             # Autocast on CUDA widens the embedding's norm, and with it the first stage's stream.
             stream=self.images if site.stage == 0 else self.products,
+            # FSDP gathers a block's weights when the block is called, in the products' dtype.
+            weights=self.products if isinstance(weight, DTensor) else weight.dtype,
             rows=verdicts.rows_to_measure(site.batch * windows.tokens, shape),
             split=is_split(branch),
             tf32=uses_tf32(self.products),

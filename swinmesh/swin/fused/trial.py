@@ -76,7 +76,8 @@ def _random_branch(case: Case, where: StageGeometry, draw: Callable[..., Tensor]
                 values = draw(*shapes[name])
             else:
                 values = 0.3 * draw(*like.shape) + (name == "weight")
-            setattr(module, name, nn.Parameter(values))
+            # Rounded, so that the fp32 reference has the same values as the candidates.
+            setattr(module, name, nn.Parameter(values.to(case.weights).float()))
     return branch
 
 
@@ -107,6 +108,8 @@ class _Trial:
         if case.shape.kind == "attention":
             self.partitions = [where.shifted, where.plain]
         self.wanted = [self.one_pass(None, windows, exact=True) for windows in self.partitions]
+        for weight in self.branch.to(case.weights).parameters():
+            weight.grad_dtype = torch.float32  # as under FSDP
 
     def one_pass(
         self,

@@ -31,6 +31,8 @@ _logged: set[str] = set()
 class Case(NamedTuple):
     shape: Shape
     stream: torch.dtype
+    weights: torch.dtype
+    """As the kernels get them. Triton builds a kernel anew for each dtype of its tensors."""
     rows: int
     split: bool
     """By tensor parallel."""

@@ -24,7 +24,7 @@ SHAPE = {"size": (4, 8), "dtype": torch.float32, "depths": (2,), "heads": (1,), 
 
 @outside
 def test_under_the_interpreter():
-    assert interpreter.passed_when_interpreted(__file__) == 8
+    assert interpreter.passed_when_interpreted(__file__) == 9
 
 
 def new_process():
@@ -48,9 +48,9 @@ def times(monkeypatch, tmp_path, caplog):
     return table
 
 
-def chosen(batch=2, **changes):
+def chosen(batch=2, weights=torch.float32, **changes):
     """Of the attention and the MLP."""
-    model = nano(**SHAPE, **changes).to(DEVICE)
+    model = nano(**SHAPE, **changes).to(DEVICE, weights)
     plan = prepare(model, images((4, 8), batch).to(DEVICE), None, False)
     return [backend.name if backend else "plain" for backend in plan.stages[0].backends[:2]]
 
@@ -156,6 +156,22 @@ def test_a_kernel_that_is_wrong_only_in_place_is_caught(times, monkeypatch):
 
     monkeypatch.setattr(cuda.Cublas, "forward", forward, raising=False)
     assert chosen() == ["triton", "triton"]
+
+
+@runs_kernels
+def test_a_kernel_that_is_wrong_only_with_half_precision_weights_is_caught(times, monkeypatch):
+    right = cuda.Cublas.forward
+
+    def forward(self, job, weights, x, out):
+        held = right(self, job, weights, x, out)
+        if weights.first.dtype == torch.float16:
+            out[0, 0] += 1
+        return held
+
+    monkeypatch.setattr(cuda.Cublas, "forward", forward, raising=False)
+    with torch.autocast(DEVICE.type, torch.float16):
+        assert chosen() == ["cublas", "cublas"]
+        assert chosen(weights=torch.float16) == ["triton", "triton"]
 
 
 @runs_kernels

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from swinmesh import UserError, create_model
 from swinmesh.configs.compose import load
 from swinmesh.parallel.world import join
-from swinmesh.swin.fused import choice, trial
+from swinmesh.swin.fused import choice, operator, trial, verdicts
 from swinmesh.tools.bench import counts, kernels
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.nullgpu import Counters
@@ -107,6 +107,30 @@ def test_sharded_ranks_make_the_same_collectives(keys, tmp_path):
     first, second = ((tmp_path / f"nccl.{rank}").read_text() for rank in range(2))
     assert first == second
     assert len(first.splitlines()) > 8
+
+
+def _weight_dtypes_under_fsdp():
+    """Those with which each kind of branch is checked, and those that it gets in training."""
+    checked, trained, apply = set(), set(), operator._apply
+
+    def verdict(case, where, device):
+        checked.add((case.shape.width, case.shape.inner, case.weights))
+        return [verdicts.Result("triton", seconds=1), verdicts.Result("plain", seconds=2)]
+
+    def record(job, form, x, weights):
+        trained.add((*reversed(weights.first.shape), weights.first.dtype))
+        return apply(job, form, x, weights)
+
+    verdicts.verdict, operator._apply = verdict, record
+    model = ["model.depths=[1,1]", "model.heads=[2,4]", "model.kernels=auto"]
+    _step([*model, "parallel.dp_mode=fsdp", "train.precision=bf16"])
+    return checked, trained
+
+
+def test_under_fsdp_the_kernels_are_checked_with_the_weights_that_they_get():
+    (checked, trained), _ = nullgpu.on_ranks(2, _weight_dtypes_under_fsdp)
+    assert checked == trained
+    assert {dtype for *_, dtype in checked} == {torch.bfloat16}
 
 
 def _launched_both_ways():

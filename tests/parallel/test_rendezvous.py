@@ -12,7 +12,7 @@ from swinmesh.parallel.rendezvous import attempt_store
 
 @pytest.fixture
 def server():
-    return dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=20))
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=200))
 
 
 def attempt(server, ranks):

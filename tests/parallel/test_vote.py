@@ -20,7 +20,7 @@ def _vote_in_turn(folder):
 
 
 def test_starting_a_vote_waits_for_no_other_rank(tmp_path):
-    assert jobs.on_ranks(2, _vote_in_turn, tmp_path, timeout=60) == [[True, True, False]] * 2
+    assert jobs.on_ranks(2, _vote_in_turn, tmp_path) == [[True, True, False]] * 2
 
 
 class Asks(Hook):

@@ -1,8 +1,10 @@
 """`plan` against real ranks, which are measured by other means than its trace."""
 
 import math
+import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +55,17 @@ class HoldBuffers(TorchDispatchMode):
         return result
 
 
+def _wait_until_gloo_is_idle():
+    """Its threads hold a collective's tensors for a moment after they report it as complete."""
+    threads = Path("/proc/self/task").iterdir()
+    workers = [thread for thread in threads if "gloo_runloop" in (thread / "comm").read_text()]
+    assert workers
+    deadline = time.monotonic() + 200
+    while not all("State:\tS" in (worker / "status").read_text() for worker in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def _left_by_a_forward_pass(step, batch):
     """The bytes that the allocator has handed out and not got back, in a step's first pass."""
     forward, left = step.model.module.forward, []
@@ -63,7 +76,7 @@ def _left_by_a_forward_pass(step, batch):
         with torch.profiler.profile(profile_memory=True) as profile:
             with HoldBuffers() as buffers:
                 logits = forward(*args)
-            time.sleep(0.5)
+            _wait_until_gloo_is_idle()
             buffers.held.clear()
         events = profile.profiler.kineto_results.events()
         left.append(sum(event.nbytes() for event in events if event.name() == "[memory]"))
@@ -108,6 +121,7 @@ def measured():
     return jobs.on_ranks(4, _measure_all)[0]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the state of threads from /proc")
 @pytest.mark.parametrize("case", CASES)
 def test_plan_agrees_with_four_real_ranks(measured, case):
     traffic, weights, activations = measured[case]

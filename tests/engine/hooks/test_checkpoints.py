@@ -5,8 +5,10 @@ import os
 import re
 import resource
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -105,7 +107,9 @@ def _train_with_small_files(folder):
 
 def test_a_failed_write_leaves_earlier_checkpoints_intact(runs, stopped):
     assert jobs.on_ranks(1, _train_with_small_files, stopped) == [1]
-    (message,) = (stopped / "stderr").read_text().splitlines()
+    printed = (stopped / "stderr").read_text().splitlines()
+    # Whether the loop waits for data depends on how busy the machine is.
+    (message,) = [line for line in printed if "waits for data" not in line]
     assert "The checkpoint of step 6 could not be written" in message
     assert [Checkpoint.open(folder).step for folder in saved(stopped)] == [2, 4]
     jobs.assert_same_run(jobs.train(stopped, *KEYS), runs / "whole", 0)
@@ -162,12 +166,57 @@ def test_a_really_full_disk(runs, tmp_path, capsys, room):
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+# Each launch is killed just before one file operation: Python's audit event, and a pattern for its
+# arguments. They come in the order of a run that keeps one checkpoint.
+KILL_POINTS = [
+    ("open", r"\.step-00000004/__0_0\.distcp"),
+    ("open", r"\.step-00000004/\.metadata"),
+    ("os.remove", r"\.distcp"),  # clearing away that draft
+    ("open", r"\.step-00000004/manifest\.json"),
+    ("os.rename", r"\.step-00000004 "),
+    ("os.symlink", r"step-00000004 "),
+    ("os.remove", r"state\.json"),  # deleting an old checkpoint
+    ("os.rename", r"result\.json"),
+]
+
+
+def _train_until(command, event, pattern):
+    def kill(name, arguments):
+        if name == event and re.search(pattern, " ".join(map(str, arguments))):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(kill)
+    main(command)
+
+
+def _kill_at(ranks, command, event, pattern):
+    with tempfile.TemporaryDirectory() as folder:
+        shared = ranks, folder, dict(os.environ), _train_until, (command, event, pattern)
+        processes = [
+            jobs._context.Process(target=jobs._rank, args=(rank, *shared)) for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        processes[0].join(400)
+        status = processes[0].exitcode
+        for process in processes:
+            process.kill()
+            process.join()
+    assert status == -signal.SIGKILL, (event, pattern)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_short_soak_of_kills(ranks):
-    soak = [sys.executable, "scripts/soak.py", "--kills=6", f"--ranks={ranks}"]
-    report = subprocess.check_output(soak, cwd=jobs.ROOT, text=True)
-    assert re.match(r"6 kills, [1-6] of them during a save.*bit for bit", report)
+def test_a_kill_at_each_stage_of_a_save_changes_nothing(tmp_path, ranks):
+    keys = [*KEYS, "train.keep_checkpoints=1", "ema.enabled=true"]
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    for event, pattern in KILL_POINTS:
+        _kill_at(ranks, jobs.arguments(killed, *keys), event, pattern)
+        assert not (killed / "result.json").exists()
+    jobs.train_all({killed: keys, whole: keys}, ranks)
+    jobs.assert_same_run(killed, whole, 0, ("model", "optimizer", "hooks/ema"))
+    assert jobs.result(killed) == jobs.result(whole)
+    assert not any(killed.glob("checkpoints/*damaged*"))
 
 
 def test_a_file_system_without_links_only_warns(runs, tmp_path, capsys, monkeypatch):

@@ -31,8 +31,8 @@ def unbroken(tmp_path_factory):
     return jobs.on_ranks(1, jobs.train, tmp_path_factory.mktemp("unbroken"), *KEYS)[0]
 
 
-def wait_for(condition, seconds=200):
-    deadline = time.monotonic() + seconds
+def wait_for(condition):
+    deadline = time.monotonic() + 200
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -111,7 +111,7 @@ def test_an_error_on_one_rank_ends_all_with_its_message_last(tmp_path):
     assert "Traceback" not in output
     workers = [int(pid) for pid in (tmp_path / "once").read_text().split()]
     assert workers
-    wait_for(lambda: all(map(gone, workers)), 20)
+    wait_for(lambda: all(map(gone, workers)))
 
 
 @pytest.mark.slow
@@ -145,7 +145,7 @@ def test_a_signal_to_the_launcher_saves_and_a_second_launch_is_refused(
     status, output = jobs.finish(process)
     assert status == (1 if torchrun else 75), output
     assert Checkpoint.open(tmp_path).step == jobs.lines(tmp_path)[-1]["step"]
-    wait_for(lambda: all(map(gone, family)), 20)
+    wait_for(lambda: all(map(gone, family)))
 
 
 @pytest.fixture

@@ -3,13 +3,16 @@ import re
 
 import pytest
 import torch
+from timm.data import mixup as timm_mixup
 from torch import nn
 
 from swinmesh.data import batches
+from swinmesh.data.augment.mixup import Mix
 from swinmesh.engine.schedules import Cosine
 from swinmesh.swin import drop_path, geometry
 from swinmesh.swin.fused import blocked_mixers
 from swinmesh.swin.model import Swin
+from swinmesh.tools.align import twins
 from swinmesh.tools.cli import main
 from swinmesh.tools.wiring import build
 from tests import jobs
@@ -104,6 +107,20 @@ def test_past_the_tolerance_it_fails(failure):
     message = failure("train.precision=fp32", "align.tolerance=1e-12", "train.max_steps=1")
     assert "align.tolerance=1e-12" in message
     assert "train.precision=fp64" in message
+
+
+@pytest.mark.parametrize("box", [None, (1, 4, 0, 5)])
+def test_the_reference_mixes_as_timms_class_does(monkeypatch, box):
+    images, labels = torch.randn(4, 3, 6, 8, dtype=torch.float64), torch.arange(4)
+    ours = twins.mixed(images, labels, [Mix(slice(0, 4), 0.3, box)], 5, 0.1)
+
+    mixer = timm_mixup.Mixup(label_smoothing=0.1, num_classes=5)
+    monkeypatch.setattr(mixer, "_params_per_batch", lambda: (0.3, box is not None))
+    monkeypatch.setattr(timm_mixup, "rand_bbox", lambda *args, **kwargs: box)
+    order = [0, 2, 3, 1]  # timm pairs from the outside in
+    mixed, targets = mixer(images[order], labels[order])
+    assert torch.equal(ours[0][order], mixed)
+    torch.testing.assert_close(ours[1][order].float(), targets)
 
 
 def test_tanh_gelu_is_found(plant, failure):

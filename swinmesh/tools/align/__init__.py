@@ -1,4 +1,4 @@
-"""`swinmesh align`: our training step beside timm's, and the first place where they part."""
+"""`swinmesh align`: our training step beside timm's, and the first module where they differ."""
 
 from swinmesh.lazy import exports
 

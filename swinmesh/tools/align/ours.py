@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -35,22 +34,13 @@ class Watched:
         trace = Trace(torch.tensor(self.model.module.drop_rates))
         batch = {"images": digest(images.movedim(1, -1)), "targets": digest(targets)}
         outputs: dict[str, Tensor] = {}
-        clip = self.train_step.clip
-
-        def note_and_clip() -> Tensor:
-            grads = _whole({name: p.grad for name, p in self.model.parameters.items()})
-            trace.gradients = {
-                name: g / self.train_step.gradient_scale for name, g in grads.items()
-            }
-            return clip()
-
-        # Hooks would turn a branch to the plain form, and change compiled graphs. So the outputs
-        # come from a pass of their own, and all else from the step as `train` takes it.
+        # Hooks switch a branch to the plain form and change compiled graphs, so the outputs are
+        # recorded in a separate pass.
         with self._recording(outputs), self.model.eager():
             self.train_step.backward(step, images, targets)
         self.model.zero_grad()
-        with patch.object(self.train_step, "clip", note_and_clip):
-            outcome = self.train_step(step, lr, images, targets)
+        trace.gradients = self._gradients(step, images, targets)
+        outcome = self.train_step(step, lr, images, targets)
 
         # Ranks hold consecutive shares of the batch.
         losses, *parts = zip(*self.world.gather((outcome.loss.item(), batch, outputs)), strict=True)
@@ -63,6 +53,14 @@ class Watched:
         if self.train_step.precision.name == "fp16" and not outcome.grad_norm.isfinite():
             trace.gradients = {}
         return trace
+
+    def _gradients(self, step: int, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """From a separate backward pass, because the step clips its own and then frees them."""
+        self.train_step.backward(step, images, targets)
+        scaled = _whole({name: weight.grad for name, weight in self.model.parameters.items()})
+        gradients = {name: grad / self.train_step.gradient_scale for name, grad in scaled.items()}
+        self.model.zero_grad()
+        return gradients
 
     @contextmanager
     def _recording(self, outputs: dict[str, Tensor]) -> Iterator[None]:

@@ -21,7 +21,7 @@ from swinmesh.tools.align.traces import Place, Trace, digest, places
 
 
 class Reference:
-    """Starts from `weights`, the whole initial ones of `ours`, and then goes its own way."""
+    """Starts from `weights`, the unsharded initial weights of `ours`, and trains independently."""
 
     def __init__(
         self,
@@ -56,24 +56,26 @@ class Reference:
             module.register_forward_hook(partial(self._watch, place))
 
     def not_compared(self) -> list[str]:
-        """What this side takes over from ours, because timm has no twin of it."""
-        config, kind, notes = self.config, type(self.optimizer), []
+        """What this side copies from ours, because timm has no equivalent."""
+        config, kind, copied = self.config, type(self.optimizer), []
         if self.scheduler is None:
-            notes.append(
+            copied.append(
                 "the learning rate, which both sides take from our schedule: timm has only a "
                 "linear warm-up in prefix mode, and neither cycles like ours nor your own decay"
             )
         if kind is not TimmLamb and not kind.__module__.startswith(("torch.", "timm.")):
-            notes.append(
-                f"the update rule, as both sides run {config.optim.target}: timm has no twin of it"
-                + " (it has of optim.trust_ratio=timm and paper)" * ("Lamb" in config.optim.target)
+            rule = (
+                f"the update rule, as both sides run {config.optim.target}: timm has no equivalent"
             )
+            if "Lamb" in config.optim.target:
+                rule += " (it has one for optim.trust_ratio=timm and paper)"
+            copied.append(rule)
         if config.optim.layer_decay < 1:
-            notes.append(
+            copied.append(
                 "the rates of optim.layer_decay, which both sides take from us: timm puts patch "
                 "merging and the last norm in other layers"
             )
-        return notes
+        return copied
 
     def step(self, step: int, batch: Unmixed, *, update: bool) -> Trace:
         """Train on the global batch of `step`. `update` is false for a step that we skipped."""

@@ -1,4 +1,4 @@
-"""What one side saw in one step, under our names, and the gaps between two such traces."""
+"""The values of one side's step, under our names, and the gaps between two such traces."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -100,7 +100,7 @@ def _by_parameter(
 
 
 def compare(ours: Trace, theirs: Trace, model: ModelSettings) -> list[Gap]:
-    """Every gap, with causes before their effects."""
+    """Every gap, in the order in which a step computes the values."""
     modules = [place.ours for place in places(model)]
     gaps = [
         Gap("lr", "the learning rate", _gap(ours.lr, theirs.lr)),

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import timm
 import torch
@@ -78,7 +77,7 @@ def model(config: Config, classes: int) -> SwinTransformer:
 def optimizer(
     config: Config, network: SwinTransformer, kind: type[Optimizer], scales: Mapping[Tensor, float]
 ) -> Optimizer:
-    """One like ours, which is a `kind`, on timm's groups. `scales` are those of layer decay."""
+    """The equivalent of our `kind` of optimizer, on timm's groups. `scales` are layer decay's."""
     groups = [
         group | {"params": members, "lr_scale": scale}
         for group in param_groups_weight_decay(
@@ -90,8 +89,8 @@ def optimizer(
     options: dict[str, Any] = {"lr": config.optim.lr, **config.optim.options}
     if kind is Lamb:
         own = Lamb(network.parameters(), **options).defaults
-        twinned = own["decoupled_decay"] and own["trust_ratio"] != "oneflow"
-        if twinned or not config.optim.weight_decay:
+        timm_has_it = own["decoupled_decay"] and own["trust_ratio"] != "oneflow"
+        if timm_has_it or not config.optim.weight_decay:
             shared = {key: own[key] for key in ("lr", "betas", "eps", "bias_correction")}
             adapt = own["trust_ratio"] != "timm"
             return TimmLamb(groups, **shared, max_grad_norm=None, always_adapt=adapt)
@@ -99,7 +98,7 @@ def optimizer(
 
 
 def lr_scheduler(ours: Schedule, epoch_steps: int, target: Optimizer) -> Scheduler | None:
-    """timm's scheduler for our schedule, stepped every iteration; None if it has no such one."""
+    """timm's scheduler for our schedule, stepped every iteration; None if timm has none."""
     settings, decay, warmup = ours.settings, ours.decay, ours.warmup
     if warmup and (settings.warmup_method, settings.warmup_mode) != ("linear", "prefix"):
         return None
@@ -134,8 +133,7 @@ def lr_scheduler(ours: Schedule, epoch_steps: int, target: Optimizer) -> Schedul
 def mixed(
     images: Tensor, labels: Tensor, mixes: list[Mix], classes: int, smoothing: float
 ) -> tuple[Tensor, Tensor]:
-    """The batch as timm mixes it, given our draws. It works out cutmix's lambda from the box."""
-    mixer = mixup.Mixup(label_smoothing=smoothing, num_classes=classes)
+    """The batch as timm's `Mixup` mixes it, given our draws, which that class cannot take."""
     images = images.clone()
     with _in_fp64():
         targets = mixup.mixup_target(labels, classes, smoothing=smoothing)
@@ -143,10 +141,14 @@ def mixed(
             # timm pairs the first image with the last, and so on inwards. We pair neighbours.
             group = torch.arange(len(images), device=images.device)[rows]
             order = torch.cat([group[0::2], group[1::2].flip(0)])
-            draw = (lam, False) if box is None else (0.5, True)
-            with (
-                patch.object(mixer, "_params_per_batch", return_value=draw),
-                patch.object(mixup, "rand_bbox", return_value=box),
-            ):
-                images[order], targets[order] = mixer(images[order], labels[order])
+            own, partners = images[order], images[order.flip(0)]
+            if box is None:
+                own = own * lam + partners * (1 - lam)
+            else:
+                top, bottom, left, right = box
+                own[..., top:bottom, left:right] = partners[..., top:bottom, left:right]
+                # Computed from the box and not taken from the draw, so that a wrong one shows.
+                lam = 1 - (bottom - top) * (right - left) / (own.shape[-2] * own.shape[-1])
+            images[order] = own
+            targets[order] = mixup.mixup_target(labels[order], classes, lam, smoothing)
     return images, targets.to(images.dtype)

@@ -27,7 +27,7 @@ class Collective(NamedTuple):
 
 @contextmanager
 def pretend_ranks(size: int) -> Iterator[None]:
-    """Be rank 0 of `size` ranks that do not exist, and whose collectives do nothing."""
+    """Run as rank 0 of a fake process group of `size` ranks, whose collectives do nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
@@ -43,17 +43,17 @@ class Trace(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.collectives: list[Collective] = []
-        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._allocated: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def live_bytes(self) -> int:
         """What was allocated inside the trace and is still held."""
         # Fake operators leave reference cycles, which would keep dead tensors in the count.
         gc.collect()
-        return sum(storage.nbytes() for storage in self._made)
+        return sum(storage.nbytes() for storage in self._allocated)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
-            # DTensor goes first, and comes back here with its local operators.
+            # Let DTensor handle it. Its operators on local tensors then come through this mode.
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -66,15 +66,15 @@ class Trace(TorchDispatchMode):
         if func.is_view:
             # A fake view of a real weight has a storage of its own, but takes no memory.
             return result
-        given = {id(tensor.untyped_storage()) for tensor in inputs}
+        given = {tensor.untyped_storage() for tensor in inputs}
         # A wrapper, such as the result of a collective in flight, has no storage of its own.
         storages = [t.untyped_storage() for t in outputs if type(t) in (Tensor, FakeTensor)]
-        self._made.update(storage for storage in storages if id(storage) not in given)
+        self._allocated.update(storage for storage in storages if storage not in given)
         return result
 
 
 def _group_name(args: tuple[Any, ...]) -> str:
-    """Functional collectives end with their group, or its name; the others box it."""
+    """Functional collectives take the group or its name last; c10d's take a boxed group."""
     for arg in args:
         if isinstance(arg, torch.ScriptObject):
             return dist.ProcessGroup.unbox(arg).group_name

@@ -12,7 +12,7 @@ from swinmesh.swin.geometry import Windows
 from swinmesh.swin.recompute import product
 
 _SDPA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Those that training takes. Without a gradient, torch may prefer cuDNN, which plans each shape."""
+"""As in training. Without a gradient, torch may prefer cuDNN, which makes a plan for each shape."""
 _LONGEST_AXIS = 2**16 - 1
 """The efficient kernel's grid has an axis for the batch and one for the heads."""
 

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+import torch.compiler.config
 from torch import Tensor, nn
 
 
 def compile_module(module: nn.Module) -> None:
-    config: Any = torch._dynamo.config
+    config: Any = torch.compiler.config
     # All blocks run one function, whose graphs count against one limit.
     config.recompile_limit = max(config.recompile_limit, 64)
     options: dict[str, Any] = {

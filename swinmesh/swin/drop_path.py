@@ -51,10 +51,10 @@ def plan(
     """Turn each branch's mask into indices and factors on the device of `like`."""
     sizes, kept = [len(mask) for mask in masks], _aligned(masks)
     counts = kept.sum(1).tolist()
-    # Compiled branches all take one form, whatever they keep, so that they share a graph.
+    # Compiled branches all get the same kind of arguments, so that they share a graph.
     share_graph = compiled and (bool(rates.any()) or counts != sizes)
     skips = [
-        skip and size > _fewest(compiled) and (share_graph or count < size)
+        skip and size > _least_kept(compiled) and (share_graph or count < size)
         for size, count in zip(sizes, counts, strict=True)
     ]
     sent = (_staged(array, like.device) for array in _arrange(kept, rates, skips, like.dtype))
@@ -63,7 +63,7 @@ def plan(
     branches = []
     for index, (size, count) in enumerate(zip(sizes, counts, strict=True)):
         if skips[index]:
-            count = max(count, _fewest(compiled))
+            count = max(count, _least_kept(compiled))
             branches.append(Kept(orders[index, :count], scales[index, :count]))
         elif share_graph or count < size or rates[index]:
             branches.append(Kept(scale=scales[index, :size]))
@@ -89,11 +89,11 @@ class FixedPlan:
 
         self._rates, self._like, size = rates, like, len(like)
         scaled = (rates > 0) | (compiled and rates.any())
-        self._skips = (scaled & skip & (size > _fewest(compiled))).tolist()
+        self._skips = (scaled & skip & (size > _least_kept(compiled))).tolist()
         levels = [np.full(len(rates), size)]
         if any(self._skips):
             each = np.array(self.FIT_CHANCES)[:, None] ** (1 / np.count_nonzero(rates))
-            levels[:0] = binom.ppf(each, size, 1 - rates).clip(_fewest(compiled)).astype(int)
+            levels[:0] = binom.ppf(each, size, 1 - rates).clip(_least_kept(compiled)).astype(int)
         self.capacities = np.unique(levels, axis=0)
         """[levels, branches]"""
 
@@ -116,9 +116,11 @@ class FixedPlan:
         return int((masks.sum(1) <= self.capacities).all(1).argmax())
 
 
-def _fewest(compiled: bool) -> int:
-    """Dropped samples fill up a branch that would be empty, so that its parameters always get a
-    gradient, and keep a compiled one off size 1, for which Dynamo would build another graph."""
+def _least_kept(compiled: bool) -> int:
+    """The fewest samples that a branch computes; dropped ones make up the number.
+
+    With one, its parameters always get a gradient. Dynamo would build another graph for size 1.
+    """
     return 2 if compiled else 1
 
 
@@ -154,7 +156,7 @@ def traced(rates: NDArray[np.float64], images: Tensor) -> list[Kept]:
 
 
 def of_any_count(kept: Kept) -> Kept:
-    """Mark the kept samples so that one compiled graph takes them, however many they are."""
+    """Mark the number of kept samples as dynamic, so that one compiled graph serves any."""
     if kept.samples is None or kept.scale is None:
         return kept
     # Dynamo would also guard on the tensors that these are views of.

@@ -159,7 +159,7 @@ def build(
 
 @lru_cache(maxsize=16)
 def cached(*arguments: Any) -> Geometry:
-    """`build`, remembered."""
+    """`build`, with a cache."""
     # Tensors made in inference mode could not be used by a later training step.
     with torch.inference_mode(False):
         return build(*arguments)

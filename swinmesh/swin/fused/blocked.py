@@ -1,6 +1,6 @@
 """The back end in PyTorch operators, for the CPU and for fp64.
 
-It takes a few samples at a time through a whole branch. The branch's wide tensors so stay in the
+It runs a whole branch on a few samples at a time. The branch's wide tensors then stay in the
 cache, and are small enough for the allocator to reuse instead of mapping them afresh.
 """
 
@@ -26,7 +26,7 @@ class _Rows(NamedTuple):
     samples: slice
     """Among the kept ones."""
     flat: Tensor | None
-    """The index of each row among all tokens; None if the rows are `samples`, as they lie."""
+    """The index of each row among all tokens; None if the rows are `samples`, unpermuted."""
     scale: Tensor | None
 
     def read(self, stream: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class _Rows(NamedTuple):
             )
 
     def add(self, out: Tensor, stream: Tensor, rows: Tensor, scale: Tensor | None) -> None:
-        """Write `stream + rows * scale` into `out`, which may be `stream`. `rows` is used up."""
+        """Write `stream + rows * scale` into `out`, which may be `stream`. It changes `rows`."""
         if self.flat is not None:
             if out is not stream:
                 self.write(out, self.read(stream))
@@ -93,7 +93,7 @@ def _split(whole: slice, parts: int) -> list[slice]:
 
 
 def _buffers(job: Job, weights: Weights, x: Tensor, block: slice) -> tuple[Tensor | None, ...]:
-    """Room for what a block holds. In a lane's thread, malloc would map it afresh each step."""
+    """What a block saves for backward. In a lane's thread, malloc would map it anew each step."""
     samples, exact = block.stop - block.start, torch.promote_types(job.dtype, torch.float32)
     rows = samples * _rows_in_sample(job, weights, x)
     shapes: list[tuple[int, ...] | None] = []

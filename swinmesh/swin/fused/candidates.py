@@ -41,9 +41,9 @@ def on_triton(shape: Shape, device: torch.device) -> tuple[Backend, ...]:
 
     if shape.heads and lacks(device, shape.dtype, shape.area, shape.inner // (3 * shape.heads)):
         return ()
-    # In half precision, those that move the fewest bytes. In fp32 the products set the pace.
+    # Half precision is bound by memory traffic, so the fewest bytes go first; fp32 by products.
     found: list[Backend] = [cuda.Triton(), cuda.Cublas()]
     if shape.kind == "mlp" and shape.width <= mlp.WIDEST[shape.dtype.itemsize]:
-        # Past 128 channels its tiles shrink, and the tensor cores with them.
+        # Past 128 channels its tiles shrink, and use the tensor cores less well.
         found.insert(0 if shape.width <= 128 else 1, cuda.OnChip())
     return tuple(reversed(found) if shape.dtype == torch.float32 else found)

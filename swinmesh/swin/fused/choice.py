@@ -24,7 +24,7 @@ _agreed: dict[tuple[tuple[Case, ...], torch.device, Any], list[int]] = {}
 
 
 class Site(NamedTuple):
-    """Where a branch stands in one pass."""
+    """A branch's stage, geometry and batch size in one pass."""
 
     stage: int
     where: StageGeometry
@@ -69,10 +69,10 @@ class Conditions(NamedTuple):
 
 
 def can_fuse(images: Tensor) -> bool:
-    """Whether a pass on these images is free to take operators that only autograd knows."""
+    """Whether this pass can use the fused operators, which support only reverse-mode autograd."""
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return False
-    # Fake tensors go through PyTorch's operators, but hold nothing for a kernel to read.
+    # Fake tensors work with PyTorch's operators, but have no memory for a Triton kernel to read.
     return len(images) > 0 and (images.is_cpu or (images.is_cuda and type(images) is Tensor))
 
 
@@ -100,7 +100,7 @@ class Chooser:
             )
         self._chosen: dict[int, dict[str, str]] = {}
         self._known: dict[tuple[Any, ...], list[Backend | None]] = {}
-        self._news = False
+        self._has_new_choice = False
 
     def __call__(self, branches: dict[Kind, Any], site: Site) -> list[Backend | None]:
         """Either all of `branches` are fused, or none is."""
@@ -111,7 +111,7 @@ class Chooser:
             return plain
         if not self.triton:
             return [candidates.BLOCKED] * len(branches) if self.blocked else plain
-        # A stage's blocks are alike, unless some have been edited.
+        # A stage's blocks have the same shapes, unless some have been edited.
         sizes = [(stock.linears(b)[0].weight.shape, is_split(b)) for b in branches.values()]
         key = site.stage, *branches, *sizes
         if key not in self._known:
@@ -135,20 +135,24 @@ class Chooser:
         site: Site,
     ) -> list[Backend | None]:
         shard = stock.linears(next(iter(branches.values())))[-1] if cases[0].split else None
-        menus: list[list[Backend | None]] = [[*backends, None] for backends in options]
-        key = cases, self.device, shard and shard.group
+        allowed: list[list[Backend | None]] = [[*backends, None] for backends in options]
+        key = cases, self.device, shard.group if shard else None
         if key not in _agreed:
             names = verdicts.fastest([verdicts.verdict(c, site.where, self.device) for c in cases])
-            picks = [list(map(_name, m)).index(name) for m, name in zip(menus, names, strict=True)]
-            _agreed[key], self._news = shard.agree(picks) if shard else picks, True
-        chosen = [menu[pick] for menu, pick in zip(menus, _agreed[key], strict=True)]
+            picks = [
+                [_name(backend) for backend in backends].index(name)
+                for backends, name in zip(allowed, names, strict=True)
+            ]
+            _agreed[key] = shard.agree(picks) if shard else picks
+            self._has_new_choice = True
+        chosen = [backends[pick] for backends, pick in zip(allowed, _agreed[key], strict=True)]
         named = zip(branches, map(_name, chosen), strict=True)
         self._chosen.setdefault(site.stage, {}).update(named)
         return chosen
 
     def announce(self) -> None:
         """Log the choices, if this pass made a new one."""
-        if self._news:
+        if self._has_new_choice:
             stages = (
                 f"stage {stage + 1} " + ", ".join(f"{kind} {name}" for kind, name in kinds.items())
                 for stage, kinds in self._chosen.items()

@@ -54,7 +54,7 @@ class Triton:
     """Up to this many, it adds its result to the stream itself."""
 
     def linear(self, x: Tensor, weight: Tensor, outputs: Outputs) -> Tensor | None:
-        """x @ weight. It may also give the column sums of what it wrote, if they came for free."""
+        """x @ weight. Returns the result's column sums if it computed them anyway."""
         products.linear(x, weight, outputs)
         return None
 
@@ -171,18 +171,20 @@ class Triton:
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
     ) -> Gradients:
         normed, rstd, first, bias, second, wide, mixed, position = held
-        where, windows = _places(job, d_out), job.windows
+        where, windows, wants = _places(job, d_out), job.windows, Weights(*wanted)
         if wide is None:
             outputs = self._wide_outputs(job, first, bias, where.count, True)
             self.linear(normed, first.t(), outputs)
             wide, mixed, position = self._mix(job, weights, outputs)
 
         d_y, d_mixed = torch.empty_like(normed), first.new_empty(where.count, second.shape[1])
-        outputs, wants_second = Outputs(d_mixed), any(wanted[5:])
+        outputs, wants_second = Outputs(d_mixed), wants.second or wants.second_bias
         if windows is None:
-            # GELU's output comes again with its slope, and the gradient is then the hidden layer's.
-            again = torch.empty_like(wide) if mixed is None and wants_second else None
-            outputs, mixed = Outputs(d_mixed, None, again, wide), again if mixed is None else mixed
+            # The kernel applies GELU's slope, giving the hidden layer's gradient, and can recompute
+            # GELU's output in the same pass.
+            recomputed = torch.empty_like(wide) if mixed is None and wants_second else None
+            outputs = Outputs(d_mixed, None, recomputed, wide)
+            mixed = recomputed if mixed is None else mixed
         sums = self.gather_linear(d_out, where, d_y, None, 0.0, second, outputs)
         d_second = self.weight_gradients(d_y, mixed) if wants_second else (None, None)
         d_wide, d_table, d_filler = d_mixed, None, None
@@ -190,15 +192,16 @@ class Triton:
             d_slots = to_slots(d_mixed, windows.padding)
             d_slots, d_position = attention.backward(d_slots, wide, position, windows.regions)
             d_wide = to_tokens(d_slots, windows.padding)
-            if wanted[4]:
+            if wants.table:
                 d_table = attention.table_gradient(d_position, windows.pairs)
-            if wanted[3] and windows.padding is not None:
+            if wants.first_bias and windows.padding is not None:
                 d_filler = filler_gradient(d_slots, windows.padding)
 
         if d_x is not None:
             base = d_out if job.adds else None
             self.linear_scatter(d_wide, first, None, (normed, rstd), base, d_x, where)
-        d_first = self.weight_gradients(d_wide, normed, sums) if any(wanted[:4]) else (None, None)
+        wants_first = wants.gain or wants.shift or wants.first or wants.first_bias
+        d_first = self.weight_gradients(d_wide, normed, sums) if wants_first else (None, None)
         gradients = _unfold(weights, d_first)
         if d_filler is not None:
             gradients[3] += d_filler

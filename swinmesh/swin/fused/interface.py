@@ -17,7 +17,7 @@ NEIGHBOURS = 4
 """The tokens that a merge takes as one row."""
 
 Held = list[tuple[Tensor | None, ...]]
-"""What forward leaves for backward: a tuple for each block of rows, all of one length. Each starts
+"""What forward saves for backward: a tuple for each block of rows, all of one length. Each starts
 with the normalised rows, before gain and shift, and their reciprocal deviations."""
 
 
@@ -80,7 +80,7 @@ class Form(NamedTuple):
     """None for the plain form."""
     recompute: Recompute
     owns_input: bool = False
-    """Whether nothing else sees the input, so that the output may overwrite it."""
+    """Whether nothing else reads the input, so that the output may overwrite it."""
     owns_gradient: bool = False
     """The same, for the output's gradient."""
 

@@ -1,7 +1,7 @@
 """Giving each of torch's CPU threads its own share of a batch.
 
-Threads that share every small operator wait for each other at its end, and trade its operands
-between their caches. Threads that each take their own samples through a whole branch do neither.
+When threads share each small operator, they synchronise after it and move its operands between
+their caches. A lane is one thread that runs a whole branch on its own samples, which avoids both.
 """
 
 import os

@@ -21,7 +21,7 @@ def residual(branch: Any, x: Tensor, kept: Kept, form: Form, windows: Windows | 
     shift, table = (None, None) if windows is None else (windows.shift, branch.table)
     inner = norm.weight, norm.bias, first.weight, first.bias, table, second.weight
     if is_split(branch):
-        # The sums over ranks are the plain form's, so ranks that differ in form still match.
+        # The collectives are the plain form's, so they match between ranks that use other forms.
         job = Job(Kept(), None, windows, False, float(norm.eps), compute_dtype(x), form.recompute)
         rows = norm.enter(take(x, kept, shift))
         part = _apply(job, Form(form.backend, form.recompute), rows, Weights(*inner))
@@ -32,7 +32,7 @@ def residual(branch: Any, x: Tensor, kept: Kept, form: Form, windows: Windows | 
 
 
 def is_split(branch: nn.Module) -> bool:
-    """Whether tensor parallel has left this rank a part of a stock branch."""
+    """Whether a stock branch is sharded by tensor parallel."""
     return hasattr(type(stock.linears(branch)[-1]), "leave")
 
 
@@ -100,7 +100,7 @@ def _output(job: Job, form: Form, x: Tensor, weights: Weights) -> Tensor:
 
 
 def _target(stream: Tensor, kept: Kept, owned: bool) -> Tensor:
-    """Where a branch writes the stream. Its dropped samples are there already."""
+    """The tensor that a branch writes into. It already holds the dropped samples."""
     if owned:
         return stream
     drops = kept.samples is not None and len(kept.samples) < len(stream)
@@ -108,9 +108,9 @@ def _target(stream: Tensor, kept: Kept, owned: bool) -> Tensor:
 
 
 class _Fused(torch.autograd.Function):
-    """The second output stands for the input in the graph, and takes no memory.
+    """The second output is a placeholder for the input in the autograd graph, and takes no memory.
 
-    The input itself is not held, and gradients of gradients need a way back to it.
+    The input itself is not saved, and gradients of gradients need a graph edge that leads to it.
     """
 
     @staticmethod

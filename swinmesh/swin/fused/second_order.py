@@ -36,7 +36,7 @@ def differentiable_backward(
     x, weights = leaves[0], Weights(*leaves[1:])
     order = None if job.order is None else Gather(job.order, job.order.argsort(), padded=False)
     blocks: Any = held
-    # The rows of the input less their means, which the norm would take away anyway.
+    # The input's rows minus their means. The norm subtracts the means, so its result is the same.
     centred = torch.cat([normed / rstd.view(-1, 1) for normed, rstd, *_ in blocks])
     rows = take(x, job.kept, order)
     rows = rows.reshape(len(rows), -1, centred.shape[1])

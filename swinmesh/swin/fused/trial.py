@@ -37,21 +37,21 @@ class _Residual(nn.Module):
 
 
 @stock.register()
-class _LoneNorm(nn.LayerNorm):
-    """With `_LoneLinear`, it makes a branch a tensor-parallel one of a group of one rank."""
+class _SingleRankNorm(nn.LayerNorm):
+    """With `_SingleRankLinear`, it gives a branch the tensor-parallel path, without collectives."""
 
     def enter(self, x: Tensor) -> Tensor:
         return x
 
 
 @stock.register()
-class _LoneLinear(nn.Linear):
+class _SingleRankLinear(nn.Linear):
     def leave(self, part: Tensor) -> Tensor:
         return part + self.bias.to(part.dtype)
 
 
 def _random_branch(case: Case, where: StageGeometry, draw: Callable[..., Tensor]) -> nn.Module:
-    """Weights at which every part of the branch shows in its output."""
+    """A branch with weights large enough that every part of it affects the output."""
     kind, width, inner, _, heads, *_ = case.shape
     shapes = {"table": (len(where.plain.pairs), heads)}
     branch: nn.Module
@@ -61,8 +61,8 @@ def _random_branch(case: Case, where: StageGeometry, draw: Callable[..., Tensor]
         else:
             branch = model.Mlp(width) if kind == "mlp" else model.Attention(width, heads, (1, 1))
         if case.split:
-            branch.norm = _LoneNorm(width)
-            setattr(branch, "proj" if heads else "fc2", _LoneLinear(width, width))
+            branch.norm = _SingleRankNorm(width)
+            setattr(branch, "proj" if heads else "fc2", _SingleRankLinear(width, width))
     # Tensor parallel leaves a rank narrower layers than these.
     first, *second = stock.linears(branch)
     sizes = {first: (inner, width)} | dict.fromkeys(second, (width, inner // (3 if heads else 1)))
@@ -75,7 +75,8 @@ def _random_branch(case: Case, where: StageGeometry, draw: Callable[..., Tensor]
             elif name in shapes:
                 values = draw(*shapes[name])
             else:
-                values = 0.3 * draw(*like.shape) + (name == "weight")
+                mean = 1.0 if name == "weight" else 0.0  # a norm's gain, or its shift
+                values = mean + 0.3 * draw(*like.shape)
             # Rounded, so that the fp32 reference has the same values as the candidates.
             setattr(module, name, nn.Parameter(values.to(case.weights).float()))
     return branch
@@ -167,7 +168,7 @@ def _gap(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def best_time(work: Callable[[], object], device: torch.device) -> float:
-    """The device's seconds for one call. The host's are left out, as CUDA graphs leave them."""
+    """The device's time for one call, without the host's, which CUDA graphs remove too."""
     work()
     start = time.perf_counter()
     work()

@@ -1,4 +1,4 @@
-"""What measuring found for each case, remembered by card, versions and shape."""
+"""The measurements of each case, cached by card, versions and shape."""
 
 import contextvars
 import hashlib
@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Of one candidate. What it did not get as far as is None."""
+    """Of one candidate. What could not be measured is None."""
 
     name: str
     gap: float | None = None
@@ -104,13 +104,15 @@ def verdict(case: Case, where: StageGeometry, device: torch.device) -> Verdict:
     digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:24]
     path = cache_dir() / "kernels" / f"{digest}.json"
     with ExitStack() as stack:
-        # Ranks that share the cache wait for one of them to measure, and so all choose alike.
+        # Ranks that share the cache wait for one of them to measure, so all make the same choice.
         with suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(path.with_suffix(".lock")))
         found = _read(path)
         if found is None:
-            _once(logging.INFO, "Measuring the kernels on this GPU. Later runs reuse the result.")
+            _log_once(
+                logging.INFO, "Measuring the kernels on this GPU. Later runs reuse the result."
+            )
             found = measure(case, where, device)
             if not any(result.retry for result in found):
                 stored = conditions | {"results": [result._asdict() for result in found]}
@@ -121,7 +123,7 @@ def verdict(case: Case, where: StageGeometry, device: torch.device) -> Verdict:
             subject = f"The {result.name} kernels for {case.shape.kind}"
             what = "could not be timed" if result.name == PLAIN else "are left out where they fail"
             details = f". At {case.shape.width} channels, {result.fault}. See `swinmesh doctor`."
-            _once(logging.WARNING, f"{subject} {what}", details)
+            _log_once(logging.WARNING, f"{subject} {what}", details)
     return found
 
 
@@ -132,7 +134,7 @@ def _read(path: Path) -> Verdict | None:
         return None
 
 
-def _once(level: int, message: str, details: str = "") -> None:
+def _log_once(level: int, message: str, details: str = "") -> None:
     if message not in _logged:
         _logged.add(message)
         log.log(level, message + details)

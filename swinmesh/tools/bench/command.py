@@ -48,7 +48,7 @@ _TABLES: list[list[tuple[str, str, Callable[[Any], str]]]] = [
         ("recompiles", "recompiles", str),
         ("step_seconds", "ms a step", lambda seconds: f"{1000 * seconds:.2f}"),
         ("gap", "error", "{:.1e}".format),
-        ("chosen", "", lambda chosen: "chosen" * chosen),
+        ("chosen", "", lambda chosen: "chosen" if chosen else ""),
         ("fault", "fault", escape),
     ],
     [
@@ -128,7 +128,7 @@ def _show(rows: list[Row]) -> None:
             headings = (Column(heading, justify="right") for _, heading, _ in shown)
             table = Table(Column(no_wrap=True), *headings, box=box.SIMPLE_HEAD, show_edge=False)
             for row in rows:
-                cells = (spell(row[field]) if field in row else "-" for field, _, spell in shown)
+                cells = (text(row[field]) if field in row else "-" for field, _, text in shown)
                 table.add_row(row["name"], *cells)
             terminal.console.print(table)
     if rows and "against" in rows[0]:

@@ -7,8 +7,7 @@ from itertools import accumulate
 from typing import Any, Self
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey
+from torch import DispatchKey, DispatchKeySet, Tensor
 from torch.profiler import DeviceType, ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -28,7 +27,7 @@ _COPIES = {
     "slice_backward",
     "stack",
 }
-_IDLE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
+_NO_KERNEL = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty"}
 _TORCH_NAMESPACES = {"_c10d_functional", "c10d", "fsdp", "inductor", "prim", "prims", "profiler"}
 _FORWARD_ENDS = "forward ends"
 
@@ -51,7 +50,7 @@ class Operators(TorchDispatchMode):
 
     def __enter__(self) -> Self:
         watches = ExitStack()
-        # The mode is entered again inside each operator that is made of others.
+        # The mode is entered again inside each composite operator.
         if not self._watches:
             self.watch_launches(watches)
         self._watches.append(watches)
@@ -64,9 +63,9 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         backend = _backend(args, kwargs)
-        if _is_made_of_others(op, backend):
+        if _is_composite(op, backend):
             with self:
-                return op.redispatch(torch._C.DispatchKeySet(backend), *args, **kwargs)
+                return op.redispatch(DispatchKeySet(backend), *args, **kwargs)
         return self.run_operator(op, args, kwargs)
 
     def watch_launches(self, watches: ExitStack) -> None:
@@ -75,7 +74,8 @@ class Operators(TorchDispatchMode):
     def run_operator(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         out = op(*args, **kwargs)
         name = op.overloadpacket.__name__
-        self.kernels += not (op.is_view or name in _IDLE or op.namespace == "profiler")
+        if not (op.is_view or name in _NO_KERNEL or op.namespace == "profiler"):
+            self.kernels += 1
         self.flops += products.of_operator(op, args, kwargs, out)
         if name in _COPIES:
             self.copied_bytes += out.nbytes
@@ -92,10 +92,10 @@ def _backend(args: Any, kwargs: dict[str, Any]) -> DispatchKey:
 
 
 @cache
-def _is_made_of_others(op: Any, backend: DispatchKey) -> bool:
+def _is_composite(op: Any, backend: DispatchKey) -> bool:
     """Whether `op` is a custom operator, or one such as `matmul` that only calls other operators.
 
-    Autograd usually takes the second kind apart first, but not inside a custom operator.
+    Autograd usually decomposes the second kind first, but not inside a custom operator.
     """
     if op.namespace != "aten":
         return op.namespace not in _TORCH_NAMESPACES

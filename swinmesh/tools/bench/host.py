@@ -19,8 +19,8 @@ SIZE = (8, 8)
 """Large enough for erasing and cutmix to have boxes, and so to issue their operators."""
 
 
-class _Hollow(Swin):
-    """Plans drop path as compiled blocks need it, and answers with the head's bias."""
+class _EmptyModel(Swin):
+    """Plans drop path as compiled blocks need it, and returns the head's bias."""
 
     def forward(self, images: Tensor, keep: Any = None) -> Tensor:
         drop_path.plan(keep, self.drop_rates, images, skip=True, compiled=True)
@@ -29,7 +29,7 @@ class _Hollow(Swin):
 
 class _PlanningFeed(BlankFeed):
     def read(self, task: Task) -> Batch:
-        """Draw every sample's plan, and follow none."""
+        """Draw every sample's augmentation plan, without applying it."""
         draw_plans(self._augment, self._seed, task.epoch, task.samples)
         return super().read(task)
 
@@ -42,7 +42,7 @@ def host(setup: Setup) -> list[Row]:
     thin = config.model.model_copy(
         update={"width": 1, "patch": 1, "heads": (1,) * len(config.model.heads)}
     )
-    module = _Hollow(thin, SIZE, CLASSES, "none")
+    module = _EmptyModel(thin, SIZE, CLASSES, "none")
     for parameter in module.parameters():
         torch.nn.init.zeros_(parameter)
     threads = torch.get_num_threads()

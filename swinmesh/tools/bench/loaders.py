@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 BATCH = 64
 
 
-class _Pictures(torch.utils.data.Dataset):
+class _TimmDataset(torch.utils.data.Dataset):
     """A source as timm's loader takes it. A small one repeats, to keep epoch ends out of a turn."""
 
     transform: Any
@@ -63,7 +63,7 @@ def _timm_batches(
 ) -> Iterator[Any]:
     """As timm's training script builds it: uint8 until the device, and mixed while collating."""
     loader = timm.data.create_loader(
-        _Pictures(source),  # type: ignore[arg-type]
+        _TimmDataset(source),  # type: ignore[arg-type]
         (3, *data.size),
         batch,
         is_training=True,

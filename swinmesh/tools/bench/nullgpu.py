@@ -39,9 +39,9 @@ def show(rows: list[Row]) -> None:
     ours, peer = rows
     headings = (Column(name, justify="right") for name in (ours["name"], peer["name"], "ratio"))
     table = Table(Column(no_wrap=True), *headings, box=box.SIMPLE_HEAD, show_edge=False)
-    for field, (heading, spell) in _FIGURES.items():
+    for field, (heading, text) in _FIGURES.items():
         ratio = f"{ours['ratios'][field]:.2f}"
-        table.add_row(heading, spell(ours[field]), spell(peer[field]), ratio)
+        table.add_row(heading, text(ours[field]), text(peer[field]), ratio)
     terminal.console.print(table)
     log.info(f"Batch {ours['batch_size']}, {ours['precision']}. Ratios are ours over timm's.")
     log.info(NOTE)

@@ -37,7 +37,7 @@ def _race_steps(setup: Setup, models: dict[str, nn.Module], peers: Iterable[str]
 
     costs = {name: step.costs() for name, step in steps.items()}
     contenders: dict[str, Work] = {name: partial(watched, name) for name in steps}
-    # The product takes turns too, so that its best is not that of one unlucky moment.
+    # The product is timed in every round too, so that one slow moment cannot lower its rate.
     contenders["product"], flops = square_product(setup.device, setup.precision.products)
     times = race(contenders, setup.config.bench.rounds, World(device=setup.device))
     rate = flops / min(times.pop("product").wall)

@@ -73,7 +73,7 @@ def run(config: Config) -> None:
         print(f"{name:<12} {value}")
     device, faults = _gpus()
     print()
-    # The checks' own runs have nothing to tell the user.
+    # Silence the training runs that the checks start.
     logging.disable(logging.WARNING)
     every: dict[str, Callable[[torch.device, Path], Iterator[Finding]]] = {
         "DALI against the torch loader": checks.loaders,
@@ -117,7 +117,7 @@ def _report(name: str, findings: Iterator[Finding]) -> bool:
     except Skipped as reason:
         print(f"  {'skipped':<8}{reason}")
     except Exception as error:
-        # A broken driver or library is a finding, and the other checks still have things to say.
+        # A broken driver or library fails this check only; the others still run.
         print(f"  {'FAILED':<8}{type(error).__name__}: {str(error).strip()}")
         return False
     return good

@@ -188,7 +188,8 @@ def fused(device: torch.device, scratch: Path) -> Iterator[Finding]:
                 what += f", {result.error}"
             elif result.seconds and plain.seconds and device.type == "cuda":
                 what += f", {1000 * result.seconds:.2f} ms (eager plain {1000 * plain.seconds:.2f})"
-                what += ", fastest" * (result.name == choice)
+                if result.name == choice:
+                    what += ", fastest"
             yield Finding(what, math.nan if result.gap is None else result.gap, result.limit or 0)
 
 

@@ -132,8 +132,8 @@ def expand(
     # The default folder stays the same for more values.
     first = [axis[0] for axis in axes]
     root = Path(load(first, values_of(first), "-".join(["sweep", *swept])[:LONGEST_NAME]).run.dir)
-    flags = [f"--config-dir={config_dir}"] * bool(config_dir)
-    flags += [f"--config-name={config_name}"] * bool(config_name)
+    options = {"--config-dir": config_dir, "--config-name": config_name}
+    flags = [f"{option}={value}" for option, value in options.items() if value]
     trials = []
     with terminal.progress() as bar:
         for combination in bar.track(itertools.product(*axes), count, description="Checking"):
@@ -141,7 +141,7 @@ def expand(
             chosen = [override for override in combination if override.key != "run.dir"]
             chosen.append(Override("", "run.dir", str(root / folder_name(values))))
             trials.append(Trial(values, load(chosen, values), [*flags, *map(str, chosen)]))
-    _refuse_twins(trials)
+    _refuse_duplicates(trials)
     return trials
 
 
@@ -150,14 +150,14 @@ def refusal(values: Mapping[str, str], error: UserError) -> UserError:
     return UserError(f"{where}{error} No trial was started.")
 
 
-def _refuse_twins(trials: Sequence[Trial]) -> None:
+def _refuse_duplicates(trials: Sequence[Trial]) -> None:
     """A trial that is counted twice would shrink the spread."""
     seen: dict[str, Trial] = {}
     for trial in trials:
         content = json.dumps(trial.config.plain() | {"run": None}, sort_keys=True)
         for mark in (content, trial.folder.name):
-            if (twin := seen.setdefault(mark, trial)) is not trial:
+            if (earlier := seen.setdefault(mark, trial)) is not trial:
                 raise UserError(
-                    f"The trials {describe(twin.values)} and {describe(trial.values)} have the "
+                    f"The trials {describe(earlier.values)} and {describe(trial.values)} have the "
                     "same config. Leave out the value that repeats or has no effect."
                 )

@@ -75,9 +75,10 @@ def draw(root: Path, results: Sequence[Result]) -> dict[str, str]:
     groups = list(settings.values())
     has_history = any(len(_curve(result, "top1")[0]) > 1 for result in results)
     with matplotlib.rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
-        size = (5 * (2 + has_history), 4 + 0.11 * len(groups))
+        panels = 3 if has_history else 2
+        size = (5 * panels, 4 + 0.11 * len(groups))
         figure = Figure(size, dpi=100, layout="constrained")
-        loss, *history, finals = figure.subplots(1, 2 + has_history)
+        loss, *history, finals = figure.subplots(1, panels)
         _curves(loss, groups, "loss", "training loss")
         for axes in history:
             _curves(axes, groups, "top1", "top-1 %")

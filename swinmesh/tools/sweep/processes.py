@@ -46,7 +46,7 @@ def visible_gpus() -> list[str]:
 
 
 def last_line(trial: Trial) -> str:
-    """The trial's error if it has one, which torchrun may have talked over, or else its news."""
+    """The trial's error, even if torchrun has printed after it; otherwise its last line."""
     with suppress(OSError, IndexError), (trial.folder / OUTPUT).open("rb") as output:
         output.seek(max(0, output.seek(0, os.SEEK_END) - 4096))
         lines = output.read().decode(errors="replace").strip().splitlines()
@@ -57,7 +57,7 @@ def last_line(trial: Trial) -> str:
 class Runner:
     """Keeps at most `jobs` trials running, each on cores and GPUs of its own.
 
-    `ended` hears of each trial's end, with its exit status, which is negative for a signal.
+    `ended` is called when a trial ends, with its exit status, which is negative for a signal.
     """
 
     def __init__(
@@ -106,18 +106,18 @@ class Runner:
             log.debug(f"{self.root} cannot be locked.")
 
     def _schedule(self, waiting: list[Trial]) -> None:
-        total, told = len(waiting), False
+        total, stopping = len(waiting), False
         with terminal.progress(
-            MofNCompleteColumn(), TextColumn("{task.fields[news]}", markup=False)
+            MofNCompleteColumn(), TextColumn("{task.fields[status]}", markup=False)
         ) as bar:
-            task = bar.add_task("Trials", total=total, news="")
-            while self._running or (waiting and not told):
-                if self.stop.requested and not told:
-                    told = True
+            task = bar.add_task("Trials", total=total, status="")
+            while self._running or (waiting and not stopping):
+                if self.stop.requested and not stopping:
+                    stopping = True
                     log.info("Stopping: the running trials save first.")
                     for job in self._running:
                         job.process.terminate()
-                while waiting and not told and self._has_room(waiting[0]):
+                while waiting and not stopping and self._has_room(waiting[0]):
                     log.info(
                         f"Trial {total - len(waiting) + 1}/{total}: {describe(waiting[0].values)}"
                     )
@@ -128,8 +128,8 @@ class Runner:
                     bar.advance(task)
                 if self._running and terminal.interactive():
                     line = last_line(self._running[0].trial)
-                    news = line.split("  ")[:3] if line.startswith("step ") else []
-                    bar.update(task, news="  ".join(news))
+                    fields = line.split("  ")[:3] if line.startswith("step ") else []
+                    bar.update(task, status="  ".join(fields))
 
     def _free_gpus(self) -> list[str]:
         return [gpu for gpu in self.gpus if all(gpu not in job.gpus for job in self._running)]

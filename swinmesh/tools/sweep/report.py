@@ -37,9 +37,9 @@ def as_csv(results: Sequence[Result]) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*map(_cell, results[0].values), *keys, "status", "folder", "error"])
     for result in results:
-        notes = [result.status, _cell(result.folder.name), _cell(result.error)]
+        outcome = [result.status, _cell(result.folder.name), _cell(result.error)]
         writer.writerow(
-            [*map(_cell, result.values.values()), *map(result.scores.get, keys), *notes]
+            [*map(_cell, result.values.values()), *map(result.scores.get, keys), *outcome]
         )
     return text.getvalue()
 

@@ -1,4 +1,4 @@
-"""The trials' scores, folded over seeds and paired into each factor's effect."""
+"""The trials' scores: means over seeds, and each key's effect from paired trials."""
 
 import statistics
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,7 @@
 """Launching a Triton kernel in a third of the host time that Triton's own launcher takes.
 
-Triton works out which build to run from every argument, in each launch. Ours are only ever built
-for a device, their tensors' dtypes and their constants, so that is the key here.
+Triton inspects every argument in each launch to find the compiled kernel. Ours are specialised only
+on the device, their tensors' dtypes and their constants, so those are the key here.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ import torch
 import triton
 
 SCALARS = ["tokens", "length", "count", "run", "windows", "eps", "masked"]
-"""The arguments that are numbers. Drop path and the image size change them, so no build does."""
+"""The numeric arguments. They vary with drop path and image size, so none is specialised on."""
 ALIGNMENT = 16
 """Triton specialises a build for addresses that are multiples of this."""
 

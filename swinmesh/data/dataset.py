@@ -178,10 +178,12 @@ def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
 def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> Source:
     if split.classes == classes:
         return split.source
-    if _has_positions(split.source) and classes == tuple(map(str, range(len(classes)))):
-        # The owner knows its classes by position only, so this split's names add nothing.
+    numbers = tuple(map(str, range(len(classes))))
+    foreign = len(split.classes) >= len(classes) and not set(split.classes) <= set(classes)
+    if classes == numbers and foreign and _has_positions(split.source):
+        # The owner knows its classes by position only, and this split has names for all of them.
         split = split._replace(classes=tuple(map(str, range(len(split.classes)))))
-    names = map(str, range(len(classes))) if split.numbered else classes
+    names = numbers if split.numbered else classes
     position = {name: label for label, name in enumerate(names)}
     table = np.array([position.get(name, -1) for name in split.classes], dtype=np.int32)
     labels = table[split.source.labels].astype(np.int32)

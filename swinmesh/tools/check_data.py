@@ -15,11 +15,12 @@ from rich.progress import MofNCompleteColumn
 from rich.table import Table
 from rich.text import Text
 
+from swinmesh import plugins
 from swinmesh.configs.schema import Config
 from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import Dataset, NoTrainingSplit, open_dataset
 from swinmesh.data.loading.audit import Auditor
-from swinmesh.data.loading.decode import decode, read_header
+from swinmesh.data.loading.decode import as_picture
 from swinmesh.data.loading.loaders import cores_per_rank
 from swinmesh.data.loading.sampler import shuffled, step_samples
 from swinmesh.data.loading.workers import Workers
@@ -45,6 +46,8 @@ class _Audit:
 
 
 def run(config: Config) -> None:
+    if config.augment.transform is not None:  # A typo should not wait for the last image.
+        plugins.resolve(config.augment.transform, "augment.transform")
     try:
         dataset = open_dataset(config.data, seed=config.seed)
     except NoTrainingSplit:
@@ -76,6 +79,8 @@ def run(config: Config) -> None:
 
     log.info("Format: %s", dataset.format)
     _print_counts(classes, counts)
+    if config.data.sampler == "balanced" and "train" in counts:
+        _print_balance(counts["train"])
     log.info("Odd files, which are read all the same: %d", len(set().union(*odd.values())))
     for remark, names in odd.items():
         log.info("  %s (%d): %s", remark, len(names), first_few(names))
@@ -130,6 +135,17 @@ def _print_counts(classes: tuple[str, ...], counts: dict[str, np.ndarray]) -> No
             log.info("Classes with no image in %s: %s", split, first_few(absent))
 
 
+def _print_balance(counts: np.ndarray) -> None:
+    sizes = counts[counts > 0]
+    log.info(
+        "data.sampler=balanced: an epoch draws each class about %.0f times, which is %.2g times "
+        "for an image of the largest class and %.3g for one of the smallest.",
+        sizes.mean(),
+        sizes.mean() / sizes.max(),
+        sizes.mean() / sizes.min(),
+    )
+
+
 def _print_list(title: str, lines: list[str]) -> None:
     log.info("%s: %d", title, len(lines))
     for line in lines[:_SHOWN]:
@@ -149,7 +165,8 @@ def _save_samples(config: Config, dataset: Dataset, audit: _Audit, path: Path) -
     chosen = View(source, source.labels[rows], rows)
     feed = TrainFeed(
         replace(dataset, train=chosen),
-        data.model_copy(update={"workers": 0}),
+        # Under the uniform sampler, one batch shows each of the chosen images once.
+        data.model_copy(update={"workers": 0, "sampler": "uniform"}),
         config.augment,
         config.mixup,
         batch_size=count,
@@ -167,12 +184,9 @@ def _save_samples(config: Config, dataset: Dataset, audit: _Audit, path: Path) -
     figure = Figure(figsize=(2 * count, 2 * len(stages) + 2.3), layout="constrained")
     axes = figure.subplots(1 + len(stages), count, subplot_kw={"xticks": [], "yticks": []})
     for column, sample in enumerate(step_samples(seed, 0, count, count, range(count))[1].tolist()):
-        content = chosen.read(sample)
-        if isinstance(content, bytes):
-            picture = decode(read_header(content, data), data)
-            picture.thumbnail((512, 512))
-            content = np.asarray(picture)
-        axes[0, column].imshow(content)
+        picture = as_picture(chosen.read(sample), data)
+        picture.thumbnail((512, 512))
+        axes[0, column].imshow(np.asarray(picture))
         axes[0, column].set_title(dataset.classes[chosen.labels[sample]][:20], parse_math=False)
         for row, images in enumerate(stages.values(), 1):
             pixels = images[column].permute(1, 2, 0).numpy() * data.std + data.mean

@@ -52,12 +52,21 @@ def _open(dataset: MapDataset, title: str, data: DataSettings) -> tuple[Split, b
     # A small dataset's items repeat here, which gives a random transform as many chances to show.
     probes = np.linspace(0, len(dataset) - 1, _PROBES).round().astype(int).tolist()
     with _global_seed(0):
-        encoded = isinstance(read_item(dataset, title, 0).image, bytes | Path)
+        image = read_item(dataset, title, 0).image
         labels = find_labels(dataset, title, probes)
     first, second = (_content_digest(dataset, title, data, probes, seed) for seed in (1, 2))
     # Random images stay out of the digest, or the run could never resume.
     digest = digest_of("python", labels.positions, first if first == second else "random")
-    source = PythonSource(dataset, title, data, labels.positions, labels.values, encoded, digest)
+    source = PythonSource(
+        dataset,
+        title,
+        data,
+        labels.positions,
+        labels.values,
+        encoded=isinstance(image, bytes | Path),
+        has_paths=isinstance(image, Path),
+        content_digest=digest,
+    )
     names = labels.names or tuple(map(str, labels.values))
     return Split(source, names, numbered=labels.names is None), first != second
 

@@ -127,13 +127,16 @@ def _classes(dataset: MapDataset, title: str, labels: list[Label]) -> tuple[Labe
     found = [classes for classes in _class_lists(dataset) if classes is not None]
     if isinstance(labels[0], str) or not found:
         return found[0] if len(found) == 1 else None
-    stored = _declared(dataset, transformed=False)
-    longest = max(map(len, found))
-    if stored and stored != labels and set(stored) <= set(range(longest)):
+    positions = range(max(map(len, found)))
+    if stored := _declared(dataset, transformed=False):
+        relabelled = stored != labels and set(stored) <= set(positions)
+    else:
+        relabelled = _moves_labels(dataset, positions)
+    if relabelled:
         if ranks.rank() == 0:
             log.warning(
-                "The items of %s have other labels than its .targets or .labels, so its .classes "
-                "are not used, and classes are numbered. To name them, return names as labels.",
+                "%s changes its labels as it is read, so its .classes are not used, and the "
+                "classes are numbered. To name them, return names as labels.",
                 title,
             )
         return None
@@ -145,6 +148,20 @@ def _classes(dataset: MapDataset, title: str, labels: list[Label]) -> tuple[Labe
             "as labels."
         )
     return found[0]
+
+
+def _moves_labels(dataset: Any, positions: range) -> bool:
+    """Whether a `.target_transform` turns any of these labels into another."""
+    if isinstance(dataset, Subset):
+        return _moves_labels(dataset.dataset, positions)
+    if isinstance(dataset, ConcatDataset):
+        return any(_moves_labels(part, positions) for part in dataset.datasets)
+    if not (change := getattr(dataset, "target_transform", None)):
+        return False
+    try:
+        return any(as_label(change(position)) != position for position in positions)
+    except Exception:  # It takes something other than positions, so `.classes` names its results.
+        return False
 
 
 def _values(labels: list[Label], classes: tuple[Label, ...] | None) -> tuple[Label, ...]:

@@ -72,9 +72,14 @@ def packed(message: Any, dumps: Callable[..., bytes] = pickle.dumps) -> IO[bytes
     return file
 
 
-def unpack(file: IO[bytes], on_release: Callable[[], None] | None = None) -> Any:
-    """The message, whose arrays are views of the file. `on_release` follows the last one's end."""
-    mapping = mmap.mmap(file.fileno(), 0)
+def unpack(
+    file: IO[bytes], on_release: Callable[[], None] | None = None, *, private: bool = False
+) -> Any:
+    """The message, whose arrays are views of the file. `on_release` follows the last one's end.
+
+    What is written to a `private` message's arrays does not reach the file's other readers.
+    """
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
     if on_release:
         weakref.finalize(mapping, on_release)
     memory = memoryview(mapping)

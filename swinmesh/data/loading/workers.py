@@ -210,7 +210,7 @@ def serve(parent: int, channel_fd: int, job_fd: int) -> None:
 def _unpack_job(file: IO[bytes]) -> Callable[[Any], Any]:
     """The job, or one that answers each request with the reason why there is none."""
     try:
-        return unpack(file)
+        return unpack(file, private=True)  # A user's dataset may keep a scratch array.
     except Exception as error:
         failure = UserError(
             "A loader worker cannot unpickle the dataset or the transform "
@@ -238,6 +238,7 @@ def _attempt(job: Callable[[Any], Any], request: Any) -> Any:
 
 
 def _leave_with(parent: int) -> None:
+    """It polls, since a fork of the parent could keep a pipe open after the parent's end."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

@@ -94,18 +94,24 @@ class PythonSource(Source):
     values: tuple[Label, ...]
     """For each class, the label that the dataset's items give."""
     encoded: bool
-    """Whether the first item is a file. Others need not be alike."""
+    """Whether the first item is a file's bytes or path. Others need not be alike."""
+    has_paths: bool
+    """Whether it is a path. Such items are cheap to read, so they are named by their paths."""
     content_digest: str
 
     def name(self, index: int) -> str:
+        if self.has_paths:
+            image = read_item(self.dataset, self.title, index).image
+            if isinstance(image, Path):
+                return os.fsencode(image).decode(errors="replace")
         return f"{self.title}[{index}]"
 
     def read(self, index: int) -> bytes | Pixels:
         item = read_item(self.dataset, self.title, index)
         if item.label != (expected := self.values[self.labels[index]]):
             raise UserError(
-                f"{self.name(index)} has the label {item.label!r}, but {expected!r} was found for "
-                "it at the start. An item must always have the same label. If the dataset has "
+                f"{self.title}[{index}] has the label {item.label!r}, but {expected!r} was found "
+                "for it at the start. An item must always have the same label. If the dataset has "
                 ".targets or .labels, make them agree with its items, or remove them."
             )
         return item.content(self.data)

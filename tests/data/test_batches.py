@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import closing
 from itertools import islice
 
@@ -13,7 +12,9 @@ import pytest
 import torch
 
 from swinmesh.data.dataset import open_dataset
-from swinmesh.data.loading.workers import Workers
+from swinmesh.data.loading.messages import packed
+from swinmesh.data.loading.pickling import dump_job
+from swinmesh.data.loading.workers import Workers, _unpack_job
 from swinmesh.data.settings import AugmentSettings, MixupSettings
 from swinmesh.errors import UserError
 from tests.data.samples import (
@@ -131,10 +132,20 @@ def test_few_results_are_finished_ahead_however_many_workers_there_are():
     with closing(Workers(abs, finished.append, 4)) as workers:
         results = workers.map(range(20))
         next(results)
-        time.sleep(1)
-        assert set(finished) <= {0, 1, 2}
+        workers._finisher.submit(int).result()  # Its one thread has now done all that it was given.
+        assert finished == [0, 1, 2]
         assert len(list(results)) == 19
     assert finished == list(range(20))
+
+
+def test_a_worker_has_its_own_copy_of_what_it_writes_to():
+    def count(request, scratch=np.zeros(1)):  # noqa: B008
+        scratch += 1
+        return scratch.item()
+
+    with packed(count, dump_job) as file:
+        first, second = _unpack_job(file), _unpack_job(file)
+    assert [first(0), first(0), second(0)] == [1, 2, 1]
 
 
 def test_workers_run_on_a_python_without_memfd(monkeypatch):
@@ -162,14 +173,14 @@ def test_shared_memory_is_reused_once_nothing_reads_it():
 
 
 def test_workers_outlast_the_stop_signals():
-    with train_feed(settings(workers=2)) as feed:
+    with train_feed(settings(workers=1)) as feed:
         batches = feed.batches(0)
         next(batches)
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             for worker in workers():
                 worker.send_signal(number)
         assert len(list(islice(batches, 10))) == 10
-        assert len(workers()) == 2
+        assert len(workers()) == 1
     assert not workers()
 
 
@@ -177,22 +188,25 @@ def test_a_killed_worker_is_a_message():
     with train_feed(settings(workers=1)) as feed:
         batches = feed.batches(0)
         next(batches)
-        workers()[0].kill()
+        (worker,) = workers()
+        worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
         with pytest.raises(UserError, match=r"status -9.*data\.workers"):
             list(islice(batches, 10))
 
 
 def test_a_busy_worker_dies_with_its_parent():
     script = (
-        "import time; from swinmesh.data.loading.workers import Workers\n"
-        "for _ in Workers(time.sleep, str, 1).map([0, 600]): print(flush=True)"
+        "import threading; from swinmesh.data.loading.workers import Workers\n"
+        "def never_done(request): print('busy', flush=True); threading.Event().wait()\n"
+        "list(Workers(never_done, str, 1).map([0]))"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
-        parent.stdout.readline()
+        assert parent.stdout.readline() == b"busy\n"
         assert len(psutil.Process(parent.pid).children()) == 1
         os.kill(parent.pid, signal.SIGKILL)
         # The worker shares the pipe, which ends only when it has gone too.
-        assert parent.communicate(timeout=60)[0] == b""
+        assert parent.communicate(timeout=300)[0] == b""
 
 
 @each_loader

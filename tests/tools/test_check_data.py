@@ -7,6 +7,7 @@ from PIL import Image
 
 from swinmesh.configs.compose import load
 from swinmesh.errors import UserError
+from swinmesh.settings import Plugin
 from swinmesh.tools import check_data
 from tests.data.samples import class_folders, encode, photo, write
 
@@ -58,3 +59,23 @@ def test_damage_fails_it_when_asked_but_after_the_report(tmp_path):
     with pytest.raises(UserError, match=r"18 files are damaged"):
         check(tmp_path, dict.fromkeys(FOLDERS, b""), "data.bad_files=error")
     assert len(json.loads((tmp_path / "run/data.json").read_text())["damaged"]) == 18
+
+
+def magenta(image, rng):
+    return Image.new("RGB", image.size, (255, 0, 255))
+
+
+def test_it_shows_the_transform_and_says_what_the_balanced_sampler_does(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    files = FOLDERS | class_folders(train=10, classes=["ant"])
+    root, run = write(tmp_path / "data", files), tmp_path / "run"
+    keys = f"model=micro data=folder data.root={root} data.sampler=balanced run.dir={run}"
+    config = load([*keys.split(), "augment.vflip=1", "augment.rand_ops=0"])
+    transform = Plugin(_target_=f"{__name__}.magenta")
+    augment = config.augment.model_copy(update={"transform": transform})
+    check_data.run(config.model_copy(update={"augment": augment}))
+    assert (
+        "about 6 times, which is 0.6 times for an image of the largest class and 1.5" in caplog.text
+    )
+    picture = np.asarray(Image.open(run / "samples.png").convert("RGB")).astype(int)
+    assert (np.abs(picture - (255, 0, 255)).max(axis=2) < 3).mean() > 0.3

@@ -129,7 +129,7 @@ def test_each_list_starts_from_its_own_splits_folder(tmp_path):
     assert (dataset.train.read(0), dataset.val.read(0)) == (b"t", b"v")
 
 
-def test_a_competitions_layout(tmp_path):
+def test_a_competitions_format(tmp_path):
     files = {f"{split}/{n}.jpg": f"{split}{n}" for split in ("train", "test") for n in range(5, 9)}
     files |= {"labels.csv": "id,breed\n5,x\n6,x\n7,y\n8,y", "sample_submission.csv": "id,x,y\n"}
     dataset = opened(write(tmp_path, files))

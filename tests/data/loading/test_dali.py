@@ -97,6 +97,17 @@ def test_the_gpu_graph_keeps_every_pixel_on_the_gpu(monkeypatch, photos, encoded
     assert len(pipeline._ops) <= 142
 
 
+def test_jitter_stays_on_the_gpu_and_a_vertical_flip_adds_no_operator(monkeypatch, photos):
+    def operators(**keys):
+        nodes = gpu_graph(gpu_reader(monkeypatch, photos, AugmentSettings(**keys)))._ops
+        return [(schema(node), node._op.device) for node in nodes]
+
+    plain, jittered = operators(), operators(color_jitter=0.4)
+    assert len(operators(vflip=0.5)) == len(plain)
+    assert jittered.count(("CoordTransform", "gpu")) == plain.count(("CoordTransform", "gpu")) + 6
+    assert ("CoordTransform", "cpu") not in jittered
+
+
 @pytest.mark.parametrize(("key", "load"), [(True, 1), (False, 0), ("auto", 0)])
 def test_the_hardware_decoder_gets_all_images_or_none(monkeypatch, photos, key, load):
     job = gpu_reader(monkeypatch, photos, None, hardware_decoder=key)

@@ -306,3 +306,13 @@ def test_two_ranks_train_through_every_kind_of_file(tmp_path, loader):
     assert shared["count"] == len(dataset.val) - len(DAMAGED)
     assert sorted(shared["skipped"]) == sorted(f"val/ant/{name}" for name in DAMAGED)
     assert shared["top1"] == alone["top1"]
+
+
+@each_loader
+@pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
+def test_max_pixels_overrules_pillows_limit_and_leaves_it_as_it_was(tmp_path, monkeypatch, loader):
+    files = class_folders() | {"train/ant/scan.tif": encode(photo(1), "TIFF")}
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    data = settings(write(tmp_path, files), loader=loader, bad_files="error")
+    train_batches(data, 1, batch_size=13, mixup=MixupSettings(enabled=False))
+    assert Image.MAX_IMAGE_PIXELS == 100

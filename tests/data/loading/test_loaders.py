@@ -144,6 +144,52 @@ def test_crop_and_flip_are_torchvisions(photos, loader, device):
 
 
 @each_target
+def test_both_flips_are_torchvisions(photos, loader, device):
+    data = settings(image_size=(48, 64), loader=loader)
+    plain = load(photos, data, AugmentSettings(flip=0, rand_ops=0), device)
+    augment = AugmentSettings(vflip=0.5, rand_ops=0)
+    plans = draw_plans(augment, 0, 0, np.arange(len(photos)))
+    assert len({(plan.flip, plan.vflip) for plan in plans}) >= 3
+    for ours, image, plan in zip(load(photos, data, augment, device), plain, plans, strict=True):
+        theirs = Image.fromarray(image.astype(np.uint8))
+        theirs = functional.hflip(theirs) if plan.flip else theirs
+        theirs = functional.vflip(theirs) if plan.vflip else theirs
+        assert gap(ours, theirs) <= (0.05 if loader == "dali" else 0)
+
+
+@each_target
+@pytest.mark.parametrize("strength", [0.4, (0, 1.5, 0), (0.3, 0, 0.9)])
+def test_colour_jitter_is_torchvisions_and_follows_randaugment(loader, device, strength):
+    adjust = {
+        Op.BRIGHTNESS: functional.adjust_brightness,
+        Op.CONTRAST: functional.adjust_contrast,
+        Op.COLOR: functional.adjust_saturation,
+    }
+    source = ArraySource("", np.stack([photo(n, 32, 32) for n in range(24)]), np.zeros(24, int))
+    data, augment = settings(loader=loader), AugmentSettings(rand_ops=1, color_jitter=strength)
+    before = load(source, data, AugmentSettings(rand_ops=1), device)
+    after = load(source, data, augment, device)
+    for n, plan in enumerate(draw_plans(augment, 0, 0, np.arange(24))):
+        theirs = Image.fromarray(before[n].astype(np.uint8))
+        for op, factor in plan.jitter:
+            theirs = adjust[op](theirs, factor)
+        assert gap(after[n], theirs) <= (1 if loader == "dali" else 0)
+    assert gap(after, before) > 5
+
+
+@needs_dali
+def test_the_loaders_agree_on_flips_jitter_and_padding(photos):
+    augment = AugmentSettings(padding=3, vflip=0.5, rand_ops=0, color_jitter=0.4)
+    ours = [load(photos, settings(loader=loader), augment) for loader in ("torch", "dali")]
+    unmoved = [
+        load(photos, settings(loader=x), AugmentSettings(padding=3, rand_ops=0))
+        for x in ("torch", "dali")
+    ]
+    assert gap(*ours) < gap(*unmoved) + 0.5
+    assert gap(ours[0], unmoved[0]) > 10
+
+
+@each_target
 def test_padded_crop_moves_whole_pixels(loader, device):
     pixels = np.stack([photo(n, 32, 32) for n in range(12)])
     augment = AugmentSettings(padding=4, rand_ops=0)

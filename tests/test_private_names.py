@@ -1,0 +1,398 @@
+"""Each private name of torch or Triton that swinmesh uses, and what it relies on there.
+
+A release may change these without notice, and a test here then says which one. To use another,
+first look for a public name in the oldest torch that we support. Failing that, add its test.
+"""
+
+import inspect
+
+import pytest
+import torch
+import torch._dynamo
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_leaves
+
+from tests import jobs, nullgpu, private_names
+
+GUARDED = set()
+aten = torch.ops.aten
+
+
+def guards(*names):
+    """Lists names as `private_names.used` spells them."""
+    GUARDED.update(names)
+    return lambda test: test
+
+
+def test_the_private_names_in_the_source_are_the_guarded_ones():
+    sources = [file.read_text() for file in (jobs.ROOT / "swinmesh").rglob("*.py")]
+    used = private_names.used(sources)
+    assert sorted(used - GUARDED) == [], "use a public name, or add a test of this one here"
+    assert sorted(GUARDED - used) == [], "no longer used: remove its test"
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("import torch; torch._C._new(1)", {"torch._C._new"}),
+        ("from torch._dynamo import new as n; n()", {"torch._dynamo.new"}),
+        ("import torch._inductor as i; i.new.flag = 1", {"torch._inductor.new.flag"}),
+        ("f()._version; getattr(x, '_base')", {"._version", "._base"}),
+        ("self._buffers", {"._buffers"}),
+        ("self._modules = []; self._modules; layer._parameters", {"._parameters"}),
+        ("from swinmesh import a; a._own; x._replace(); self._mine = 1; other._mine", set()),
+    ],
+)
+def test_the_scan_tells_their_private_names_from_ours(source, found):
+    assert private_names.used([source]) == found
+
+
+FOREACH = {
+    "add": ("list",),
+    "add_": ("list",),
+    "addcmul_": ("list", "list"),
+    "copy_": ("list",),
+    "div": ("list",),
+    "div_": ("list",),
+    "lerp_": ("list", 0.25),
+    "mul_": (0.5,),
+    "norm": (),
+    "sqrt": (),
+    "sub_": ("list",),
+}
+
+
+@guards(*(f"torch._foreach_{name}" for name in FOREACH))
+@pytest.mark.parametrize("name", FOREACH)
+def test_a_foreach_operator_is_the_operator_on_each_tensor(name):
+    tensors, others = ([torch.rand(3) + 1, torch.rand(2, 2) + 1] for _ in range(2))
+
+    def arguments(operand):
+        return [operand if argument == "list" else argument for argument in FOREACH[name]]
+
+    pairs = zip(tensors, others, strict=True)
+    wanted = [getattr(tensor.clone(), name)(*arguments(other)) for tensor, other in pairs]
+    result = getattr(torch, f"_foreach_{name}")(tensors, *arguments(others))
+    torch.testing.assert_close(tensors if name.endswith("_") else list(result), wanted)
+
+
+@guards("._modules", "._parameters")
+def test_a_module_keeps_its_children_and_parameters_by_name():
+    layer = nn.Linear(2, 2, bias=False)
+    assert dict(nn.Sequential(layer)._modules) == {"0": layer}
+    assert list(layer._parameters) == ["weight", "bias"]
+    assert layer._parameters["weight"] is layer.weight
+    assert layer._parameters["bias"] is None
+
+
+MODULE_HOOKS = {
+    "forward_hooks": "forward_hook",
+    "forward_pre_hooks": "forward_pre_hook",
+    "backward_hooks": "full_backward_hook",
+    "backward_pre_hooks": "full_backward_pre_hook",
+}
+
+
+@guards(*(f"._{table}" for table in MODULE_HOOKS))
+@guards(*(f"torch.nn.modules.module._global_{table}" for table in MODULE_HOOKS))
+@pytest.mark.parametrize(("table", "kind"), MODULE_HOOKS.items())
+def test_a_modules_hooks_are_in_its_tables(table, kind):
+    layer, everywhere = nn.ReLU(), nn.modules.module
+    for register, hooks in [
+        (getattr(layer, f"register_{kind}"), getattr(layer, f"_{table}")),
+        (getattr(everywhere, f"register_module_{kind}"), getattr(everywhere, f"_global_{table}")),
+    ]:
+        with register(print):
+            assert len(hooks) == 1
+        assert not hooks
+
+
+@guards("._backward_hooks", "._post_accumulate_grad_hooks")
+def test_a_weights_hooks_are_in_its_tables():
+    weight = nn.Parameter(torch.ones(1))
+    assert not weight._backward_hooks
+    assert not weight._post_accumulate_grad_hooks
+    weight.register_hook(print)
+    weight.register_post_accumulate_grad_hook(print)
+    assert len(weight._backward_hooks) == len(weight._post_accumulate_grad_hooks) == 1
+
+
+@guards("._optimizer_step_pre_hooks", "._optimizer_step_post_hooks")
+def test_an_optimizers_hooks_are_in_its_tables():
+    optimizer = torch.optim.AdamW(nn.Linear(1, 1).parameters())
+    tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    assert not any(tables)
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(print)
+    assert all(tables)
+
+
+def test_fused_adam_skips_a_step_when_found_inf_is_set():
+    """`GradScaler` sets this attribute, and no page documents it."""
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, weight.grad = torch.optim.AdamW([weight], fused=True), torch.ones(1)
+    for flag, steps in [(1.0, 0), (0.0, 1)]:
+        optimizer.found_inf = torch.tensor(flag)
+        optimizer.step()
+        assert (optimizer.state[weight]["step"], weight.item() != 1) == (steps, bool(steps))
+
+
+@pytest.fixture
+def graphs():
+    """A compiler back end, and the list of the graphs that it has been given."""
+    seen = []
+    yield (lambda graph, inputs: seen.append(graph) or graph), seen
+    torch.compiler.reset()
+
+
+@guards("._compiled_call_impl", "._call_impl")
+def test_a_compiled_module_is_marked_and_can_still_be_called_eagerly(graphs):
+    class Double(nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    (backend, seen), module = graphs, Double()
+    assert module._compiled_call_impl is None
+    module.compile(backend=backend)
+    assert module._compiled_call_impl is not None
+    with module.register_forward_hook(lambda _, __, out: out + 1):
+        assert module._call_impl(torch.ones(1)) == 3
+    assert not seen
+    assert module(torch.ones(1)) == 2
+    assert len(seen) == 1
+
+
+@guards(
+    "torch._dynamo.maybe_mark_dynamic",
+    "torch._dynamo.decorators.mark_unbacked",
+    "torch._dynamo.utils.counters",
+    "torch._check",
+)
+@pytest.mark.parametrize("mark", ["dynamic", "unbacked"])
+def test_a_marked_size_takes_one_graph(graphs, mark):
+    def function(x):
+        torch._check(x.shape[0] >= 2)
+        # Without the check, an unbacked size could not decide this.
+        return 2 * x if x.shape[0] > 1 else x
+
+    backend, seen = graphs
+    compiled = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    for size in (2, 5):
+        x = torch.ones(size)
+        if mark == "dynamic":
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+        else:
+            torch._dynamo.decorators.mark_unbacked(x, 0, hint_override=3)
+        assert compiled(x).sum() == 2 * size
+    assert len(seen) == torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 1
+
+
+@guards("torch._dynamo.config", "torch._inductor.config.triton.autotune_pointwise")
+def test_the_compilers_have_the_options_that_we_set():
+    from torch._inductor import config
+
+    assert torch._dynamo.config.optimize_ddp is not None
+    assert isinstance(config.triton.autotune_pointwise, bool)
+    options = {"assert_indirect_indexing", "layout_optimization", "triton.mix_order_reduction"}
+    assert options <= set(torch._inductor.list_options())
+
+
+@guards("torch._C._are_functorch_transforms_active", "torch.autograd.forward_ad._current_level")
+def test_transforms_and_forward_mode_can_be_detected():
+    def active():
+        return torch._C._are_functorch_transforms_active(), forward_ad._current_level >= 0
+
+    forward_ad, inside = torch.autograd.forward_ad, []
+    torch.func.vmap(lambda x: inside.append(active()) or x)(torch.ones(1))
+    with forward_ad.dual_level():
+        inside.append(active())
+    assert [*inside, active()] == [(True, False), (False, True), (False, False)]
+
+
+class Seen(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.operators.append(operator.overloadpacket)
+        return operator(*args, **(kwargs or {}))
+
+
+@guards(
+    "torch.utils._python_dispatch.TorchDispatchMode",
+    "torch.utils._python_dispatch.is_in_torch_dispatch_mode",
+    "torch._C._len_torch_dispatch_stack",
+)
+def test_a_dispatch_mode_sees_operators_and_can_be_detected():
+    x = torch.ones(1)
+    with Seen() as seen:
+        x.neg()
+        assert (is_in_torch_dispatch_mode(), torch._C._len_torch_dispatch_stack()) == (True, 1)
+    assert (is_in_torch_dispatch_mode(), torch._C._len_torch_dispatch_stack()) == (False, 0)
+    assert seen.operators == [aten.neg]
+
+
+@guards("torch.autograd._profiler_enabled")
+def test_a_profiler_can_be_detected():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert torch.autograd._profiler_enabled()
+    assert not torch.autograd._profiler_enabled()
+
+
+@guards("torch.utils._pytree.tree_leaves")
+def test_tree_leaves_goes_through_lists_tuples_and_dicts():
+    assert tree_leaves(([1, (2,)], {"a": 3})) == [1, 2, 3]
+
+
+@guards("torch._C._dispatch_has_kernel", "torch._C._dispatch_has_kernel_for_dispatch_key")
+def test_the_dispatcher_says_which_operators_are_composite():
+    has_kernel, keys = torch._C._dispatch_has_kernel_for_dispatch_key, torch.DispatchKey
+    assert torch._C._dispatch_has_kernel("aten::mm")
+    assert not torch._C._dispatch_has_kernel("aten::nothing")
+    for name, composite in [("aten::matmul", True), ("aten::mm", False)]:
+        assert has_kernel(name, keys.CompositeImplicitAutograd) == composite
+        assert has_kernel(name, keys.CPU) != composite
+
+
+@guards("._schema")
+def test_a_schema_says_which_arguments_are_written():
+    def written(operator):
+        arguments = operator._schema.arguments
+        return [(a.name, a.is_out) for a in arguments if a.alias_info and a.alias_info.is_write]
+
+    assert written(aten.add_.Tensor) == [("self", False)]
+    assert written(aten.mm.out) == [("out", True)]
+
+
+@guards(
+    "._addmm_activation",
+    "._int_mm",
+    "._scaled_dot_product_flash_attention",
+    "._scaled_dot_product_flash_attention_backward",
+    "._scaled_dot_product_flash_attention_for_cpu",
+    "._scaled_dot_product_flash_attention_for_cpu_backward",
+)
+def test_the_operators_whose_flops_we_count_are_as_we_read_them():
+    from torch.utils.flop_counter import flop_registry
+
+    for product in (aten._addmm_activation, aten._int_mm):
+        tensors = [a.name for a in product.default._schema.arguments if str(a.type) == "Tensor"]
+        assert tensors[-1] == "mat2"
+    assert aten._scaled_dot_product_flash_attention in flop_registry
+    assert aten._scaled_dot_product_flash_attention_backward in flop_registry
+    q = torch.ones(1, 1, 4, 8, requires_grad=True)
+    with Seen() as seen:
+        F.scaled_dot_product_attention(q, q, q).sum().backward()
+    assert aten._scaled_dot_product_flash_attention_for_cpu in seen.operators
+    assert aten._scaled_dot_product_flash_attention_for_cpu_backward in seen.operators
+
+
+@guards("torch._softmax_backward_data")
+def test_softmaxs_backward_takes_the_gradient_and_the_output():
+    x, grad = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3)
+    (y := x.softmax(-1)).backward(grad)
+    torch.testing.assert_close(torch._softmax_backward_data(grad, y, -1, y.dtype), x.grad)
+
+
+@guards("torch._subclasses.fake_tensor.FakeTensor", "torch._subclasses.fake_tensor.FakeTensorMode")
+def test_fake_tensors_have_sizes_and_storages_but_no_memory():
+    real = torch.ones(1)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        huge = torch.empty(2**40) * real
+        assert type(huge) is FakeTensor
+        assert huge.untyped_storage().nbytes() == 2**42
+        assert huge[1:].untyped_storage() in {huge.untyped_storage()}
+
+
+@guards("torch.testing._internal.distributed.fake_pg.FakeStore")
+def test_a_fake_process_group_needs_no_other_rank():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    try:
+        dist.all_reduce(torch.ones(1))
+        assert dist.get_world_size() == 8
+    finally:
+        dist.destroy_process_group()
+
+
+def _functional_collectives():
+    import torch.distributed._functional_collectives as collectives
+
+    own, group = torch.tensor([1.0 + dist.get_rank()]), dist.group.WORLD
+    total = collectives.wait_tensor(collectives.all_reduce(own, "sum", group))
+    return own.tolist(), total.tolist()
+
+
+@guards(
+    "torch.distributed._functional_collectives.all_reduce",
+    "torch.distributed._functional_collectives.wait_tensor",
+)
+def test_functional_collectives_return_their_result_and_leave_their_input():
+    assert jobs.on_ranks(2, _functional_collectives) == [([1], [3]), ([2], [3])]
+
+
+@guards("torch._inductor.runtime.triton_heuristics.CachingAutotuner")
+def test_the_launchers_of_triton_and_inductor_have_the_parts_that_we_use():
+    """Triton's have no underscore, but no page documents them. `test_null_gpu.py` runs them."""
+    triton = pytest.importorskip("triton")
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from triton.compiler import CompiledKernel
+
+    assert "stream" in inspect.signature(CachingAutotuner.run).parameters
+    assert "triton_meta" in inspect.signature(CachingAutotuner).parameters
+    assert {"grid", "warmup"} <= inspect.signature(triton.JITFunction.run).parameters.keys()
+    assert triton.knobs.runtime.launch_enter_hook.calls == []
+    for name in ("run", "function", "packed_metadata"):
+        assert f"self.{name}" in inspect.getsource(CompiledKernel)
+
+
+def _cuda_names():
+    from swinmesh.tools.nullgpu import Counters
+
+    x, side = torch.empty(8, 8, device="cuda"), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        stream_is_current = torch._C._cuda_getCurrentRawStream(0) == side.cuda_stream
+    before = Counters.read()
+    torch.cuda._sleep(1000)
+    work = Counters.read() - before
+    allocated = torch.cuda.memory_allocated()
+    x @ x
+    workspace = torch.cuda.memory_allocated() - allocated
+    torch._C._cuda_clearCublasWorkspaces()
+    freed = workspace > 0 and torch.cuda.memory_allocated() == allocated
+    return stream_is_current, (work.launches, work.syncs), freed, _a_pool_is_left_and_released()
+
+
+def _a_pool_is_left_and_released():
+    def in_pool():
+        return [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) == pool]
+
+    pool = torch.cuda.graph_pool_handle()
+    torch._C._cuda_beginAllocateToPool(0, pool)
+    torch.empty(2**20, device="cuda")
+    held = in_pool()
+    torch._C._cuda_endAllocateToPool(0, pool)
+    torch._C._cuda_releasePool(0, pool)
+    torch.cuda.empty_cache()
+    with pytest.raises(RuntimeError):
+        torch._C._cuda_endAllocateToPool(0, pool)
+    return bool(held) and not in_pool()
+
+
+@guards(
+    "torch._C._cuda_getCurrentRawStream",
+    "torch._C._cuda_clearCublasWorkspaces",
+    "torch._C._cuda_endAllocateToPool",
+    "torch._C._cuda_releasePool",
+    "torch.cuda._sleep",
+)
+@nullgpu.required
+def test_the_raw_stream_the_spin_kernel_workspaces_and_pools():
+    assert nullgpu.run(_cuda_names) == (True, (1, 0), True, True)

@@ -1,7 +1,8 @@
 """Keeps the module paths and names of earlier releases importing."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.abc import MetaPathFinder
@@ -82,8 +83,18 @@ MODULES = {
 """Each old path, and the module that it stands for."""
 
 NAMES = {
+    "data.loading.dali.reader": {
+        "FLOOR": "data.loading.dali.operations:FLOOR",
+        "LUMA": "data.loading.dali.operations:LUMA",
+    },
     "errors": {"some": "errors:first_few"},
     "engine.precision": {"Guard": "engine.precision:LossScaler"},
+    "swin.fused": {
+        "LARGEST_AREA": "swin.fused.attention_op:LARGEST_AREA",
+        "LARGEST_DEPTH": "swin.fused.attention_op:LARGEST_DEPTH",
+        "fused_attention": "swin.fused.attention_op:triton_attention",
+        "lacks": "swin.fused.attention_op:lacks",
+    },
     "swin.weights.key_names": {
         "LAYOUTS": "swin.weights.key_names:KEY_NAMES",
         "Layout": "swin.weights.key_names:KeyNames",
@@ -92,6 +103,7 @@ NAMES = {
         "to_layout": "swin.weights.key_names:to_naming",
     },
     "swin.weights.metadata": {"Notes": "swin.weights.metadata:Metadata"},
+    "tools.bench.host": {"IMAGES": "tools.bench.loop:IMAGES"},
 }
 """For a module of today, the names that it once had, and where they are now."""
 
@@ -122,17 +134,26 @@ class _Alias:
 
 
 class _WithOldNames(SourceFileLoader):
+    """Loads a module as usual, and gives it a `__getattr__` for the names that it once had."""
+
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        vars(module)["__getattr__"] = partial(_old_name, self.name.removeprefix("swinmesh."))
+        path, own = self.name.removeprefix("swinmesh."), vars(module).get("__getattr__")
+        vars(module)["__getattr__"] = partial(_old_name, path, own)
 
 
-def _old_name(path: str, name: str) -> Any:
+def _old_name(path: str, own: Callable[[str], Any] | None, name: str) -> Any:
+    """`own` is the module's own `__getattr__`, such as a package's lazy exports."""
+    if own is not None:
+        with suppress(AttributeError):
+            return own(name)
     if name in NAMES.get(path, ()):
         return resolve_name(f"swinmesh.{NAMES[path][name]}")
     # `from package import submodule` asks here first, and must be left to the import system.
-    if path in CONTENTS and name[0] != "_" and not find_spec(f"swinmesh.{path}.{name}"):
-        return resolve_name(f"swinmesh.{CONTENTS[path]}:{name}")
+    is_public = name.isidentifier() and not name.startswith("_")
+    if path in CONTENTS and is_public and not find_spec(f"swinmesh.{path}.{name}"):
+        with suppress(AttributeError):
+            return resolve_name(f"swinmesh.{CONTENTS[path]}:{name}")
     raise AttributeError(f"module 'swinmesh.{path}' has no attribute {name!r}")
 
 

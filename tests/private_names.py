@@ -33,9 +33,8 @@ def _defined(tree):
             names.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            if ast.unparse(node.value) == "self":
-                names.add(node.attr)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            names |= {node.attr} if isinstance(node.ctx, ast.Store) else set()
     return names
 
 

@@ -9,14 +9,17 @@ if TYPE_CHECKING:
     from swinmesh.errors import UserError
     from swinmesh.swin.factory import create_model
     from swinmesh.swin.weights.load import load_weights
+    from swinmesh.tools.api import evaluate, train
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "create_model", "load_weights"]
+__all__ = ["UserError", "create_model", "evaluate", "load_weights", "train"]
 __getattr__ = exports(
     __name__,
     UserError="errors",
     create_model="swin.factory",
     load_weights="swin.weights.load",
+    train="tools.api",
+    evaluate="tools.api",
     engine="",
     parallel="",
 )

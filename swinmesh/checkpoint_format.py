@@ -19,6 +19,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from swinmesh.errors import UserError
+from swinmesh.stored_config import upgrade
 
 FORMAT_VERSION = 1
 MANIFEST, STATE, METADATA = "manifest.json", "state.json", ".metadata"
@@ -193,6 +194,7 @@ class Checkpoint:
         self.step: int = self._state["step"]
         self.info: dict[str, Any] = self._state["info"]
         """The run's `config`, `classes`, `dataset` (a fingerprint), `root` and `held_out`."""
+        self.info["config"] = upgrade(self.info["config"])
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:

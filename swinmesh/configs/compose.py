@@ -3,30 +3,25 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
-from importlib.resources import files
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from swinmesh.configs.overrides import Override, for_hydra, quote, split, unknown_key
+from swinmesh import stored_config
+from swinmesh.configs.composer import SHIPPED, compose_tree
+from swinmesh.configs.overrides import Override, for_hydra, split, unknown_key
 from swinmesh.configs.schema import Config, fields, role, sections
 from swinmesh.errors import UserError, suggest
 from swinmesh.settings import Role
 
-SHIPPED = Path(str(files("swinmesh") / "configs"))
+# Outside the recipe, but they say where a run's data was, its default size, and when it was scored.
+_STILL_MATTER = "data.root", "model.native_size", "train.eval_every", "train.eval_batches"
 
-# Without that line, Hydra puts the file's groups and keys under a key `experiment`.
-_NO_HEADER = (
-    "An experiment's file needs `# @package _global_` as its first line, even before a `---`."
-)
+Adapt = Callable[[dict[str, Any], frozenset[str]], dict[str, Any]]
+"""Takes the composed keys and `Config.given`, and changes the keys in place. It returns what else
+tells this run from others, for the name of its default folder."""
 
 
 def groups(config_dir: str | None = None) -> dict[str, list[str]]:
@@ -45,6 +40,7 @@ def load(
     command: str = "train",
     config_dir: str | None = None,
     config_name: str | None = None,
+    adapt: Adapt | None = None,
 ) -> Config:
     """Compose and check a config. `command` only names the default `run.dir`."""
     if config_dir is not None and not Path(config_dir).is_dir():
@@ -59,53 +55,21 @@ def load(
                 f"The choices are {', '.join(options[key])}."
             )
 
-    tree = _compose(spelled, config_dir, config_name)
+    tree, from_files = compose_tree(spelled, config_dir, config_name)
+    tree = stored_config.rename(tree)
+    keys = from_files | {override.key for override in parsed}
+    given = frozenset(stored_config.RENAMED.get(key, key) for key in keys)
+    extra = adapt(tree, given) if adapt else {}
     if isinstance(data := tree.get("data"), dict) and data.get("image_size") is None:
         data["image_size"] = check(tree).model.native_size
     config = check(tree)
     if config.run.accept and not config.run.dir:
         raise UserError("run.accept changes a run that exists. Name its folder with run.dir.")
-    chosen = config.run.dir or _default_dir(config, parsed, command, config_name)
+    chosen = config.run.dir or _default_dir(config, parsed, extra, command, config_name)
     folder = Path(os.path.expanduser(chosen))
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
-    config._given = frozenset(override.key for override in parsed)
+    config._given = given
     return config
-
-
-def _defaults() -> dict[str, Any]:
-    tree: dict[str, Any] = {section: {} for section in sections()}
-    for key, field in fields().items():
-        if not field.is_required():
-            section, _, name = key.rpartition(".")
-            (tree[section] if section else tree)[name] = field.default
-    return tree
-
-
-def _compose(overrides: list[str], config_dir: str | None, name: str | None) -> dict[str, Any]:
-    ConfigStore.instance().store("schema", _defaults(), provider="swinmesh")
-    OmegaConf.register_new_resolver("per_512", lambda rate, batch: rate * batch / 512, replace=True)
-    # Hydra looks for the primary config in the first folder alone, and for the rest in all.
-    folders = [SHIPPED, *([Path(config_dir).resolve()] if config_dir else [])]
-    if name is not None:
-        name = name.removesuffix(".yaml")
-        folders.reverse()
-        if not (folders[0] / f"{name}.yaml").is_file():
-            raise UserError(f"--config-name {name}: there is no {folders[0] / name}.yaml.")
-    search = ",".join(quote(f"file://{folder}") for folder in folders[1:])
-    try:
-        with initialize_config_dir(str(folders[0]), version_base="1.3"):
-            composed = compose(name or "config", [f"hydra.searchpath=[{search}]", *overrides])
-        tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        cause = str(error).partition("Config search path")[0].partition("object_type=")[0]
-        detail = f" {error.__cause__}" if error.__cause__ else ""
-        words = " ".join(f"{cause}{detail}".split())
-        if "@experiment." in words:
-            raise UserError(_NO_HEADER) from None
-        raise UserError(f"The config cannot be composed: {words}") from None
-    if "experiment" in tree:
-        raise UserError(_NO_HEADER)
-    return tree
 
 
 def check(tree: Mapping[str, Any]) -> Config:
@@ -116,6 +80,18 @@ def check(tree: Mapping[str, Any]) -> Config:
         return Config.model_validate_json(json.dumps(whole, default=str), strict=True)
     except ValidationError as error:
         raise UserError(explain(error)) from None
+
+
+def recipe_of(stored: Mapping[str, Any]) -> Config:
+    """An upgraded config of a run, less the keys that only said how to carry it out."""
+
+    def wanted(key: str) -> bool:
+        return role(key) is not Role.EXECUTION or key in _STILL_MATTER
+
+    tree = {key: value for key, value in stored.items() if wanted(key)}
+    for name in sections().keys() & stored.keys():
+        tree[name] = {k: v for k, v in stored[name].items() if wanted(f"{name}.{k}")}
+    return check(tree)
 
 
 def explain(error: ValidationError, section: str = "") -> str:
@@ -134,21 +110,27 @@ def explain(error: ValidationError, section: str = "") -> str:
     if first["type"] == "value_error":
         return f"{first['ctx']['error']}.".replace("..", ".")
     if first["type"] == "missing" and isinstance(first["input"], dict):
+        if first["loc"][-1] == "_target_":
+            return f"{'.'.join(map(str, first['loc']))} is not set. Give it a class or function."
         return f"{key} is not set. A primary config of your own starts with `defaults: [config]`."
     wants = dict.fromkeys(p["msg"].removeprefix("Input ") for p in problems if key_of(p) == key)
     reasons = ", or ".join(want[0].lower() + want[1:] for want in wants)
     return f"{key}={json.dumps(first['input'])} is not valid: it {reasons}."
 
 
-def _default_dir(config: Config, given: list[Override], command: str, name: str | None) -> str:
+def _default_dir(
+    config: Config, given: list[Override], extra: dict[str, Any], command: str, name: str | None
+) -> str:
     """Named after what was typed, less the layout, so that the same command finds its run again."""
     typed = {key: value for _, key, value in given}
     if command == "train" or command.startswith("sweep"):
         # A sweep's table must not mix two kinds of arithmetic.
         unnamed = [Role.EXECUTION, Role.ARITHMETIC] if command == "train" else [Role.EXECUTION]
-        typed = {k: v for k, v in typed.items() if k == "data.root" or role(k) not in unnamed}
+        roles = {key: role(stored_config.RENAMED.get(key, key)) for key in typed}
+        typed = {k: v for k, v in typed.items() if k == "data.root" or roles[k] not in unnamed}
         # A dataset that has moved keeps its name.
         typed["data.root"] = Path(typed.get("data.root") or "").name
-    digest = hashlib.sha256(json.dumps([name, sorted(typed.items())]).encode()).hexdigest()[:6]
+    identity = json.dumps([name, sorted((typed | extra).items())])
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:6]
     label = typed.get("experiment") or name or f"{config.model.name}-{config.data.kind}"
     return f"runs/{label if command == 'train' else command}-{digest}"

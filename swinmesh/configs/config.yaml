@@ -4,6 +4,7 @@ defaults:
   - model: tiny
   - data: synthetic
   - augment: swin
+  - task: classify
   - optim: adamw
   - schedule: cosine
   - experiment: null

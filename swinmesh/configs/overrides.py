@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 from swinmesh.configs.schema import fields, sections
 from swinmesh.errors import UserError, suggest
 from swinmesh.settings import Plugin
+from swinmesh.stored_config import RENAMED
 
 
 class Override(NamedTuple):
@@ -46,15 +47,19 @@ def unknown_key(key: str, also: Collection[str] = ()) -> str:
     return f"There is no key {key}.{hint} `--help` lists the keys."
 
 
+def _open_ended() -> tuple[str, ...]:
+    """How the keys start that are not declared, such as a plugin's arguments."""
+    plugins = [name for name, kind in sections().items() if issubclass(kind, Plugin)]
+    plugins += [key for key, field in fields().items() if field.annotation == Plugin | None]
+    return tuple(f"{name}." for name in ["hooks", "hydra", *plugins])
+
+
 def for_hydra(override: Override, groups: Collection[str]) -> str:
     """Check one override's key, and spell it as Hydra wants it."""
     prefix, key, value = override
     if key not in groups and prefix != "~":
-        plugins = [
-            "hooks",
-            *(name for name, kind in sections().items() if issubclass(kind, Plugin)),
-        ]
-        if key not in fields() and key.partition(".")[0] not in [*plugins, "hydra"]:
+        known = key in fields() or key in RENAMED
+        if not known and not f"{key}.".startswith(_open_ended()):
             if key in sections():
                 first = next(name for name in fields() if name.startswith(f"{key}."))
                 raise UserError(f"{key} is a section. Set one of its keys, such as {first}.")

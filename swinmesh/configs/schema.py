@@ -20,6 +20,7 @@ from swinmesh.engine.settings import (
     EmaSettings,
     OptimSettings,
     ScheduleSettings,
+    TaskSettings,
     TrainSettings,
 )
 from swinmesh.parallel.settings import ParallelSettings
@@ -63,6 +64,7 @@ class Config(Settings):
     ]
     augment: Annotated[AugmentSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "check-data")]
     mixup: Annotated[MixupSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "check-data")]
+    task: Annotated[TaskSettings, Role.RECIPE, ReadBy(*TRAINS, "eval")]
     optim: Annotated[OptimSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "plan")]
     schedule: Annotated[ScheduleSettings, Role.RECIPE, ReadBy(*TRAINS, "align")]
     train: Annotated[TrainSettings, ReadBy(*TRAINS, "align")]
@@ -81,8 +83,13 @@ class Config(Settings):
 
     @property
     def given(self) -> frozenset[str]:
-        """The keys and groups that the command line set."""
+        """The keys and groups that the user set: typed, or in an experiment or a primary config."""
         return self._given
+
+    @property
+    def is_whole_recipe(self) -> bool:
+        """Whether it comes from such a file, whose keys for training other commands must bear."""
+        return "experiment" in self._given
 
     def plain(self) -> dict[str, Any]:
         """As nested dicts and lists."""

@@ -7,6 +7,10 @@ from swinmesh.lazy import exports
 if TYPE_CHECKING:
     from swinmesh.engine.hooks.base import Hook
     from swinmesh.engine.lamb import Lamb
+    from swinmesh.engine.tasks.classify import Classify
+    from swinmesh.engine.tasks.distill import Distill
 
-__all__ = ["Hook", "Lamb"]
-__getattr__ = exports(__name__, Hook="hooks.base", Lamb="lamb")
+__all__ = ["Classify", "Distill", "Hook", "Lamb"]
+__getattr__ = exports(
+    __name__, Classify="tasks.classify", Distill="tasks.distill", Hook="hooks.base", Lamb="lamb"
+)

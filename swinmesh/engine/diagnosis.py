@@ -18,9 +18,10 @@ def first_fault(
     # In the order of a pass, which is the same on every rank.
     finite = {"the batch of images": bool(images.isfinite().all())}
 
-    def watch(name: str, _: object, __: object, output: Tensor) -> None:
-        place = f"the output of {name}"
-        finite[place] = finite.get(place, True) and bool(output.isfinite().all())
+    def watch(name: str, _: object, __: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            place = f"the output of {name}"
+            finite[place] = finite.get(place, True) and bool(output.isfinite().all())
 
     with ExitStack() as hooks, model.eager():
         for name, module in model.module.named_modules():

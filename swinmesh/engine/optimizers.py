@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from swinmesh.engine.settings import OptimSettings
 from swinmesh.errors import UserError
+from swinmesh.parallel.model import ParallelModel
 from swinmesh.swin.model import Swin
 
 
@@ -38,19 +39,19 @@ def _layer(name: str, depths: tuple[int, ...]) -> int:
 
 
 def build_optimizer(
-    factory: Callable[..., Optimizer],
-    settings: OptimSettings,
-    model: Swin,
-    parameters: Mapping[str, Tensor],
+    factory: Callable[..., Optimizer], settings: OptimSettings, model: ParallelModel
 ) -> Optimizer:
-    """An optimizer over `parameters`, the model's as they are sharded. Groups carry `lr_scale`."""
-    undecayed, depths = model.no_weight_decay(), model.settings.depths
+    """An optimizer over the model's parameters as they are sharded. Groups carry `lr_scale`."""
+    undecayed, depths = model.swin.no_weight_decay(), model.swin.settings.depths
     groups: dict[tuple[float, float], list[Tensor]] = {}
-    for name, parameter in parameters.items():
+    for name, parameter in model.parameters.items():
         if parameter.requires_grad:
-            decay = 0.0 if name in undecayed else settings.weight_decay
+            name = model.name_in_swin(name)
+            decay = 0.0 if name in undecayed or parameter.ndim <= 1 else settings.weight_decay
             scale = settings.layer_decay ** (sum(depths) + 1 - _layer(name, depths))
             groups.setdefault((decay, scale), []).append(parameter)
+    if not groups:
+        raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
     return construct(
         factory,
         settings,

@@ -1,6 +1,6 @@
-"""The keys of `train`, `optim`, `schedule`, `ema` and `hooks`."""
+"""The keys of `train`, `task`, `optim`, `schedule` and `ema`."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -42,6 +42,11 @@ class TrainSettings(Settings):
     eval_batches: PositiveInt | None = None
     """Limit evaluations during training to this many global batches, spread evenly over the
     split. The one at the end takes every image."""
+    best_metric: Annotated[str, Role.RECIPE] = "top1"
+    """The field of an evaluation that picks the best checkpoint, such as balanced_top1 or
+    val_loss. Higher is better, unless its name ends in loss."""
+    patience: Annotated[PositiveInt | None, Role.RECIPE] = None
+    """Finish the run after this many evaluations in a row without a new best."""
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. By default, one epoch."""
     checkpoint_minutes: PositiveFloat | None = 30.0
@@ -52,6 +57,24 @@ class TrainSettings(Settings):
     """Stop after this many steps in a row with a non-finite loss or gradient."""
     profile: bool = False
     """Trace five steps into `profile/` in the run directory."""
+
+
+class TaskSettings(Plugin):
+    target: str = Field("swinmesh.engine.Classify", alias="_target_")
+    """The import path of the class."""
+    class_weights: Literal["balanced"] | tuple[NonNegativeFloat, ...] | None = None
+    """Weigh each class in the loss: by a list in the classes' order, or against its share of the
+    training images."""
+    teacher: str | None = None
+    """For `task=distill`: a run directory, a checkpoint, a Swin's weights, or a timm name."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """A class of your own need not take the keys that are unset."""
+        return (
+            self.model_dump(include={"class_weights", "teacher"}, exclude_none=True)
+            | super().options
+        )
 
 
 class OptimSettings(Plugin):

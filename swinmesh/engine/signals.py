@@ -16,14 +16,15 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.requested = False
+        self.by_ctrl_c = False
         self._since = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
             # Under nohup, a hang-up stays ignored.
-            hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-            numbers = [*STOP_SIGNALS, *[signal.SIGHUP] * hangs_up]
+            ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = STOP_SIGNALS if ignored else (*STOP_SIGNALS, signal.SIGHUP)
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
 
     def __exit__(self, *_: object) -> None:
@@ -33,5 +34,6 @@ class StopRequest:
     def _note(self, number: int, _: object) -> None:
         if not self.requested:
             self.requested, self._since = True, time.monotonic()
+            self.by_ctrl_c = number == signal.SIGINT
         elif number == signal.SIGINT and time.monotonic() - self._since > _INSISTENT_AFTER:
             raise KeyboardInterrupt

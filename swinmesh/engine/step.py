@@ -1,16 +1,18 @@
 """One optimizer step on one global batch."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from swinmesh.engine import user_code
 from swinmesh.engine.precision import LossScaler, Precision
 from swinmesh.engine.settings import TrainSettings
+from swinmesh.engine.tasks.classify import Classify
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.sbp import local, whole_norms
 from swinmesh.swin import drop_path
@@ -33,6 +35,8 @@ class Pass(NamedTuple):
     targets: Tensor
     keep: NDArray[np.bool]
     """Drop path's masks: [branches, ranks of the tp group, images]"""
+    real: int
+    """How many of the images are no filler."""
 
 
 def pad(batch: Tensor, count: int) -> Tensor:
@@ -53,9 +57,16 @@ class TrainStep:
         precision: Precision,
         shares: list[range],
         seed: int,
+        task: Classify | None = None,
     ) -> None:
         self.model, self.optimizer, self.settings = model, optimizer, settings
         self.precision, self.shares, self.seed = precision, shares, seed
+        self.task = task or Classify()
+        self.logits: list[Tensor] = []
+        """Of the last step's passes."""
+        self._watch = None
+        if model.edits or self.has_own_loss:
+            self._watch = user_code.Watch(model, seed, shares[0].start)
         self.scaler = LossScaler(precision)
         self._pass_size = model.layout.pass_size(settings.batch_size, settings.micro_batch_size)
         self._multiplied = [
@@ -63,7 +74,12 @@ class TrainStep:
             for prefix, layer in model.module.named_modules()
             if isinstance(layer, nn.Linear | nn.Conv2d)
             for name, _ in layer.named_parameters(prefix, recurse=False)
+            if name in model.parameters
         ]
+
+    @property
+    def has_own_loss(self) -> bool:
+        return getattr(self.task.loss, "__func__", None) is not Classify.loss
 
     def __call__(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Outcome:
         """Train on this rank's share of the batch of `step`, counted from 0."""
@@ -76,7 +92,9 @@ class TrainStep:
     def backward(self, step: int, images: Tensor, targets: Tensor) -> Tensor:
         """Leave the gradient of the global batch's mean loss, times `gradient_scale`."""
         passes = self.passes(step, images, targets)
-        losses = [self.run_pass(one, more_to_come=one is not passes[-1]) for one in passes]
+        self.logits = []
+        with self._watch.passes(step) if self._watch else nullcontext():
+            losses = [self.run_pass(one, more_to_come=one is not passes[-1]) for one in passes]
         self.model.finish_gradients()
         return torch.stack(losses).sum()
 
@@ -84,12 +102,19 @@ class TrainStep:
         with self.model.accumulating(more_to_come):
             with self.precision.autocast():
                 logits = self.model(one.images, one.keep)
-            return self.backpropagate(logits, one.targets)
+            logits = user_code.check_logits(logits, *one.targets.shape)
+            if one.real < len(logits):
+                logits = logits[: one.real]
+            self.logits.append(logits.detach())
+            return self.backpropagate(logits, one.targets[: one.real], one.images[: one.real])
 
-    def backpropagate(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def backpropagate(self, logits: Tensor, targets: Tensor, images: Tensor) -> Tensor:
         """Add to the gradients, and return these images' part of the loss."""
-        loss = F.cross_entropy(logits.to(targets.dtype), targets, reduction="sum")
-        loss = loss / self.settings.batch_size
+        logits = logits.to(targets.dtype)
+        # A rank with nothing but filler still takes part in backward's collectives.
+        losses = self.task.loss(logits, targets, images) if len(logits) else logits.sum(1)
+        losses = user_code.check_per_sample(losses, len(logits), "The task's loss")
+        loss = losses.to(targets.dtype).sum() / self.settings.batch_size
         # 0 x loss is NaN if the loss is not finite, which so reaches every rank in the gradients.
         loss.backward(self.scaler.scale + 0 * loss.detach())
         return loss.detach()
@@ -144,11 +169,11 @@ class TrainStep:
         self.scaler.update(skip)
 
     def passes(self, step: int, images: Tensor, targets: Tensor) -> list[Pass]:
-        # The ranks of a tp group pass equal counts. Filler has zero targets, and so no loss.
-        widest = max(map(len, self.shares))
+        # The ranks of a tp group pass equal counts. Filler has no loss.
+        real, widest = len(images), max(map(len, self.shares))
         images, targets = pad(images, widest), pad(targets, widest)
         positions = np.add.outer([share.start for share in self.shares], np.arange(widest))
-        keep = drop_path.draw(self.model.module.drop_rates, self.seed, step, positions.ravel())
+        keep = drop_path.draw(self.model.swin.drop_rates, self.seed, step, positions.ravel())
         keep = keep.reshape(-1, *positions.shape)
         cuts = (slice(at, at + self._pass_size) for at in range(0, widest, self._pass_size))
-        return [Pass(images[cut], targets[cut], keep[..., cut]) for cut in cuts]
+        return [Pass(images[c], targets[c], keep[..., c], len(range(real)[c])) for c in cuts]

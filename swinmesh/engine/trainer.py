@@ -1,23 +1,30 @@
 """The training loop."""
 
+import json
+import logging
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.engine.diagnosis import first_fault
 from swinmesh.engine.graphs.choice import Steps
-from swinmesh.engine.hooks.base import Hook, Record
+from swinmesh.engine.hooks.base import BuiltIn, Hook, Record
 from swinmesh.engine.optimizers import load_optimizer_state, optimizer_state
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.signals import StopRequest
 from swinmesh.engine.step import Outcome, TrainStep
-from swinmesh.errors import UserError
+from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.vote import Vote
 from swinmesh.parallel.world import World
+from swinmesh.swin import edits
+
+log = logging.getLogger(__name__)
 
 Batches = Callable[[int], Generator[tuple[Tensor, Tensor], None, None]]
 
@@ -26,7 +33,7 @@ SLOW_STEP = 1.0
 
 
 class Trainer:
-    """Runs `train_step` over batches, and calls `hooks`, in their order, around it."""
+    """Runs `train_step` over batches, and calls `hooks` around it."""
 
     def __init__(
         self,
@@ -35,15 +42,23 @@ class Trainer:
         epoch_steps: int,
         world: World,
         hooks: Mapping[str, Hook],
+        run_dir: Path | None = None,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         self.train_step, self.schedule, self.world, self.hooks = train_step, schedule, world, hooks
         self.model, self.optimizer = train_step.model, train_step.optimizer
         self.settings, self.steps = train_step.settings, Steps(train_step, world)
         self.length, self.epoch_steps = schedule.length, epoch_steps
+        self.run_dir, self.config = run_dir, config
         self.step = 0
         """Steps done."""
         self.images: Tensor
         """This rank's images of the last step."""
+        self.targets: Tensor
+        self.result: dict[str, Any] = {}
+        """What `result.json` holds, once the run has finished."""
+        self.finished_early = False
+        """Whether the ranks have agreed that the run is complete before its length."""
         self.outcome: Outcome
         self.data_seconds = 0.0
         """Time that this launch has waited for batches."""
@@ -55,44 +70,94 @@ class Trainer:
         self.save_requested = False
         """Set on any rank, it makes `save_agreed` true on all of them after the next step."""
         self.save_agreed = False
+        self._built_in = [hook for hook in hooks.values() if isinstance(hook, BuiltIn)]
+        self._finish_requested, self._reported = False, False
+        self._finish_vote: Vote | None = None
+        self._late_edits: edits.Structure = {}
+        self._saved_edits: edits.Structure | None = None
 
     @property
     def finished(self) -> bool:
-        return self.step >= self.length
+        return self.step >= self.length or self.finished_early
 
     @property
     def logs(self) -> bool:
         """Whether the last step is a logged one."""
         return self.step % self.settings.log_every == 0 or self.finished
 
+    @property
+    def logits(self) -> Tensor:
+        """[n, classes] Of `images`, without their gradient."""
+        return torch.cat(self.train_step.logits).to(self.targets.dtype)
+
+    def finish(self) -> None:
+        """Make this step the run's last. If only some ranks ask, the next one may be."""
+        self._finish_requested = True
+
     def run(self, batches_from: Batches) -> None:
         """Train to the end, to `train.stop_at`, or until a signal."""
-        last = min(self.length, self.settings.stop_at or self.length)
         with self.stop, ExitStack() as cleanup:
             for hook in self.hooks.values():
                 cleanup.callback(hook.close)
-                hook.on_start(self)
+            self._call_built_in("open")
+            self._call("on_start")
+            self._check_edits()
+            self._conclude_step()
             cleanup.callback(self.steps.release)
-            if self.step < last and not self.interrupted:
+            if self._goes_on():
                 self.steps.prepare()
             batches = cleanup.enter_context(closing(batches_from(self.step)))
             slow = True
-            while self.step < last and not self.interrupted:
+            while self._goes_on():
                 asked = time.perf_counter()
                 vote = Vote(self.world, self.stop.requested, self.save_requested, slow)
-                self.images, targets = next(batches)
+                self.images, self.targets = batch = next(batches)
                 self.data_seconds += time.perf_counter() - asked
-                self.outcome = self.steps(self.step, self.schedule(self.step), self.images, targets)
+                self.outcome = self.steps(self.step, self.schedule(self.step), *batch)
                 self.step += 1
                 slow = time.perf_counter() - asked > SLOW_STEP
                 self._count(vote)
-                self._check_health(targets)
-                for hook in self.hooks.values():
-                    hook.after_step(self)
-            for hook in self.hooks.values():
-                hook.on_end(self)
+                self._check_health()
+                self._call_built_in("after_update")
+                self._call("after_step")
+                self._conclude_step()
+            self._call("on_end")
+            self._call_built_in("save_last")
         if self.failure:
             raise self.failure
+
+    def _goes_on(self) -> bool:
+        paused = self.step >= (self.settings.stop_at or self.length)
+        return not (self.finished or paused or self.interrupted)
+
+    def _conclude_step(self) -> None:
+        self._agree_on_finishing()
+        was_last, self._reported = self.finished, False
+        self._call_built_in("log_step", "validate")
+        if self._reported:
+            self._agree_on_finishing()
+        if self.finished and not was_last:
+            # The last step is always logged, and scored on every image.
+            self._call_built_in("log_step", "validate")
+        self._call_built_in("save")
+
+    def _call(self, event: str, *arguments: Any) -> None:
+        for hook in self.hooks.values():
+            getattr(hook, event)(self, *arguments)
+
+    def _call_built_in(self, *events: str) -> None:
+        for event in events:
+            for hook in self._built_in:
+                getattr(hook, event)(self)
+
+    def _agree_on_finishing(self) -> None:
+        """Only a rank that asks waits for the others. They read its flag at their next chance."""
+        asked = self._finish_requested
+        if self._finish_vote is not None and self._finish_vote.result()[0]:
+            self.finished_early = True
+        self._finish_vote = Vote(self.world, asked, not asked)
+        if asked and not self._finish_vote.result()[1]:
+            self.finished_early = True
 
     def _count(self, vote: Vote) -> None:
         """The vote ran beside the step, so a signal that came meanwhile waits for the next one."""
@@ -102,18 +167,38 @@ class Trainer:
 
     def report(self, record: Record) -> None:
         """Hand a line of metrics for this step to every hook."""
-        record = {"step": self.step} | record
-        for hook in self.hooks.values():
-            hook.on_record(self, record)
+        self._reported = True
+        self._call("on_record", {"step": self.step} | _plain(record))
 
-    def _check_health(self, targets: Tensor) -> None:
+    def report_evaluation(self, record: Record) -> None:
+        self.report(record)
+        self._call("on_evaluation", {"step": self.step} | record)
+
+    def _check_edits(self) -> edits.Structure:
+        """How the model differs from the stock one. What hooks have changed is said once."""
+        late = self.model.late_edits()
+        if late != self._late_edits:
+            self._late_edits = late
+            log.warning(
+                f"A hook has changed the model: {edits.in_words(late)}. eval and predict will "
+                "refuse these weights unless model.modify makes the same change."
+            )
+        now, saved = self.model.edits | late, self._saved_edits
+        self._saved_edits = None
+        if saved is not None and (mismatch := edits.mismatch(saved, now)):
+            raise UserError(_other_model(mismatch))
+        return now
+
+    def _check_health(self) -> None:
         # Reading the count waits for a GPU, so there it is read only when the loss is.
         if self.world.device.type != "cpu" and not self.logs:
             return
         streak = int(self.train_step.scaler.streak)
         if streak >= self.settings.max_bad_steps:
             self.steps.release()
-            fault = first_fault(self.train_step, self.world, self.step - 1, self.images, targets)
+            fault = first_fault(
+                self.train_step, self.world, self.step - 1, self.images, self.targets
+            )
             raise UserError(
                 f"The loss or the gradients were not finite in {streak} steps in a row, from step "
                 f"{self.step - streak + 1} to step {self.step}. {fault} Those steps were skipped, "
@@ -125,13 +210,16 @@ class Trainer:
         """Everything that the run depends on, beside `step`, which is also the data's position."""
         return {
             "model": dict(self.model.parameters),
+            "buffers": edits.saved_buffers(self.model.module),
+            "edits": self._check_edits(),
+            "finished_early": self.finished_early,
             "optimizer": optimizer_state(self.optimizer, self.model.parameters),
             "guard": self.train_step.scaler.state_dict(),
             "hooks": {name: hook.state_dict() for name, hook in self.hooks.items()},
         }
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Go on from `checkpoint`, whichever layout wrote it."""
+    def restore(self, checkpoint: Checkpoint, *, reopen: bool = False) -> None:
+        """Go on from `checkpoint`, whichever layout wrote it. `reopen` undoes an early finish."""
         parameters = self.model.parameters
 
         def like(path: str) -> Tensor | None:
@@ -139,11 +227,43 @@ class Trainer:
             return next((parameters[key] for key in path.split("/") if key in parameters), None)
 
         state = checkpoint.tensors("", like)
-        for name, parameter in parameters.items():
-            parameter.detach().copy_(state["model"][name])
+        own = parameters | edits.saved_buffers(self.model.module)
+        saved = state["model"] | state.get("buffers", {})
+        if odd := [
+            n
+            for n in own | saved
+            if n not in own or n not in saved or own[n].shape != saved[n].shape
+        ]:
+            raise UserError(_other_model(f"their tensors differ in {first_few(odd, 3)}"))
+        for name, tensor in own.items():
+            tensor.detach().copy_(saved[name])
+        # Compared once the hooks have started, since one of them may make the same change again.
+        self._saved_edits = state.get("edits")
+        self.finished_early = state.get("finished_early", False) and not reopen
         load_optimizer_state(self.optimizer, parameters, state["optimizer"])
         self.train_step.scaler.load_state_dict(state["guard"])
         for name, hook in self.hooks.items():
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])
+        if lost := [
+            name for name, held in state["hooks"].items() if held and name not in self.hooks
+        ]:
+            log.warning(f"The run goes on without these hooks, and their state: {first_few(lost)}.")
         self.step = checkpoint.step
+
+
+def _other_model(difference: str) -> str:
+    return (
+        f"The checkpoint holds another model than this one: {difference}. Make the same change to "
+        "the model to resume, or choose another run.dir."
+    )
+
+
+def _plain(record: Record) -> Record:
+    """With tensors and arrays as numbers and lists."""
+    plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in record.items()}
+    try:
+        json.dumps(plain)
+    except TypeError as error:
+        raise UserError(f"trainer.report takes numbers, text and lists of them: {error}.") from None
+    return plain

@@ -6,12 +6,16 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from datetime import timedelta
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from swinmesh import ranks
 from swinmesh.errors import explain
+
+_PATIENCE = timedelta(seconds=10)
+"""How long a rank that has failed waits for word from the others."""
 
 
 def announce(store: dist.Store, message: str, printed_on: str = "") -> None:
@@ -41,13 +45,34 @@ class Alarm:
                 print(f"Error: {message}", file=sys.stderr)
             self._exit()
 
+    def stop(self) -> None:
+        self.finished.set()
+        self.thread.join()
+
+    def all_have_failed(self, size: int) -> bool:
+        """Whether the other ranks have an error too, so that none is stuck in a collective."""
+        try:
+            if self.store.add("errors", 1) == size:
+                self.store.set("all have errors", "yes")
+            self.store.wait(["all have errors"], _PATIENCE)
+            self.stop()
+            # Until every watch has ended, a rank that joined anew would set off the others'.
+            if self.store.add("stopped", 1) == size:
+                self.store.set("all have stopped", "yes")
+            self.store.wait(["all have stopped"], _PATIENCE)
+        except dist.DistError:
+            return self.finished.is_set()
+        return True
+
     def raise_for(self, error: Exception) -> NoReturn:
         """The first rank to fail prints why, and only then lets the others go."""
         first = True
         with suppress(dist.DistError):
             first = self.store.add("failures", 1) == 1
         if not first:
-            time.sleep(10)
+            self.thread.join(
+                _PATIENCE.total_seconds()
+            )  # It ends this rank once the first has spoken.
         message = explain(error)
         if message is None:
             traceback.print_exception(error)

@@ -13,11 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from swinmesh.errors import UserError, first_few
 from swinmesh.parallel import rules, sbp
 from swinmesh.parallel.flat_gradients import FlatGradients
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.tensor_parallel import split_model
-from swinmesh.swin.model import Swin
+from swinmesh.swin import edits
 
 
 def _keep_gradients_in_fp32(unit: nn.Module, _: object) -> None:
@@ -38,7 +39,7 @@ class ParallelModel:
 
     def __init__(
         self,
-        module: Swin,
+        module: nn.Module,
         layout: Layout,
         device: torch.device,
         *,
@@ -46,7 +47,12 @@ class ParallelModel:
         half: torch.dtype | None = None,
     ) -> None:
         self.module, self.layout, self.device = module, layout, device
+        self._prefix, self.swin = edits.find_swin(module)
+        """`module` itself, unless the user has wrapped it."""
+        self.edits = edits.edits_of(module)
+        """How the model differed from the stock one when it was sharded."""
         self.wrapped: nn.Module = module
+        self._masks: list[NDArray[np.bool]] | None = None
         self._compiled = compile
         self.tp_rank = 0
         self.flat: FlatGradients | None = None
@@ -61,15 +67,15 @@ class ParallelModel:
             )
             self.tp_rank = self.mesh.get_local_rank("tp")
         if layout.tp > 1:
-            split_model(module, self.mesh["tp"], layout)
+            split_model(self.swin, self.mesh["tp"], layout)
         if compile:
             # A block's graph is already the grain at which DDP overlaps its traffic.
             config: Any = torch._dynamo.config
             config.optimize_ddp = False
-            module.compile_blocks()
+            self.swin.compile_blocks()
         if layout.fsdp:
             policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
-            for unit in [*module.blocks(), module]:
+            for unit in [*self.swin.blocks(), module]:
                 fully_shard(
                     unit, mesh=self.mesh["dp"], reshard_after_forward=True, mp_policy=policy
                 )
@@ -93,15 +99,38 @@ class ParallelModel:
                 np.arange(layout.dp * layout.tp).reshape(layout.dp, layout.tp).T.tolist(),
                 mesh_dim_names=("tp", "dp"),
             )
-            self._signatures = {name: rules.weight_signature(name, layout) for name in shapes}
-            self._replicated = [name for name in shapes if rules.is_replicated(name, layout)]
+            inner = {name: self.name_in_swin(name) for name in shapes}
+            self._signatures = {n: rules.weight_signature(inner[n], layout) for n in shapes}
+            self._replicated = [n for n in shapes if rules.is_replicated(inner[n], layout)]
             self._repeated = [
-                name for name in self._replicated if not rules.has_partial_gradient(name, layout)
+                n for n in self._replicated if not rules.has_partial_gradient(inner[n], layout)
             ]
             """Those whose whole gradient each rank of a tp group computes."""
             for name, own in self._own.items():
                 view = self._view(name, own, shapes[name])
                 self.parameters[name] = nn.Parameter(view, own.requires_grad)
+        if self.swin is not module:
+            self.swin.register_forward_pre_hook(self._pass_masks, with_kwargs=True)
+        self._structure = edits.structure(module, hooks=False)
+
+    def name_in_swin(self, name: str) -> str:
+        inside = name.startswith(self._prefix)
+        return name.removeprefix(self._prefix) if inside else edits.OUTSIDE + name
+
+    def late_edits(self) -> edits.Structure:
+        """The layers that have changed since it was sharded. One that would not train is an
+        error."""
+        own, named = set(self._own.values()), self.module.named_parameters()
+        if new := [name for name, weight in named if weight.requires_grad and weight not in own]:
+            raise UserError(
+                f"{first_few(new, 3)} joined the model after it was sharded and given its "
+                "optimizer, and would never train. Add layers in model.modify, not in a hook."
+            )
+        return edits.changes(self._structure, edits.structure(self.module, hooks=False))
+
+    def unused(self) -> list[str]:
+        """After a backward, the parameters that should train and have no gradient."""
+        return [name for name, own in self._own.items() if own.requires_grad and own.grad is None]
 
     @torch.no_grad()
     def _view(self, name: str, part: Tensor, shape: torch.Size) -> Tensor:
@@ -110,12 +139,22 @@ class ParallelModel:
 
     def __call__(self, images: Tensor, keep: NDArray[np.bool]) -> Tensor:
         """The logits of this rank's images. `keep` is [branches, ranks of the tp group, images]."""
-        modes = np.repeat(self.layout.stages, 2 * np.array(self.module.settings.depths))
+        modes = np.repeat(self.layout.stages, 2 * np.array(self.swin.settings.depths))
         masks = [
             mask.ravel() if mode == "heads" else mask[self.tp_rank]
             for mask, mode in zip(keep, modes, strict=True)
         ]
-        return self.wrapped(images, masks)
+        if self.swin is self.module:
+            return self.wrapped(images, masks)
+        self._masks = masks
+        try:
+            return self.wrapped(images)
+        finally:
+            self._masks = None
+
+    def _pass_masks(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A module around the Swin takes the images alone."""
+        return args, kwargs if self._masks is None else kwargs | {"keep": self._masks}
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
         """Hold back DDP's reduction. FSDP reduces each pass, to keep only shards of gradients."""
@@ -163,11 +202,12 @@ class ParallelModel:
         return torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
 
     @contextmanager
-    def evaluating(self) -> Iterator[Swin]:
+    def evaluating(self) -> Iterator[nn.Module]:
         """The module in eval mode. It runs eagerly: ragged batches would each cost a compile."""
-        training = self.module.training
+        modes = {layer: layer.training for layer in self.module.modules()}
         try:
             with torch.no_grad(), self.eager():
                 yield self.module.eval()
         finally:
-            self.module.train(training)
+            for layer, training in modes.items():
+                layer.training = training

@@ -5,16 +5,19 @@ from fnmatch import fnmatchcase
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.sbp import B, S, Signature
 from swinmesh.parallel.settings import Mode
+from swinmesh.swin.edits import OUTSIDE
 
 # On the tp axis; the first match wins. A linear weight is [out, in].
 WEIGHTS = {
     "batch": {"*": B},
     "heads": {
-        "*.attn.qkv.*": S(0),  # its rows run head by head
-        "*.attn.table": S(1),
-        "*.attn.proj.weight": S(1),  # the output is P, and is reduced before the bias
-        "*.mlp.fc1.*": S(0),
-        "*.mlp.fc2.weight": S(1),  # likewise
+        "stages.*.blocks.*.attn.qkv.*": S(0),  # its rows run head by head
+        "stages.*.blocks.*.attn.table": S(1),
+        "stages.*.blocks.*.attn.proj.weight": S(
+            1
+        ),  # the output is P, and is reduced before the bias
+        "stages.*.blocks.*.mlp.fc1.*": S(0),
+        "stages.*.blocks.*.mlp.fc2.weight": S(1),  # likewise
         "*": B,
     },
 }
@@ -29,6 +32,8 @@ def mode_of(name: str, layout: Layout) -> Mode:
             return "batch"
         case ["stages", stage, *_]:
             return layout.stages[int(stage)]
+        case [outer, *_] if outer.startswith(OUTSIDE):
+            return "batch"
     return layout.stages[-1]
 
 
@@ -40,7 +45,8 @@ def weight_signature(name: str, layout: Layout) -> Signature:
 
 def enters_split(name: str, layout: Layout) -> bool:
     """Whether a parameter is a norm's whose output goes into split weights."""
-    return mode_of(name, layout) == "heads" and (".attn.norm." in name or ".mlp.norm." in name)
+    patterns = "stages.*.blocks.*.attn.norm.*", "stages.*.blocks.*.mlp.norm.*"
+    return mode_of(name, layout) == "heads" and any(fnmatchcase(name, p) for p in patterns)
 
 
 def is_replicated(name: str, layout: Layout) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from swinmesh import ranks
+from swinmesh.errors import UserError, explain
 from swinmesh.parallel.alarm import Alarm
 from swinmesh.parallel.devices import choose_device
 from swinmesh.parallel.rendezvous import attempt_store
@@ -46,11 +47,22 @@ class World:
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 while the others wait for its result."""
-        result: list[Any] = [work() if self.is_main else None]
-        if self.size > 1:
-            dist.broadcast_object_list(result, 0, self.control)
-        return result[0]
+        """Run `work` on rank 0 while the others wait. All get its result, or its `UserError`."""
+        if self.size == 1:
+            return work()
+        shared: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                shared[0] = work()
+            except Exception as error:
+                if (message := explain(error)) is None:
+                    raise
+                shared[1] = message
+        dist.broadcast_object_list(shared, 0, self.control)
+        result, message = shared
+        if message is not None:
+            raise UserError(message)
+        return result
 
 
 def _device() -> torch.device:
@@ -61,13 +73,16 @@ def _device() -> torch.device:
 
 
 @contextmanager
-def join() -> Iterator[World]:
+def join(*, caller_catches: bool = False) -> Iterator[World]:
     """Join the job that torchrun started, or run alone; a process group that exists is used.
 
-    In a job, an error on any rank is printed once, and ends every rank.
+    In a job, an error on any rank is printed once, and ends every rank. With
+    `caller_catches`, one that all ranks have is raised instead.
     """
     if dist.is_initialized():
-        yield _world(_device())
+        world = _world(_device())
+        yield world
+        dist.destroy_process_group(world.control)
         return
     if ranks.size() == 1:
         yield World(device=_device())
@@ -90,11 +105,13 @@ def join() -> Iterator[World]:
         world = _world(device)
         yield world
         world.largest(0)
-        alarm.finished.set()
+        alarm.stop()
         world.largest(0)
     except Exception as error:
-        alarm.raise_for(error)
-    alarm.thread.join()
+        if not (caller_catches and alarm.all_have_failed(size)):
+            alarm.raise_for(error)
+        dist.destroy_process_group()
+        raise
     dist.destroy_process_group()
 
 

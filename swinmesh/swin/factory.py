@@ -33,10 +33,12 @@ def create_model(
         changes["drop_path"] = drop_path
     if changes.get("weights"):
         raise UserError("create_model takes no weights; call load_weights(model, source) after it.")
+    if changes.get("modify"):
+        raise UserError("create_model takes no modify; call your function on the model after it.")
     if isinstance(name, str):
         settings = named(name, **changes)
     else:
-        settings = ModelSettings(**name.model_dump() | changes)
+        settings = ModelSettings(**name.model_dump(exclude={"modify"}) | changes)
     if image_size is None:
         image_size = settings.native_size
     size = (image_size, image_size) if isinstance(image_size, int) else tuple(image_size)

@@ -7,7 +7,7 @@ import yaml
 from pydantic import Field, PositiveInt, model_validator
 
 from swinmesh.errors import UserError, suggest
-from swinmesh.settings import Role, Settings
+from swinmesh.settings import Plugin, Role, Settings
 
 Recompute = Literal["none", "cheap", "full"]
 
@@ -39,6 +39,9 @@ class ModelSettings(Settings):
     plain form unless it is the fused form's own: `matmul` on a CPU, `triton` on CUDA."""
     weights: str | None = None
     """Weights to start from: a file, a run directory, a checkpoint or a hub name."""
+    modify: Plugin | None = None
+    """A function from the built module to the module to train, named by `model.modify._target_`.
+    The other keys under `model.modify` are its arguments."""
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

@@ -74,6 +74,11 @@ def hooked(module: nn.Module) -> bool:
     return any(hook_tables(module))
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Its own, which may change what it computes."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def hooked_inside(module: nn.Module) -> bool:
     """Whether a hook watches `module` or one of its direct submodules."""
     return hooked(module) or any(c is not None and hooked(c) for c in module._modules.values())

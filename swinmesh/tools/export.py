@@ -26,7 +26,7 @@ def run(config: Config) -> int:
         # A transformers folder and its weights file are the same source.
         if len({path.parent if path.name == "model.safetensors" else path for path in paths}) == 1:
             raise UserError(f"out={out} would replace the weights being read. Choose another name.")
-    model, weights, _, settled = restore(config)
+    model, weights, classes, settled = restore(config)
     format = "onnx" if out.suffix == ".onnx" and "format" not in config.given else config.format
     framing, verb = preprocessing(settled), "Replaced" if out.is_file() else "Wrote"
     export(model.float(), out, format, framing, weights.metadata.classes, weights.metadata.held_out)
@@ -34,7 +34,7 @@ def run(config: Config) -> int:
     log.info(
         f"{verb} {out} in format {format}: Swin {size.name} with width {size.width}, depths "
         f"{list(size.depths)}, heads {list(size.heads)}, patch {size.patch}, window {size.window} "
-        f"and {model.num_classes} classes."
+        f"and {len(classes.names)} classes."
     )
     if out.suffix == ".pth" and format != "official":
         keys = " ".join(f"data.{key}={str(v).replace(' ', '')}" for key, v in framing.items())

@@ -24,7 +24,7 @@ from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.sbp import local, signature
 from swinmesh.parallel.trace import Trace, pretend_ranks
 from swinmesh.parallel.world import World
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 
 CLASSES = {"cifar10": 10, "cifar100": 100, "digits": 10}
 
@@ -60,14 +60,14 @@ def make_plan(config: Config) -> Plan:
     config = config.model_copy(update={"model": model, "train": train})
 
     with torch.device("meta"):
-        module = build.initial_model(config, [""] * classes)
+        module = initial.initial_model(config, [""] * classes)
     # Memory that is never written takes no room, so the weights may be real. DDP needs that.
     module.to_empty(device="cpu")
     with pretend_ranks(ranks):
         step = build.train_step(config, module, layout, World(size=ranks))
         size = layout.pass_size(train.batch_size, train.micro_batch_size)
         widest = max(map(len, step.shares))
-        plan = Plan(layout, precision, classes, passes=-(-widest // size))
+        plan = Plan(step.model.layout, precision, classes, passes=-(-widest // size))
         # All passes but the last are alike, so the first of them stands for the rest.
         step.shares = [range(widest - size * max(0, plan.passes - 2))] * layout.tp
         if isinstance(ddp := step.model.wrapped, DistributedDataParallel):
@@ -93,7 +93,7 @@ def _nbytes(tensors: Iterable[Any]) -> int:
 
 
 def _trace(step: TrainStep, plan: Plan) -> None:
-    model, layout, module = step.model, plan.layout, step.model.module
+    model, layout, module = step.model, plan.layout, step.model.swin
     trace = Trace()
     starts: list[int] = []  # how many collectives came before each pass
     held: list[int] = []  # the bytes alive at the end of each forward
@@ -141,7 +141,7 @@ def _trace(step: TrainStep, plan: Plan) -> None:
         sbp = (
             signature(weight)
             if isinstance(weight, DTensor)
-            else rules.weight_signature(name, layout)
+            else rules.weight_signature(model.name_in_swin(name), layout)
         )
         shapes = (str(list(tensor.shape)) for tensor in (weight, local(weight)))
         plan.parameters.append((group, str(sbp), *shapes))
@@ -150,7 +150,8 @@ def _trace(step: TrainStep, plan: Plan) -> None:
 def _show(title: str, header: str, rows: Iterable[Iterable[str]]) -> None:
     table = Table(title=title, title_justify="left", box=None, min_width=60)
     for name in header.split("|"):
-        table.add_column(name, justify="right" if name in ("calls", "MiB", "bytes") else "left")
+        is_number = name in ("calls", "MiB", "bytes")
+        table.add_column(name, justify="right" if is_number else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
     terminal.console.print("", table, markup=False, sep="\n")
@@ -181,3 +182,5 @@ def run(config: Config) -> None:
         "for backward, traced with the CPU's operators; on a GPU they are an estimate. Bytes are\n"
         "those of each collective's whole tensor. DDP sends its bytes in buckets of about 25 MiB."
     )
+    if config.task.teacher:
+        print("The teacher is not counted. Each rank holds it whole.")

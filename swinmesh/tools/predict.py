@@ -48,7 +48,8 @@ def run(config: Config) -> int:
         if not count:
             raise UserError(f"No image could be read from images={config.images}.")
         if out or count < len(source):
-            log.info(f"Classified {count:,} of {len(source):,} images{f' into {out}' * bool(out)}.")
+            where = f" into {out}" if out else ""
+            log.info(f"Classified {count:,} of {len(source):,} images{where}.")
     return 0
 
 

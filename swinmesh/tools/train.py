@@ -1,113 +1,143 @@
 """`swinmesh train`"""
 
+import json
 import logging
 import shlex
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
+from torch import nn
 
 from swinmesh.checkpoint_format import Checkpoint, saved
+from swinmesh.configs.compose import recipe_of
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.engine import run_dir
-from swinmesh.engine.evaluation import Score
-from swinmesh.engine.hooks.base import Hook
-from swinmesh.engine.hooks.checkpoints import Checkpoints
-from swinmesh.engine.hooks.ema import Ema
-from swinmesh.engine.hooks.history import History
-from swinmesh.engine.hooks.profiling import Profile
-from swinmesh.engine.hooks.progress import Console, StepRecords
-from swinmesh.engine.hooks.validation import Validation
+from swinmesh.engine.hooks.validation import FIELDS, check_best_metric
+from swinmesh.engine.metrics import in_words
+from swinmesh.engine.tasks.classify import Classify
 from swinmesh.engine.trainer import Trainer
 from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
-from swinmesh.parallel.world import join
+from swinmesh.parallel.world import World, join
+from swinmesh.swin import edits
 from swinmesh.tools.cli import logs
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.wiring import build, resume
+from swinmesh.tools.wiring import build, hooks, initial, resume
+from swinmesh.tools.wiring.objects import Objects
 
 log = logging.getLogger(__name__)
 
 
-def preflight(config: Config, ranks: int) -> Layout:
+class Ending(NamedTuple):
+    result: dict[str, Any]
+    """What `result.json` holds; empty unless the run has finished."""
+    interrupted: bool
+    """Whether a signal stopped the run, once it was saved."""
+    by_ctrl_c: bool
+
+
+def run(config: Config) -> int:
+    with join() as world:
+        ending = train(config, Objects(), world)
+    return UNFINISHED if ending.interrupted else 0
+
+
+def preflight(config: Config, ranks: int, objects: Objects | None = None) -> Layout:
     """The checks that can be made before any rank starts."""
     if config.checkpoint is not None:
         raise UserError(
             "train does not read checkpoint=. To resume, give the same run.dir; "
             f"to start from these weights, use model.weights={config.checkpoint}."
         )
+    if config.train.patience and not config.train.eval_every:
+        raise UserError("train.patience counts evaluations, and train.eval_every=0 leaves none.")
+    task = (objects and objects.task) or build.task(config)
+    if type(task).metrics is Classify.metrics:
+        averaged = [f"ema_{name.removeprefix('val_')}" for name in FIELDS if config.ema.enabled]
+        check_best_metric(config.train.best_metric, [*FIELDS, *averaged])
     return build.check(config, ranks)
 
 
-def run(config: Config) -> int:
+def train(config: Config, objects: Objects, world: World) -> Ending:
     folder = Path(config.run.dir)
-    with join() as world, ExitStack() as stack:
+    with ExitStack() as stack:
         transcript = stack.enter_context(logs.Transcript()) if world.is_main else None
-        layout = preflight(config, world.size)
-        own_hooks = build.user_hooks(config)
-        dataset = open_dataset(config.data, seed=config.seed)
-        feed = stack.enter_context(closing(build.train_feed(config, dataset, layout, world)))
-        whole = sample = stack.enter_context(
-            closing(build.eval_feed(config, dataset, layout, world))
+        layout = preflight(config, world.size, objects)
+        own_hooks = hooks.of_user(config, objects.hooks)
+        dataset = open_dataset(
+            config.data, seed=config.seed, train_data=objects.train_data, val_data=objects.val_data
         )
+        build.check_same_data(dataset, world)
+        task = objects.task or build.task(config)
+        build.set_up(task, config, dataset, world.device)
+        feed = build.train_feed(config, dataset, layout, world, objects.transform)
+        stack.callback(feed.close)
+        whole = sample = build.eval_feed(config, dataset, layout, world)
+        stack.callback(whole.close)
         limit = (config.train.eval_batches or len(dataset.val)) * config.train.batch_size
         if limit < len(dataset.val):
             sample = build.eval_feed(config, dataset, layout, world, limit)
             stack.callback(sample.close)
 
         stack.enter_context(run_dir.claim(folder, world))
-        start = world.on_main(lambda: resume.find_start(config, dataset, world.device))
-        module = build.initial_model(
-            config, dataset.classes, with_weights=start is None, held_out=dataset.held_out
-        )
-        step = build.train_step(config, module, layout, world)
-
-        ema = Ema(config.ema.decay) if config.ema.enabled else None
-        validation = Validation(whole, sample, ema, resume.scoring_basis(config, dataset))
-        info = resume.describe(config, dataset, world.device)
-        hooks: dict[str, Hook | None] = {
-            "history": History(folder, config.data.mean, config.data.std),
-            "console": Console(),
-            "ema": ema,
-            "profile": Profile(folder / "profile") if config.train.profile else None,
-            **own_hooks,
-            "steps": StepRecords(),
-            "validation": validation,
-            "checkpoints": Checkpoints(folder, info, lambda: validation.best_step),
-        }
+        start = world.on_main(lambda: resume.find_start(config, dataset, task, world.device))
+        module = _module(config, objects, dataset, world, with_weights=start is None)
+        step = build.train_step(config, module, layout, world, task)
+        info = resume.describe(config, dataset, task, world.device)
+        ours = hooks.built_in(config, whole, sample, resume.scoring_basis(config, dataset), info)
         schedule = build.schedule(config, feed.steps_per_epoch)
-        active = {name: hook for name, hook in hooks.items() if hook is not None}
-        trainer = Trainer(step, schedule, feed.steps_per_epoch, world, active)
+        every = hooks.active(ours, own_hooks)
+        trainer = Trainer(
+            step, schedule, feed.steps_per_epoch, world, every, folder, config.plain()
+        )
         if start is not None:
-            trainer.restore(Checkpoint(start))
-        if trainer.step > trainer.length:
-            raise UserError(
-                f"The run in {folder} has done {trainer.step} steps, more than the "
-                f"{trainer.length} now asked for. Raise train.epochs or train.max_steps."
-            )
+            _restore(trainer, config, Checkpoint(start))
 
         if transcript:
-            run_dir.write_file(
-                folder / "config.yaml", yaml.safe_dump(info["config"], sort_keys=False)
-            )
+            text = yaml.safe_dump(info["config"], sort_keys=False)
+            run_dir.write_file(folder / "config.yaml", text)
             if not trainer.finished:
                 (folder / "result.json").unlink(missing_ok=True)
             transcript.write_to(folder / "train.log")
             _introduce(config, dataset, trainer)
         trainer.run(feed.batches)
 
-        complete = trainer.finished and validation.result.get("step") == trainer.step
-        if complete:
-            world.on_main(lambda: _conclude(folder, validation))
-        else:
-            how = "again" if trainer.interrupted else "again without train.stop_at"
-            log.info(
-                f"Stopped after step {trainer.step} of {trainer.length}, saved in {folder}. "
-                f"Run the command {how} to go on."
-            )
-        return UNFINISHED if trainer.interrupted and not complete else 0
+        if trainer.result:
+            return Ending(world.on_main(lambda: _conclude(folder, trainer.result)), False, False)
+        how = "again" if trainer.interrupted else "again without train.stop_at"
+        log.info(
+            f"Stopped after step {trainer.step} of {trainer.length}, saved in {folder}. "
+            f"Run the command {how} to go on."
+        )
+        return Ending({}, trainer.interrupted, trainer.stop.by_ctrl_c)
+
+
+def _module(
+    config: Config, objects: Objects, dataset: Dataset, world: World, *, with_weights: bool
+) -> nn.Module:
+    if objects.module is not None:
+        return initial.copy_of(objects.module, config, dataset.classes, world)
+    return initial.initial_model(
+        config,
+        dataset.classes,
+        with_weights=with_weights,
+        held_out=dataset.held_out,
+        modify=objects.modify,
+    )
+
+
+def _restore(trainer: Trainer, config: Config, checkpoint: Checkpoint) -> None:
+    changed = resume.changes(recipe_of(checkpoint.info["config"]), config)
+    trainer.restore(checkpoint, reopen=bool(changed))
+    if trainer.step > trainer.length:
+        raise UserError(
+            f"The run in {config.run.dir} has done {trainer.step} steps, more than the "
+            f"{trainer.length} now asked for. Raise train.epochs or train.max_steps."
+        )
 
 
 def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
@@ -115,6 +145,9 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
     count = sum(parameter.numel() for parameter in trainer.model.parameters.values())
     log.info(f"Run: {config.run.dir}")
     log.info(f"Model: {config.model.name}, {count / 1e6:.2f} M parameters, {height} x {width} px")
+    if trainer.model.edits:
+        trains = sum(p.numel() for p in trainer.model.parameters.values() if p.requires_grad)
+        log.info(f"Changed: {edits.in_words(trainer.model.edits)}; {trains:,} parameters train")
     log.info(f"Data: {dataset}")
     log.info("Loader: {} ({})".format(*choose_loader(config.data.loader, device)))
     log.info(
@@ -131,18 +164,23 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
         log.info(f"{again} step {trainer.step}.")
 
 
-def _conclude(folder: Path, validation: Validation) -> None:
-    score = Score(*(validation.result[field] for field in Score._fields))
-    if not validation.result["loss"] < float("inf") and not score.top5:
+def _conclude(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
+    if not result["loss"] < float("inf") and not result["top5"]:
         raise UserError(
             f"The trained model's outputs are not finite, so it has no score. {folder} keeps "
             f"{len(saved(folder))} checkpoints. Try a lower optim.lr or a longer warm-up."
         )
-    run_dir.write_file(folder / "result.json", run_dir.to_json(validation.result, indent=2))
-    place = shlex.quote(str(folder))
+    run_dir.write_file(folder / "result.json", text := run_dir.to_json(result, indent=2))
+    place, best = shlex.quote(str(folder)), ""
+    if result["best_step"] not in (None, result["step"]) and result["best_score"] is not None:
+        best = (
+            f"The best {result['best_metric']} was {result['best_score']:.4g}, after step "
+            f"{result['best_step']}: checkpoints/best.\n"
+        )
     log.info(
-        f"Finished: {score}\n"
+        f"Finished: {in_words(result)}\n{best}"
         f"The results are in {folder}: result.json, metrics.jsonl and checkpoints/. Next, try:\n"
         f"  swinmesh eval checkpoint={place}\n"
         f"  tensorboard --logdir {place}"
     )
+    return json.loads(text)

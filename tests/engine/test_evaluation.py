@@ -10,7 +10,7 @@ from swinmesh.engine.precision import Precision
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 from tests import jobs
 
 FP64 = Precision("fp64", torch.device("cpu"))
@@ -22,7 +22,7 @@ def _parts(world, count, *overrides):
     config = load([*jobs.SMALL, *keys, *overrides])
     dataset = open_dataset(config.data, seed=0)
     layout = Layout.choose(config.parallel, config.model, config.data.size, world.size)
-    model = ParallelModel(build.initial_model(config, dataset.classes), layout, world.device)
+    model = ParallelModel(initial.initial_model(config, dataset.classes), layout, world.device)
     return model, build.eval_feed(config, dataset, layout, world)
 
 
@@ -50,7 +50,8 @@ def by_hand(count):
 )
 def test_every_image_counts_once_on_any_ranks(ranks, cases):
     wanted = [by_hand(count) for count, *_ in cases]
-    assert jobs.on_ranks(ranks, _scores, cases) == [wanted] * ranks
+    found = jobs.on_ranks(ranks, _scores, cases)
+    assert [[score[:5] for score in rank] for rank in found] == [wanted] * ranks
 
 
 def test_top5_is_100_with_five_classes_or_fewer():

@@ -8,7 +8,7 @@ from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs.compose import load
 from swinmesh.engine.precision import LossScaler, Precision
 from swinmesh.parallel.world import World, join
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 from tests import jobs
 from tests.plugins import plug
 
@@ -16,7 +16,7 @@ from tests.plugins import plug
 def small_step(*overrides, world=None):
     config = load([*jobs.SMALL, "train.batch_size=8", *overrides])
     world = world or World()
-    module = build.initial_model(config, range(10))
+    module = initial.initial_model(config, range(10))
     return build.train_step(config, module, build.check(config, world.size), world)
 
 
@@ -97,7 +97,7 @@ def test_frozen_stages_stay_and_layers_learn_at_decayed_rates():
 
 def test_the_loss_scale_follows_torchs_grad_scaler(monkeypatch):
     monkeypatch.setattr(LossScaler, "GROWTH_INTERVAL", 3)
-    scaler = LossScaler(Precision("fp16", torch.device("cpu")))
+    ours = LossScaler(Precision("fp16", torch.device("cpu")))
     scaler = torch.amp.GradScaler("cpu", growth_interval=3)
     weight = torch.zeros(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0)
@@ -106,9 +106,9 @@ def test_the_loss_scale_follows_torchs_grad_scaler(monkeypatch):
         scaler.scale(weight.sum() * (torch.inf if bad else 1)).backward()
         scaler.step(optimizer)
         scaler.update()
-        scaler.update(torch.tensor(bool(bad)))
-        assert scaler.scale == scaler.get_scale()
-    assert (scaler.skipped, scaler.streak) == (3, 0)
+        ours.update(torch.tensor(bool(bad)))
+        assert ours.scale == scaler.get_scale()
+    assert (ours.skipped, ours.streak) == (3, 0)
 
 
 def _overflow_on_one_rank():

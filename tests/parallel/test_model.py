@@ -12,7 +12,7 @@ from swinmesh.parallel import signature
 from swinmesh.parallel.sbp import local
 from swinmesh.parallel.trace import Trace
 from swinmesh.parallel.world import join
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 from tests import jobs
 from tests.plugins import plug
 
@@ -135,7 +135,7 @@ def test_in_fp16_every_layout_skips_the_same_steps(tmp_path):
 def _fsdp_step(precision):
     config = load([*jobs.SMALL, FSDP, f"train.precision={precision}"])
     with join() as world:
-        module = build.initial_model(config, range(10))
+        module = initial.initial_model(config, range(10))
         step = build.train_step(config, module, build.check(config, world.size), world)
     torch.manual_seed(0)
     with Trace() as trace:
@@ -218,7 +218,7 @@ def _held_after_a_step(overrides):
     """The share of the whole model's parameter and AdamW bytes that is in this rank's memory."""
     config = load(["model=base", "mixup.enabled=false", "train.batch_size=4", *overrides])
     with join() as world:
-        module = build.initial_model(config, range(1000))
+        module = initial.initial_model(config, range(1000))
         whole = 3 * sum(parameter.nbytes for parameter in module.parameters())
         step = build.train_step(config, module, build.check(config, world.size), world)
         count = len(step.shares[0])

@@ -14,7 +14,7 @@ from swinmesh.swin.fused import blocked_mixers
 from swinmesh.swin.model import Swin
 from swinmesh.tools.align import twins
 from swinmesh.tools.cli import main
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import initial
 from tests import jobs
 
 BASE = [*jobs.SMALL, "train.batch_size=8", "train.max_steps=3", "train.precision=fp64"]
@@ -53,13 +53,13 @@ def plant(monkeypatch):
     """Lets a function change our model, and not timm's."""
 
     def install(change):
-        stock = build.initial_model
+        stock = initial.initial_model
 
         def faulty(*args, **kwargs):
             change(model := stock(*args, **kwargs))
             return model
 
-        monkeypatch.setattr(build, "initial_model", faulty)
+        monkeypatch.setattr(initial, "initial_model", faulty)
 
     return install
 

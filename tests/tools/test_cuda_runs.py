@@ -18,7 +18,7 @@ from swinmesh.engine.graphs.capture import _Recorder
 from swinmesh.parallel.world import World
 from swinmesh.tools.cli import dispatch
 from swinmesh.tools.nullgpu import Counters
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 from tests import jobs, nullgpu
 
 pytestmark = [nullgpu.required, pytest.mark.slow]
@@ -101,7 +101,7 @@ def test_doctor_reports_every_check_and_fails_only_on_dali():
 def _steps(*keys):
     torch.backends.cudnn.enabled = False
     config, world = load([*RUN, *QUICK, *keys]), World(device=torch.device("cuda", 0))
-    module = build.initial_model(config, range(10))
+    module = initial.initial_model(config, range(10))
     return choice.Steps(build.train_step(config, module, build.check(config, 1), world), world)
 
 
@@ -157,7 +157,7 @@ def _gibibytes(recipes):
         size = load(keys).train.micro_batch_size
         config = load([*keys, f"train.batch_size={size}", "train.cuda_graphs=true"])
         with torch.device("meta"):
-            module = build.initial_model(config, range(1000), with_weights=False)
+            module = initial.initial_model(config, range(1000), with_weights=False)
         module.to_empty(device="cuda")
         step = build.train_step(config, module, build.check(config, 1), world)
         (steps := choice.Steps(step, world)).prepare()

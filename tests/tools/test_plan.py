@@ -16,7 +16,7 @@ from swinmesh.parallel.sbp import local
 from swinmesh.parallel.world import join
 from swinmesh.tools.cli import main
 from swinmesh.tools.plan import make_plan
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 from tests import jobs
 
 BASE = [*jobs.SMALL, "model.drop_path=0", "train.batch_size=64", "world_size=4"]
@@ -90,7 +90,7 @@ def _left_by_a_forward_pass(step, batch):
 def _measure(overrides):
     config = load([*BASE, *overrides])
     with join() as world:
-        module = build.initial_model(config, range(10))
+        module = initial.initial_model(config, range(10))
         step = build.train_step(config, module, build.check(config, 4), world)
     batch = torch.randn(16, 3, 16, 16), torch.eye(10)[torch.arange(16) % 10]
     for warm_up in range(2):

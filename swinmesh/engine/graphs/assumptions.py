@@ -14,6 +14,8 @@ def obstacle(step: TrainStep) -> str | None:
     """Why this step cannot be captured; None if it can."""
     if step.model.layout.sharded:
         return f"the layout {step.model.layout} has collectives inside its passes"
+    if step.has_own_loss:
+        return f"the task {type(step.task).__name__} has a loss of its own"
     for name, module in step.model.module.named_modules():
         holder = type(module) in (Swin, nn.ModuleList) and "forward" not in vars(module)
         if stock.hooked(module):
@@ -56,9 +58,20 @@ class Assumptions:
         return next((f"{name} changed" for name in changed), None)
 
     def _model(self) -> list[Any]:
-        step, model = self._step, self._step.model.module
+        step, model = self._step, self._step.model.swin
         settings = step.settings, step.precision, model.settings, model.recompute
-        return [*map(_layer, self._modules), *settings, len(vars(step)), model.drop_rates.tobytes()]
+        task = (
+            step.task,
+            step.has_own_loss,
+            None if step.task.weights is None else step.task.weights.data_ptr(),
+        )
+        return [
+            *map(_layer, self._modules),
+            *settings,
+            *task,
+            len(vars(step)),
+            model.drop_rates.tobytes(),
+        ]
 
     def _weights(self) -> list[Any]:
         weights = (w for m in self._modules for w in m._parameters.values() if w is not None)

@@ -70,7 +70,7 @@ class CapturedStep:
     """
 
     def __init__(self, step: TrainStep, passes: list[Pass]) -> None:
-        self.step, module = step, step.model.module
+        self.step, module = step, step.model.swin
         self.captures_update = _can_capture_update(step)
         self._images, self._targets = passes[0].images.clone(), passes[0].targets.clone()
         count = sum(len(one.images) for one in passes)
@@ -82,6 +82,7 @@ class CapturedStep:
         self.gradients = FlatGradients(module, dp)
         self.loss = self._images.new_zeros(())
         """Of the passes since the last `reset`."""
+        self._logits = self._targets.clone()
         self._lr, self._outcome = self._images.new_zeros(()), self._images.new_zeros(2)
 
         skip, compiled = module.settings.drop_mode == "skip", is_compiled(module.embed)
@@ -111,8 +112,10 @@ class CapturedStep:
 
     def backward(self, passes: list[Pass]) -> None:
         self.reset()
+        self.step.logits = []
         for one in passes:
             self.replay(one)
+            self.step.logits.append(self._logits[: len(one.images)].clone())
         self.gradients.all_reduce()
 
     def replay(self, one: Pass, level: int | None = None) -> None:
@@ -142,7 +145,8 @@ class CapturedStep:
         with _fresh_leaves(step.model.module) as leaves:
             with step.precision.autocast():
                 logits = step.model.module(self._images[:size], kept)
-            self.loss += step.backpropagate(logits, self._targets[:size])
+            self._logits[:size].copy_(logits.detach())
+            self.loss += step.backpropagate(logits, self._targets[:size], self._images[:size])
         self.gradients.add([leaves[weight].grad for weight in self.gradients.weights])
 
     def _update(self, lr: float | Tensor) -> None:

@@ -39,7 +39,7 @@ class Times(NamedTuple):
 
 def noise_batch(step: TrainStep, seed: int) -> tuple[Tensor, Tensor]:
     """Images and targets of the shape of this rank's share."""
-    module, device, dtype = step.model.module, step.precision.device, step.precision.dtype
+    module, device, dtype = step.model.swin, step.precision.device, step.precision.dtype
     random, count = torch.Generator(device).manual_seed(seed), len(step.shares[0])
     images = torch.randn(count, 3, *module.image_size, generator=random, device=device, dtype=dtype)
     scores = torch.randn(count, module.num_classes, generator=random, device=device, dtype=dtype)

@@ -8,6 +8,10 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 
 
+def is_evaluation(record: Record) -> bool:
+    return record.keys() >= {"top1", "top5", "val_loss", "count"}
+
+
 class Hook:
     """Override what you need. Each method runs on every rank; see `trainer.world.is_main`."""
 
@@ -18,7 +22,10 @@ class Hook:
         """After each step; `trainer.step` is its number, from 1."""
 
     def on_record(self, trainer: "Trainer", record: Record) -> None:
-        """For each line of metrics, of a logged step or of an evaluation."""
+        """For each line of metrics, of a logged step, of an evaluation, or from `report`."""
+
+    def on_evaluation(self, trainer: "Trainer", record: Record) -> None:
+        """After each evaluation, with its line of metrics."""
 
     def on_end(self, trainer: "Trainer") -> None:
         """When the run finishes or stops early, but not when it fails."""
@@ -32,3 +39,18 @@ class Hook:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave."""
+
+
+class BuiltIn(Hook):
+    """Our own hooks. What must come before or after another hook's work has an event of its own.
+
+    A launch goes `open`, `on_start`, `validate`, `save`. A step goes `after_update`, `after_step`,
+    `log_step`, `validate`, `save`. The end goes `on_end`, `save_last`.
+    """
+
+    def open(self, trainer: "Trainer") -> None: ...
+    def after_update(self, trainer: "Trainer") -> None: ...
+    def log_step(self, trainer: "Trainer") -> None: ...
+    def validate(self, trainer: "Trainer") -> None: ...
+    def save(self, trainer: "Trainer") -> None: ...
+    def save_last(self, trainer: "Trainer") -> None: ...

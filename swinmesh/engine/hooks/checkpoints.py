@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from swinmesh import __version__
-from swinmesh import checkpoint_format as layout
-from swinmesh.engine.hooks.base import Hook
+from swinmesh import __version__, checkpoint_format
+from swinmesh.engine.hooks.base import BuiltIn
 from swinmesh.engine.run_dir import sync, write_file
 from swinmesh.engine.trainer import Trainer
 from swinmesh.errors import UserError, explain
@@ -53,9 +53,9 @@ class _Writer(dcp.FileSystemWriter):
 def _read_back(folder: Path) -> None:
     """torch may change what it writes from one release to the next, and our reader is strict."""
     try:
-        layout.read_back(folder)
-    except layout.Unreadable as error:
-        raise layout.Unreadable(
+        checkpoint_format.read_back(folder)
+    except checkpoint_format.Unreadable as error:
+        raise checkpoint_format.Unreadable(
             f"{folder} is saved, but swinmesh {__version__} cannot read back what torch "
             f"{torch.__version__} wrote there ({error.__cause__}), so the run stops. Every "
             "checkpoint is kept. Upgrade swinmesh, and the same command resumes from this one. "
@@ -63,8 +63,8 @@ def _read_back(folder: Path) -> None:
         ) from None
 
 
-class Checkpoints(Hook):
-    """Saves into `run_dir/checkpoints`. It comes last, so that it sees every hook's new state.
+class Checkpoints(BuiltIn):
+    """Saves into `run_dir/checkpoints`.
 
     `info` is stored beside the state, and `best_step` says which step has scored best so far.
     """
@@ -79,9 +79,11 @@ class Checkpoints(Hook):
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
         # The background thread's collectives must not mingle with the loop's.
         self._group = host_group() if trainer.world.size > 1 else None
-        trainer.world.on_main(self._tidy)
 
-    def after_step(self, trainer: Trainer) -> None:
+    def save(self, trainer: Trainer) -> None:
+        if trainer.step == self._saved_step:
+            # The launch's start. An evaluation that was made up for may have a new best.
+            return trainer.world.on_main(self._tidy)
         if self._pending is not None and self._pending.done():
             self._wait()
         every = trainer.settings.checkpoint_every or trainer.epoch_steps
@@ -96,10 +98,12 @@ class Checkpoints(Hook):
         elif minutes and time.monotonic() - self._saved_at > 60 * minutes:
             trainer.save_requested = True
 
-    def on_end(self, trainer: Trainer) -> None:
+    def save_last(self, trainer: Trainer) -> None:
         if trainer.step != self._saved_step:
             self._save(trainer)
         self._wait()
+        if self._group is not None:
+            dist.destroy_process_group(self._group)
 
     def close(self) -> None:
         if self._pending is not None:
@@ -114,16 +118,19 @@ class Checkpoints(Hook):
                 "earlier checkpoints are intact. Try a lower optim.lr or a longer warm-up."
             )
         tensors: dict[str, torch.Tensor] = {}
-        rest = layout.split(trainer.state_dict(), tensors)
+        rest = checkpoint_format.split(trainer.state_dict(), tensors)
         state = json.dumps({"step": trainer.step, "info": self.info, "state": rest})
-        final = self.folder / layout.folder_name(trainer.step)
+        final = self.folder / checkpoint_format.folder_name(trainer.step)
         draft = final.with_name(f".{final.name}")
         best, healthy = self.best_step(), not trainer.train_step.scaler.streak
         first, self._is_first = self._is_first, False
 
         def commit() -> None:
-            write_file(draft / layout.STATE, state)
-            write_file(draft / layout.MANIFEST, json.dumps(layout.manifest(draft), indent=1))
+            write_file(draft / checkpoint_format.STATE, state)
+            write_file(
+                draft / checkpoint_format.MANIFEST,
+                json.dumps(checkpoint_format.manifest(draft), indent=1),
+            )
             draft.rename(final)
             sync(self.folder)
             self._link(best)
@@ -151,7 +158,7 @@ class Checkpoints(Hook):
             pending.result()
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
-            if isinstance(cause, layout.Unreadable):
+            if isinstance(cause, checkpoint_format.Unreadable):
                 raise cause from None
             shutil.rmtree(self._draft, ignore_errors=True)
             why = explain(cause) or f"{cause!r}. Earlier checkpoints are intact."
@@ -168,8 +175,8 @@ class Checkpoints(Hook):
         self._link(self.best_step())
 
     def _link(self, best: int) -> None:
-        targets = {"best": layout.folder_name(best)}
-        if folders := layout.saved(self.folder.parent):
+        targets = {"best": checkpoint_format.folder_name(best)}
+        if folders := checkpoint_format.saved(self.folder.parent):
             targets["latest"] = folders[-1].name
         for name, target in targets.items():
             link, draft = self.folder / name, self.folder / f".{name}"
@@ -189,7 +196,7 @@ class Checkpoints(Hook):
                 os.replace(draft, link)
 
     def _prune(self, best: int) -> None:
-        for old in layout.saved(self.folder.parent)[: -self._keep] if self._keep else []:
-            if old.name != layout.folder_name(best):
+        for old in checkpoint_format.saved(self.folder.parent)[: -self._keep] if self._keep else []:
+            if old.name != checkpoint_format.folder_name(best):
                 # Renamed first, so that a kill never leaves part of it under its name.
                 shutil.rmtree(old.rename(old.with_name(f".{old.name}")))

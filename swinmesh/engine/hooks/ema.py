@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swinmesh.engine.hooks.base import Hook
+from swinmesh.engine.hooks.base import BuiltIn
 from swinmesh.engine.trainer import Trainer
 from swinmesh.parallel.sbp import local
 
 
-class Ema(Hook):
+class Ema(BuiltIn):
     """Starts at the weights, and is sharded as they are."""
 
     def __init__(self, decay: float) -> None:
@@ -20,14 +20,14 @@ class Ema(Hook):
         self.weights: dict[str, Tensor] = {}
 
     @torch.no_grad()
-    def on_start(self, trainer: Trainer) -> None:
+    def open(self, trainer: Trainer) -> None:
         parameters = trainer.model.parameters
         saved = self.weights or parameters
         self.weights = {n: torch.empty_like(p).copy_(saved[n]) for n, p in parameters.items()}
         self._average = [local(weight) for weight in self.weights.values()]
         self._live = [local(parameter.detach()) for parameter in parameters.values()]
 
-    def after_step(self, trainer: Trainer) -> None:
+    def after_update(self, trainer: Trainer) -> None:
         torch._foreach_lerp_(self._average, self._live, 1 - self.decay)
 
     @contextmanager

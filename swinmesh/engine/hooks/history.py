@@ -17,14 +17,11 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 
-from swinmesh.engine.hooks.base import Hook, Record
+from swinmesh.engine.hooks.base import BuiltIn, Record, is_evaluation
 from swinmesh.engine.run_dir import to_json
 from swinmesh.engine.trainer import Trainer
 
 GRID_SIDE = 4
-VALIDATION_TAGS = {"val_loss": "loss"} | {
-    key: key for key in ("top1", "top5", "count", "ema_top1", "ema_top5", "ema_loss")
-}
 
 
 def cut_from(file: BinaryIO, step: int) -> None:
@@ -42,7 +39,7 @@ def cut_from(file: BinaryIO, step: int) -> None:
     file.truncate(end)
 
 
-class History(Hook):
+class History(BuiltIn):
     """Writes every record, and one grid of augmented images, which `mean` and `std` normalised.
 
     The checkpoint keeps the records of the last logged step. A resume cuts the history back to
@@ -55,7 +52,7 @@ class History(Hook):
         self._files = ExitStack()
         self._writes = False
 
-    def on_start(self, trainer: Trainer) -> None:
+    def open(self, trainer: Trainer) -> None:
         self._writes = trainer.world.is_main
         if not self._writes:
             return
@@ -88,7 +85,7 @@ class History(Hook):
     def on_record(self, trainer: Trainer, record: Record) -> None:
         same_step = [old for old in self._newest if old["step"] == record["step"]]
         # A step that is scored anew, on other data, keeps only the new score.
-        kept = [old for old in same_step if not ("top1" in old and "top1" in record)]
+        kept = [old for old in same_step if not (is_evaluation(old) and is_evaluation(record))]
         self._newest = [*kept, record]
         if self._writes and len(kept) < len(same_step):
             self._rewrite(record["step"])
@@ -115,7 +112,7 @@ class History(Hook):
         self._lines.flush()
         scalars = [
             Summary.Value(
-                tag=f"val/{VALIDATION_TAGS[key]}" if key in VALIDATION_TAGS else f"train/{key}",
+                tag=f"val/{key.removeprefix('val_')}" if is_evaluation(record) else f"train/{key}",
                 simple_value=value,
             )
             for key, value in record.items()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from swinmesh.engine.hooks.base import Hook
+from swinmesh.engine.hooks.base import BuiltIn
 from swinmesh.engine.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 WARM_UP, TRACED = 3, 5
 
 
-class Profile(Hook):
+class Profile(BuiltIn):
     """Traces a few steps on each rank, after the first few, which compile and fill caches."""
 
     def __init__(self, folder: Path) -> None:

@@ -10,13 +10,16 @@ import torch
 from rich.progress import MofNCompleteColumn, TextColumn
 
 from swinmesh import terminal
-from swinmesh.engine.hooks.base import Hook, Record
+from swinmesh.engine.hooks.base import BuiltIn, Record
+from swinmesh.engine.metrics import in_words
 from swinmesh.engine.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 STARVED = 0.3
 """The share of a step spent waiting for data that earns a warning."""
+
+_STEP_FIELDS = {"epoch", "samples", "loss", "lr", "grad_norm", "step_time", "peak_memory"}
 
 
 def peak_memory(device: torch.device) -> int:
@@ -27,7 +30,7 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-class StepRecords(Hook):
+class StepRecords(BuiltIn):
     """Reports each logged step. Its times are means since the last, without evaluations."""
 
     def on_start(self, trainer: Trainer) -> None:
@@ -36,12 +39,12 @@ class StepRecords(Hook):
         self._since = trainer.step, trainer.data_seconds
         self._started = self._stepped = time.perf_counter()
 
-    def on_record(self, trainer: Trainer, record: Record) -> None:
-        if "top1" in record:
-            self._started += time.perf_counter() - self._stepped
+    def on_evaluation(self, trainer: Trainer, record: Record) -> None:
+        now = time.perf_counter()
+        self._started, self._stepped = self._started + now - self._stepped, now
 
-    def after_step(self, trainer: Trainer) -> None:
-        if trainer.logs:
+    def log_step(self, trainer: Trainer) -> None:
+        if trainer.logs and trainer.step > self._since[0]:
             self._report(trainer)
         self._stepped = time.perf_counter()
 
@@ -84,13 +87,13 @@ class StepRecords(Hook):
         self._started = time.perf_counter()
 
 
-class Console(Hook):
+class Console(BuiltIn):
     """A bar on a terminal. Elsewhere, and in the log file, a line for each record."""
 
     def __init__(self) -> None:
         self._bar = terminal.progress(MofNCompleteColumn(), TextColumn("{task.fields[status]}"))
 
-    def on_start(self, trainer: Trainer) -> None:
+    def open(self, trainer: Trainer) -> None:
         self._task = self._bar.add_task(
             "Training", total=trainer.length, completed=trainer.step, status=""
         )
@@ -100,17 +103,13 @@ class Console(Hook):
     def after_step(self, trainer: Trainer) -> None:
         self._bar.update(self._task, completed=trainer.step)
 
+    def on_evaluation(self, trainer: Trainer, record: Record) -> None:
+        if trainer.world.is_main:
+            log.info(f"step {trainer.step}/{trainer.length}  {in_words(record)}")
+
     def on_record(self, trainer: Trainer, record: Record) -> None:
-        if not trainer.world.is_main:
-            return
-        where = f"step {record['step']}/{trainer.length}"
-        if "top1" in record:
-            ema = f"  EMA top-1 {record['ema_top1']:.2f} %" if "ema_top1" in record else ""
-            log.info(
-                f"{where}  top-1 {record['top1']:.2f} %  top-5 {record['top5']:.2f} %  "
-                f"val loss {record['val_loss']:.4f}  count {record['count']}{ema}"
-            )
-        elif "step_time" in record:
+        if trainer.world.is_main and record.keys() >= _STEP_FIELDS:
+            where = f"step {trainer.step}/{trainer.length}"
             left = timedelta(seconds=round((trainer.length - trainer.step) * record["step_time"]))
             loss, speed = f"loss {record['loss']:.4f}", f"{record['throughput']:.1f} img/s"
             self._bar.update(self._task, status=f"{loss}  {speed}")

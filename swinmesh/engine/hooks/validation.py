@@ -1,17 +1,30 @@
-"""The hook that scores the model during training and at its end."""
+"""The hook that scores the model during training and at its end, and keeps track of the best."""
 
+import logging
 import math
-from functools import partial
 from typing import Any
 
-from swinmesh.engine.evaluation import Feed, Interrupted, Score, evaluate
-from swinmesh.engine.hooks.base import Hook
+from swinmesh.engine.evaluation import Feed, Interrupted, evaluate
+from swinmesh.engine.hooks.base import BuiltIn, Record
 from swinmesh.engine.hooks.ema import Ema
 from swinmesh.engine.trainer import Trainer
-from swinmesh.errors import UserError
+from swinmesh.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+
+FIELDS = ("top1", "top5", "val_loss", "balanced_top1", "macro_f1")
+"""What an evaluation's record always has, beside `count`."""
 
 
-class Validation(Hook):
+def check_best_metric(name: str, known: list[str]) -> None:
+    if name not in known:
+        raise UserError(
+            f"train.best_metric={name} is no field of an evaluation.{suggest(name, known)} "
+            f"The fields are {', '.join(known)}."
+        )
+
+
+class Validation(BuiltIn):
     """Scores `whole` at the end, and `sample`, which may be the same feed, along the way.
 
     `basis` stands for what a score depends on, beside the weights. Saved scores of another basis
@@ -21,60 +34,102 @@ class Validation(Hook):
     def __init__(self, whole: Feed, sample: Feed, ema: Ema | None, basis: dict[str, Any]) -> None:
         self.whole, self.sample, self.ema, self.basis = whole, sample, ema, basis
         self.scored_step = 0
-        self.best_step, self.best_top1 = 0, -1.0
+        self.best_step = 0
+        self.best_score: float | None = None
+        self.since_best = 0
+        """Evaluations in a row without a new best."""
         self.result: dict[str, Any] = {}
         """The latest score on the whole split."""
 
-    def on_start(self, trainer: Trainer) -> None:
-        # Make up for an evaluation that a signal cut short.
-        self.after_step(trainer)
-
-    def after_step(self, trainer: Trainer) -> None:
+    def validate(self, trainer: Trainer) -> None:
+        """At a launch's start too, to make up for an evaluation that a signal cut short."""
         every = trainer.settings.eval_every * trainer.epoch_steps
         if trainer.finished:
             due = self.result.get("step") != trainer.step
         else:
             due = bool(every) and trainer.step % every == 0 and self.scored_step != trainer.step
-        if due:
-            try:
-                self._validate(trainer)
-            except Interrupted:
-                trainer.interrupted = True
-            except UserError as error:
-                # All ranks raise this one together, so they can still save what they have trained.
-                trainer.interrupted, trainer.failure = True, error
+        try:
+            record = self._evaluate(trainer) if due else None
+        except Interrupted:
+            trainer.interrupted = True
+            return
+        except UserError as error:
+            # All ranks raise this one together, so they can still save what they have trained.
+            trainer.interrupted, trainer.failure = True, error
+            return
+        if record:
+            trainer.report_evaluation(record)
+        patience = trainer.settings.patience
+        if trainer.finished:
+            trainer.result = self.result | {
+                "best_metric": trainer.settings.best_metric,
+                "best_score": self.best_score,
+                "best_step": self.best_step or None,
+                "finished_early": trainer.step < trainer.length,
+            }
+        elif patience and self.since_best >= patience:
+            log.info(f"No new best in {self.since_best} evaluations, so the run finishes here.")
+            trainer.finished_early = True
 
-    def _validate(self, trainer: Trainer) -> None:
-        def score(feed: Feed) -> Score:
-            precision, stop = (
-                trainer.train_step.precision,
-                partial(getattr, trainer.stop, "requested"),
-            )
-            return evaluate(trainer.model, feed, trainer.world, precision, should_stop=stop)
-
+    def _evaluate(self, trainer: Trainer) -> Record:
         feed = self.whole if trainer.finished else self.sample
-        own = score(feed)
+        fields = self._score(trainer, feed)
         # Candidates for the best checkpoint compete on the same images.
-        entry = own if feed is self.sample else score(self.sample)
-        averaged = {}
+        entry = fields if feed is self.sample else self._score(trainer, self.sample)
+        self._compare(trainer, _record(entry))
+        self.scored_step = trainer.step
+        if feed is self.whole:
+            self.result = fields | {"step": trainer.step}
+        return _record(fields)
+
+    def _score(self, trainer: Trainer, feed: Feed) -> dict[str, Any]:
+        def score() -> dict[str, Any]:
+            step, stop = trainer.train_step, trainer.stop
+            return evaluate(
+                trainer.model,
+                feed,
+                trainer.world,
+                step.precision,
+                task=step.task,
+                should_stop=lambda: stop.requested,
+            ).fields()
+
+        fields = score()
         if self.ema:
             with self.ema.applied():
-                ema = score(feed)
-            averaged = {"ema_top1": ema.top1, "ema_top5": ema.top5, "ema_loss": ema.loss}
+                averaged = score()
+            fields |= {f"ema_{k}": v for k, v in averaged.items() if k not in ("count", "skipped")}
+        return fields
 
-        self.scored_step = trainer.step
-        if entry.top1 > self.best_top1 and math.isfinite(entry.loss):
-            self.best_step, self.best_top1 = trainer.step, entry.top1
-        if feed is self.whole:
-            self.result = own._asdict() | averaged | {"step": trainer.step}
-        scores = {"top1": own.top1, "top5": own.top5, "val_loss": own.loss, "count": own.count}
-        trainer.report(scores | averaged)
+    def _compare(self, trainer: Trainer, record: Record) -> None:
+        name = trainer.settings.best_metric
+        check_best_metric(name, [key for key in record if key != "count"])
+        score, sign = record[name], -1 if name.endswith("loss") else 1
+        sound = math.isfinite(score) and math.isfinite(record["val_loss"])
+        if sound and (self.best_score is None or sign * score > sign * self.best_score):
+            self.best_step, self.best_score, self.since_best = trainer.step, score, 0
+        elif self.scored_step != trainer.step:
+            self.since_best += 1
 
     def state_dict(self) -> dict[str, Any]:
-        keys = ("basis", "scored_step", "best_step", "best_top1", "result")
+        keys = ("basis", "scored_step", "best_step", "best_score", "since_best", "result")
         return {key: getattr(self, key) for key in keys}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "best_top1" in state:  # Earlier releases had no other metric, and -1 for no score.
+            best = state["best_top1"]
+            basis = state["basis"] | {"best_metric": "top1"}
+            state = state | {
+                "best_score": best if best >= 0 else None,
+                "since_best": 0,
+                "basis": basis,
+            }
         self.scored_step, self.best_step = state["scored_step"], state["best_step"]
         if all(self.basis.get(key) == value for key, value in state["basis"].items()):
-            self.best_top1, self.result = state["best_top1"], state["result"]
+            self.best_score, self.since_best = state["best_score"], state["since_best"]
+            self.result = state["result"]
+
+
+def _record(fields: dict[str, Any]) -> Record:
+    """In a line of metrics, `loss` is a step's."""
+    return {"val_loss" if k == "loss" else k: v for k, v in fields.items() if k != "skipped"}

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from swinmesh.errors import UserError, first_few
-from swinmesh.swin import geometry
+from swinmesh.swin import edits, geometry
 from swinmesh.swin.model import Swin
 from swinmesh.swin.weights.class_names import imagenet, readable
 from swinmesh.swin.weights.key_names import block_name, to_naming
@@ -32,16 +32,22 @@ _HF_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
 
 def export(
-    model: Swin,
+    module: nn.Module,
     out: Path,
     format: str,
     preprocessing: Mapping[str, Any],
     classes: Sequence[str] | None,
     held_out: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write `model` to `out`, whole or not at all. `preprocessing` holds keys of `data`."""
+    """Write `module` to `out`, whole or not at all. `preprocessing` holds keys of `data`."""
     folder = format == "hf" and out.suffix not in (*_EITHER, ".bin", ".pt", ".onnx")
     _check_target(out, format, folder)
+    _, model = edits.find_swin(module)
+    if format != "onnx" and (changed := edits.edits_of(module)):
+        raise UserError(
+            f"format={format} holds only a stock Swin, and this one is changed: "
+            f"{edits.in_words(changed)}. Use format=onnx, or share the checkpoint."
+        )
     if cause := difference(format, model.settings, model.image_size):
         height, width = model.image_size
         side = nearest_size(format, model.settings, model.image_size)
@@ -54,7 +60,7 @@ def export(
     description = describe(model.settings, preprocessing, classes, held_out)
     with _staging(out if folder else out.parent) as staging:
         if format == "onnx":
-            write_onnx(model, staging / out.name, {DESCRIPTION: description})
+            write_onnx(module, model.image_size, staging / out.name, {DESCRIPTION: description})
         elif folder:
             _write(_tensors(model, "hf-hub"), staging / "model.safetensors", description)
             configs = _hf_config(model, classes), _hf_processor(model, preprocessing)

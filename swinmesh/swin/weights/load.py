@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swinmesh.errors import UserError
+from swinmesh.errors import UserError, first_few
+from swinmesh.swin import edits
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.model import Swin
 from swinmesh.swin.weights.class_names import classes_of
@@ -33,10 +34,12 @@ def load_weights(
     nothing. `ema` takes the source's averaged weights. With `classes`, the names of the model's
     outputs, each output takes the source's row of the same name, if the source has one.
     """
-    model = _unwrapped(model)
+    whole, model = model, _unwrapped(model)
     if classes is not None and len(classes) != model.num_classes:
         raise UserError(f"classes has {len(classes)} names, the model {model.num_classes} outputs.")
     weights = source if isinstance(source, Weights) else open_weights(source, ema)
+    if weights.metadata.edits:
+        return _load_edited(whole, weights, classes)
     check_fit(weights, model.settings)
     tensors = from_naming(weights.tensors, model.settings, weights.naming)
     _fit_tables(tensors, weights, model)
@@ -61,11 +64,35 @@ def _unwrapped(model: nn.Module) -> Swin:
         raise UserError(
             f"load_weights fills a model from create_model, not {type(model).__name__}."
         )
-    if found[0].head.weight.is_meta:
+    if any(weight.is_meta for weight in model.parameters()):
         raise UserError(
             "The model is on the meta device, which holds no values; build it on a CPU."
         )
     return found[0]
+
+
+def _load_edited(model: nn.Module, weights: Weights, classes: Sequence[str] | None) -> None:
+    """Nothing is known about layers of the user's, so nothing is adapted."""
+    if mismatch := edits.mismatch(weights.metadata.edits, edits.edits_of(model)):
+        raise UserError(
+            f"{weights.source} holds a changed model, and this is another: {mismatch}. Make the "
+            "same change, in a function that you give as model.modify._target_ or as model=."
+        )
+    if classes is not None and tuple(classes) != weights.metadata.classes:
+        raise UserError(
+            f"{weights.source} holds a changed model, whose head cannot be fitted to other classes."
+        )
+    own = dict(model.named_parameters()) | edits.saved_buffers(model)
+    held = {name: tensor.shape for name, tensor in weights.tensors.items()}
+    if odd := [n for n in own | held if n not in own or own[n].shape != held.get(n)]:
+        raise UserError(
+            f"{weights.source} holds a changed model, which cannot be fitted to other sizes, "
+            f"windows or classes. These tensors differ: {first_few(odd)}."
+        )
+    with torch.no_grad():
+        for name, tensor in own.items():
+            tensor.copy_(weights.tensors[name])
+    log.info("Loaded %s.", weights.source)
 
 
 def _fit_tables(tensors: dict[str, Tensor], weights: Weights, model: Swin) -> None:

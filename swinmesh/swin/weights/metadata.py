@@ -36,6 +36,8 @@ class Metadata:
     step: int | None = None
     held_out: dict[str, Any] | None = None
     """If the weights trained on an unsplit dataset: the held-out `share`, `seed` and `digest`."""
+    edits: dict[str, str] = field(default_factory=dict)
+    """The layers that the run had changed."""
 
 
 def refuse_v2(source: str) -> UserError:
@@ -54,16 +56,20 @@ def describe(
 _DESCRIBED = ("name", "width", "depths", "heads", "patch", "window", "native_size", "drop_path")
 
 
-def of_run(info: Mapping[str, Any], step: int) -> Metadata:
+def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadata:
     config = info["config"]
-    settings = ModelSettings(**config["model"] | {"weights": None})
+    settings = ModelSettings(
+        **{k: v for k, v in config["model"].items() if k in (*_DESCRIBED, "modify")}
+    )
     preprocessing = {key: config["data"][key] for key in PREPROCESSING}
     preprocessing["image_size"] = preprocessing["image_size"] or settings.native_size
     # The path as it was typed may be relative to another folder than today's.
     if (root := info.get("root")) and os.path.exists(root):
         config = config | {"data": config["data"] | {"root": root}}
     classes, held_out = tuple(info["classes"]), info.get("held_out")
-    return Metadata(preprocessing, "the checkpoint", classes, settings, config, step, held_out)
+    return Metadata(
+        preprocessing, "the checkpoint", classes, settings, config, step, held_out, edits
+    )
 
 
 def of_file(content: Mapping[str, Any], source: str) -> Metadata:

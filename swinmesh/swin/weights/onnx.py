@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from swinmesh.errors import UserError, require
-from swinmesh.swin.model import Swin
+from swinmesh.swin.geometry import Size
 
 
-def write_onnx(model: Swin, path: Path, metadata: Mapping[str, str]) -> None:
+def write_onnx(model: nn.Module, size: Size, path: Path, metadata: Mapping[str, str]) -> None:
     """One file that maps `images` [batch, 3, height, width] to `logits`, for any batch size."""
     require("onnxscript", "onnx", "format=onnx")
     runtime = require("onnxruntime", "onnx", "format=onnx")
@@ -19,7 +20,7 @@ def write_onnx(model: Swin, path: Path, metadata: Mapping[str, str]) -> None:
         logging.getLogger(chatty).setLevel(logging.ERROR)
 
     model.eval()
-    images = torch.randn(3, 3, *model.image_size, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(3, 3, *size, generator=torch.Generator().manual_seed(0))
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             model,

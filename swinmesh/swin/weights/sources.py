@@ -36,6 +36,8 @@ class Weights:
     @property
     def num_classes(self) -> int | None:
         """None for a backbone that was saved without a head."""
+        if self.metadata.edits:
+            return len(self.metadata.classes or ())
         head = KEY_NAMES[self.naming].head
         for name in (f"{head}.weight", f"{head}.bias"):
             if name in self.tensors and self.tensors[name].ndim:
@@ -80,8 +82,8 @@ def _from_run(path: Path, ema: bool) -> Weights:
         raise UserError(
             f"{path} holds no EMA weights, as its run had ema.enabled=false. Leave out eval.ema."
         )
-    stated = metadata.of_run(checkpoint.info, checkpoint.step)
-    return Weights(str(path), "swinmesh", tensors, {}, stated)
+    stated = metadata.of_run(checkpoint.info, checkpoint.step, checkpoint.tensors("edits"))
+    return Weights(str(path), "swinmesh", tensors | checkpoint.tensors("buffers"), {}, stated)
 
 
 def _from_repository(

@@ -11,6 +11,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import open_dataset
 from swinmesh.engine import run_dir
 from swinmesh.engine.precision import Precision
+from swinmesh.engine.settings import TaskSettings
 from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.world import World, join
@@ -18,7 +19,7 @@ from swinmesh.tools.align import twins
 from swinmesh.tools.align.ours import Watched
 from swinmesh.tools.align.reference import Reference
 from swinmesh.tools.align.traces import Gap, Trace, compare
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,15 @@ def preflight(config: Config, ranks: int) -> Layout:
         raise UserError(
             "align does not read checkpoint=. To start both sides from these weights, use "
             f"model.weights={config.checkpoint}."
+        )
+    own = {
+        "model.modify": config.model.modify,
+        "task": config.task != TaskSettings.model_validate({}),
+    }
+    if unmatched := [key for key, is_set in own.items() if is_set]:
+        raise UserError(
+            f"align compares the stock model under plain cross-entropy, and timm has no twin of "
+            f"your {' and '.join(unmatched)}."
         )
     twins.check_size(config)
     return build.check(config, ranks)
@@ -56,7 +66,9 @@ def run(config: Config) -> None:
     largest = {kind: max(column) for kind, column in columns.items() if column}
     log.info(f"{'largest gap':<38}{_cells(largest)}\nEach step is in {folder / 'align.jsonl'}.")
     if first := next((line for line in lines if line["parts_at"]), None):
-        advice = " Rounding alone can do that: try train.precision=fp64." * (precision != "fp64")
+        advice = (
+            "" if precision == "fp64" else " Rounding alone can do that: try train.precision=fp64."
+        )
         raise UserError(
             f"swinmesh and timm part in step {first['step']}, first at {first['parts_at']}: the "
             f"gap is {first['parts_by']:.1e}, and align.tolerance={tolerance:g}.{advice}"
@@ -82,7 +94,7 @@ def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, 
 
         feed = closed(build.train_feed(config, dataset, layout, world))
         schedule = build.schedule(config, feed.steps_per_epoch)
-        module = build.initial_model(config, dataset.classes)
+        module = initial.initial_model(config, dataset.classes)
         weights = {name: weight.detach().clone() for name, weight in module.named_parameters()}
         train_step = build.train_step(config, module, layout, world)
         ours = Watched(train_step, world)

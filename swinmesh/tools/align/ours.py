@@ -31,7 +31,7 @@ class Watched:
 
     def step(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Trace:
         """Train on this rank's share, and return the trace of the global batch."""
-        trace = Trace(torch.tensor(self.model.module.drop_rates))
+        trace = Trace(torch.tensor(self.model.swin.drop_rates))
         batch = {"images": digest(images.movedim(1, -1)), "targets": digest(targets)}
         outputs: dict[str, Tensor] = {}
         # Hooks switch a branch to the plain form and change compiled graphs, so the outputs are
@@ -65,7 +65,7 @@ class Watched:
     @contextmanager
     def _recording(self, outputs: dict[str, Tensor]) -> Iterator[None]:
         """Fill `outputs` with the digests of this rank's own images, over all passes."""
-        module, layout = self.model.module, self.model.layout
+        module, layout = self.model.swin, self.model.layout
         done, count = 0, 0
         masks: list[Any] = []
 

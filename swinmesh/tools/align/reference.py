@@ -32,7 +32,7 @@ class Reference:
         epoch_steps: int,
     ) -> None:
         self.config, self.schedule = config, schedule
-        self.classes = ours.model.module.num_classes
+        self.classes = ours.model.swin.num_classes
         # Mixed precision is compared with fp32.
         self.model = twins.model(config, self.classes).to(ours.model.device, ours.precision.dtype)
         self.model.load_state_dict(to_naming(weights, config.model, "timm"))

@@ -39,7 +39,8 @@ class Setup:
     @property
     def batch_size(self) -> int:
         usual = 128 if self.device.type == "cuda" else 8
-        if "train.batch_size" in self.config.given:
+        # A recipe's batch is that of all its ranks.
+        if "train.batch_size" in self.config.given and not self.config.is_whole_recipe:
             usual = self.config.train.batch_size
         return self.config.bench.batch_size or usual
 

@@ -19,7 +19,7 @@ from swinmesh.parallel.world import World, join
 from swinmesh.ranks import become
 from swinmesh.tools.bench.contenders import CLASSES, LR, OURS, Setup, Step, label
 from swinmesh.tools.bench.timing import Row, Work, compare, race, warm_up
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def _measure(setup: Setup, world: World) -> list[Row]:
     warm_up(theirs)
 
     layout = Layout.choose(ParallelSettings(), config.model, config.data.size, RANKS)
-    module = build.initial_model(config, list(map(str, range(CLASSES))), with_weights=False)
+    module = initial.initial_model(config, list(map(str, range(CLASSES))), with_weights=False)
     step = build.train_step(config, module, layout, world)
     batch, count = setup.batch(), itertools.count()
     both: dict[str, Work] = {label(OURS, compiled): lambda: step(next(count), LR, *batch), **theirs}

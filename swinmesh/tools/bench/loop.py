@@ -11,27 +11,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from swinmesh.configs.schema import Config
+from swinmesh.configs.schema import Config, RunSettings
 from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import Dataset
-from swinmesh.data.loading.readers import Batch, Task
+from swinmesh.data.loading.readers import Batch, Request
 from swinmesh.data.loading.workers import Workers
 from swinmesh.data.storage.source import ArraySource
 from swinmesh.engine.hooks.base import Hook
-from swinmesh.engine.hooks.ema import Ema
-from swinmesh.engine.hooks.history import History
-from swinmesh.engine.hooks.progress import Console, StepRecords
-from swinmesh.engine.hooks.validation import Validation
 from swinmesh.engine.trainer import Trainer
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.settings import ParallelSettings
 from swinmesh.parallel.world import World
-from swinmesh.swin.model import Swin
 from swinmesh.tools import nullgpu
 from swinmesh.tools.bench.contenders import CLASSES, LR, Setup
 from swinmesh.tools.bench.timing import Row
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, hooks, initial
 
 IMAGES = 1_281_167
 """As in ImageNet, so that ordering them costs what it does there."""
@@ -61,8 +57,8 @@ class BlankFeed(TrainFeed):
         self._pixels = torch.zeros(batch, *config.data.size, 3, dtype=torch.uint8, device=device)
         self._loader = Workers(self.read, lambda batch: batch, 0)
 
-    def read(self, task: Task) -> Batch:
-        return Batch(task, task.samples, {}, self._pixels)
+    def read(self, request: Request) -> Batch:
+        return Batch(request, request.samples, {}, self._pixels)
 
 
 class Laps(Hook):
@@ -108,24 +104,18 @@ def with_training(config: Config, **keys: Any) -> Config:
     return config.model_copy(update={"train": train, "optim": optim})
 
 
-def run_loop(config: Config, module: Swin, feed: TrainFeed, device: torch.device) -> Laps:
-    layout = Layout.choose(ParallelSettings(), module.settings, module.image_size, 1)
+def run_loop(config: Config, module: nn.Module, feed: TrainFeed, device: torch.device) -> Laps:
+    layout = Layout.choose(ParallelSettings(), config.model, config.data.size, 1)
     world, laps = World(device=device), Laps()
     step = build.train_step(config, module, layout, world)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         stack.enter_context(closing(feed))
         stack.enter_context(_logging_to(folder / "train.log"))
-        hooks = {
-            "history": History(folder, config.data.mean, config.data.std),
-            "console": Console(),
-            **({"ema": Ema(config.ema.decay)} if config.ema.enabled else {}),
-            "steps": StepRecords(),
-            "validation": Validation([], [], None, {}),
-            "laps": laps,
-        }
+        here = config.model_copy(update={"run": RunSettings(dir=str(folder))})
+        every = hooks.active(hooks.built_in(here), {"laps": laps})
         schedule = build.schedule(config, feed.steps_per_epoch)
-        Trainer(step, schedule, feed.steps_per_epoch, world, hooks).run(feed.batches)
+        Trainer(step, schedule, feed.steps_per_epoch, world, every).run(feed.batches)
     return laps
 
 
@@ -147,7 +137,7 @@ def _row(setup: Setup, graphs: bool) -> Row:
     if nullgpu.is_active():  # where timing the kernels would choose at random
         model = config.model.model_copy(update={"kernels": "fused"})
         config = config.model_copy(update={"model": model})
-    module = build.initial_model(config, [""] * CLASSES, with_weights=False)
+    module = initial.initial_model(config, [""] * CLASSES, with_weights=False)
     feed = BlankFeed(config, setup.device, setup.precision.dtype)
     laps = run_loop(config, module, feed, setup.device)
     seconds = np.diff(laps.host if laps.counts else laps.wall) / ROUND_STEPS

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if (message := explain(error)) is None:
             raise
         if ranks.local_rank():
-            # Local rank 0 is about to say the same, and torchrun then ends this one.
+            # Local rank 0 has the same error, and torchrun ends this rank once that has said it.
             time.sleep(10)
         sys.stdout.flush()
         print(f"Error: {message}", file=sys.stderr)

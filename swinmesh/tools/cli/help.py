@@ -10,7 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from swinmesh.configs.compose import SHIPPED, groups, load
+from swinmesh.configs.compose import groups, load
+from swinmesh.configs.composer import SHIPPED
 from swinmesh.configs.schema import fields, flatten, read_by
 from swinmesh.engine import schedules
 from swinmesh.tools.cli.commands import COMMANDS
@@ -20,6 +21,7 @@ GROUPS = {
     "model": "the size",
     "data": "the kind of dataset",
     "augment": "what happens to each training image",
+    "task": "the loss",
     "optim": "the optimizer",
     "schedule": "how the learning rate decays",
 }
@@ -55,7 +57,7 @@ def entries() -> Iterator[tuple[str, str, str]]:
         if field.annotation is not bool and (choices := _choices(field.annotation)):
             meaning += f" Values: {', '.join(choices)}."
         yield key, _spell(defaults.get(key, {})), meaning
-    for group in ("optim", "schedule"):
+    for group in ("task", "optim", "schedule"):
         for file in sorted((SHIPPED / group).glob("*.yaml")):
             options = yaml.safe_load(file.read_text())
             name = options.pop("_target_").rpartition(".")[2]

@@ -26,15 +26,16 @@ def is_needed(config: Config) -> bool:
     if not ranks.launched():
         return config.nproc > 1
     started = ranks.local_size(config.nproc)
-    if "nproc" in config.given and config.nproc != started:
+    # A stored config keeps the count that its run once had.
+    if "nproc" in config.given and not config.is_whole_recipe and config.nproc != started:
         raise UserError(
             f"nproc={config.nproc}, but torchrun started {started} ranks. Leave it out."
         )
     return False
 
 
-def torchrun(nproc: int, argv: list[str]) -> int:
-    """Run `swinmesh *argv` on `nproc` ranks, whose own message stays the last word."""
+def torchrun(nproc: int, argv: list[str], module: str = "swinmesh") -> int:
+    """Run `python -m module *argv` on `nproc` ranks, whose own message stays the last word."""
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -53,9 +54,7 @@ def torchrun(nproc: int, argv: list[str]) -> int:
     scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ[_STATUS_FILE] = str(report := Path(scratch.name, "status"))
     try:
-        run.run(
-            run.parse_args([*flags, f"--log-dir={scratch.name}", "-m", "--", "swinmesh", *argv])
-        )
+        run.run(run.parse_args([*flags, f"--log-dir={scratch.name}", "-m", "--", module, *argv]))
     except SignalException as stopped:
         return int(report.read_text()) if report.exists() else 128 + stopped.sigval
     except ChildFailedError as error:

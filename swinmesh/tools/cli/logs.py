@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Self
@@ -35,10 +36,42 @@ class _File(logging.FileHandler):
         """A full disk is reported once, by the write that the run depends on."""
 
 
+class _Forward(logging.Handler):
+    def __init__(self, level: int, handlers: list[logging.Handler], propagate: bool) -> None:
+        super().__init__(level)
+        self._theirs = logging.Logger(_root.name)
+        self._theirs.handlers, self._theirs.propagate = handlers, propagate
+        self._theirs.parent = _root.parent
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._theirs.callHandlers(record)
+
+
 def to_console() -> None:
+    """For a command, which has its process to itself."""
     _root.setLevel(logging.DEBUG)
     if not any(isinstance(handler, _Console) for handler in _root.handlers):
         _root.addHandler(_Console(logging.INFO))
+
+
+@contextmanager
+def to_caller() -> Iterator[None]:
+    """To the caller's handlers at the caller's level, or to the console if it has set up none.
+
+    The run's own log file gets every line either way.
+    """
+    level, handlers, propagate = _root.level, _root.handlers, _root.propagate
+    if _root.hasHandlers():
+        _root.handlers = [_Forward(_root.getEffectiveLevel(), handlers, propagate)]
+    else:
+        _root.handlers = [_Console(level or logging.INFO)]
+    _root.setLevel(logging.DEBUG)
+    _root.propagate = False
+    try:
+        yield
+    finally:
+        _root.handlers, _root.propagate = handlers, propagate
+        _root.setLevel(level)
 
 
 class Transcript(MemoryHandler):

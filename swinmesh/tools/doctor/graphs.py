@@ -9,7 +9,7 @@ from swinmesh.configs.compose import load
 from swinmesh.engine.graphs import rehearsal
 from swinmesh.parallel.world import World
 from swinmesh.tools.doctor.checks import Finding
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 
 SMALL = ["model=micro", "model.width=32", "model.depths=[2,2]", "model.heads=[1,2]"]
 SMALL += ["model.drop_path=0.5", "data.image_size=16", "train.compile=false"]
@@ -33,7 +33,7 @@ def check(device: torch.device, scratch: Path) -> Iterator[Finding]:
 
 def _findings(name: str, keys: list[str], device: torch.device) -> Iterator[Finding]:
     config = load([*keys, "train.batch_size=32"])
-    module = build.initial_model(config, [""] * 10)
+    module = initial.initial_model(config, [""] * 10)
     step = build.train_step(config, module, build.check(config, 1), World(device=device))
     captured, gaps = rehearsal.capture_and_check(step)
     if device.type == "cuda":

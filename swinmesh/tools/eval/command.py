@@ -1,5 +1,6 @@
 """`swinmesh eval`"""
 
+import json
 import logging
 from contextlib import closing
 from pathlib import Path
@@ -10,14 +11,18 @@ from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine import run_dir
 from swinmesh.engine.evaluation import Feed, evaluate
+from swinmesh.engine.metrics import in_words
 from swinmesh.engine.precision import Precision
+from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError
+from swinmesh.parallel.edited import fit_layout
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join
 from swinmesh.tools.eval.data import open_validation
 from swinmesh.tools.eval.reports import Predictions, write_csv, write_reports
 from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring.objects import Objects
 from swinmesh.tools.wiring.pretrained import Restored, chooses_data, preprocessing, restore
 
 log = logging.getLogger(__name__)
@@ -25,35 +30,48 @@ log = logging.getLogger(__name__)
 
 def run(config: Config) -> int:
     with join() as world:
-        sources = world.on_main(lambda: _sources(config))
-        restored = restore(config, sources[0])
-        if restored.weights.metadata.config is None and not chooses_data(config):
-            raise UserError(
-                f"{config.checkpoint} does not say what to score it on. Add data=imagenet (or "
-                f"folder, cifar10, cifar100){'' if config.data.root else ' and data.root=DIR'}."
-            )
-        settled = restored.config
-        layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
-        dataset = open_validation(restored, "data.holdout" in config.given)
-        folder = world.on_main(lambda: _folder(config))
-        log.info(f"Data: {dataset.format}; {len(dataset.val):,} validation images")
-
-        results = []
-        with closing(build.eval_feed(settled, dataset, layout, world)) as feed:
-            # The ranks agree on the loader as they open it, so it is known only now.
-            arithmetic = build.arithmetic(settled, world.device)
-            decoder = (
-                ", with the hardware decoder" if arithmetic["hardware_decoder"] == "on" else ""
-            )
-            log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
-            for index, source in enumerate(sources):
-                restored = restore(config, source) if index else restored
-                place = folder / Path(source).name if config.eval.all_checkpoints else folder
-                results.append(_score(restored, dataset, feed, layout, world, place))
-        if world.is_main and config.eval.all_checkpoints:
-            _tabulate(results, folder)
-        log.info(f"The results are in {folder}.")
+        score(config, Objects(), world)
     return 0
+
+
+def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
+    """What `result.json` holds: with several checkpoints, the last one's result."""
+    sources = world.on_main(lambda: _sources(config))
+    restored = restore(config, sources[0], objects.model)
+    has_data = objects.val_data is not None or chooses_data(config)
+    if restored.weights.metadata.config is None and not has_data:
+        raise UserError(
+            f"{config.checkpoint} does not say what to score it on. Add data=imagenet (or "
+            f"folder, cifar10, cifar100){'' if config.data.root else ' and data.root=DIR'}."
+        )
+    settled, task = restored.config, objects.task or _task(config)
+    layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
+    layout = fit_layout(restored.model, layout, auto=settled.parallel.stages == "auto")
+    dataset = open_validation(restored, "data.holdout" in config.given, objects.val_data)
+    build.check_same_data(dataset, world)
+    folder = world.on_main(lambda: _folder(config))
+    log.info(f"Data: {dataset.format}; {len(dataset.val):,} validation images")
+
+    results = []
+    with closing(build.eval_feed(settled, dataset, layout, world)) as feed:
+        # The ranks agree on the loader as they open it, so it is known only now.
+        arithmetic = build.arithmetic(settled, world.device)
+        decoder = ", with the hardware decoder" if arithmetic["hardware_decoder"] == "on" else ""
+        log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
+        for index, source in enumerate(sources):
+            restored = restore(config, source, objects.model) if index else restored
+            place = folder / Path(source).name if config.eval.all_checkpoints else folder
+            model = ParallelModel(restored.model, layout, world.device)
+            results.append(_score(restored, model, task, dataset, feed, world, place))
+    if world.is_main and config.eval.all_checkpoints:
+        _tabulate(results, folder)
+    log.info(f"The results are in {folder}.")
+    return json.loads(run_dir.to_json(results[-1]))
+
+
+def _task(config: Config) -> Classify:
+    """Only for its metrics. Ours have none of their own, and so need no teacher here."""
+    return Classify() if config.task.target.startswith("swinmesh.") else build.task(config)
 
 
 def _sources(config: Config) -> list[str]:
@@ -79,24 +97,31 @@ def _folder(config: Config) -> Path:
 
 
 def _score(
-    restored: Restored, dataset: Dataset, feed: Feed, layout: Layout, world: World, folder: Path
+    restored: Restored,
+    model: ParallelModel,
+    task: Classify,
+    dataset: Dataset,
+    feed: Feed,
+    world: World,
+    folder: Path,
 ) -> dict[str, Any]:
     config, weights = restored.config, restored.weights
     precision = Precision.choose(config.train.precision, world.device)
-    model = ParallelModel(restored.model, layout, world.device)
     wanted = config.eval.per_class or config.eval.confusion or config.eval.predictions
     predictions = Predictions()
-    score = evaluate(model, feed, world, precision, on_batch=predictions.add if wanted else None)
+    on_batch = predictions.add if wanted else None
+    fields = evaluate(model, feed, world, precision, task=task, on_batch=on_batch).fields()
     rows = sorted(row for part in world.gather(predictions.rows) for row in part)
 
-    result = score._asdict() | {
+    result = fields | {
         "checkpoint": weights.source,
         "step": weights.metadata.step,
         "ema": config.eval.ema,
         "preprocessing": preprocessing(config),
         **build.arithmetic(config, world.device),
     }
-    log.info(f"Swin {config.model.name}{', EMA weights' * config.eval.ema}: {score}")
+    kind = ", EMA weights" if config.eval.ema else ""
+    log.info(f"Swin {config.model.name}{kind}: {in_words(fields)}")
     if world.is_main:
         folder.mkdir(exist_ok=True)
         run_dir.write_file(folder / "result.json", run_dir.to_json(result, indent=2))
@@ -105,9 +130,9 @@ def _score(
 
 
 def _tabulate(results: list[dict[str, Any]], folder: Path) -> None:
-    columns = ("step", "top1", "top5", "loss", "count", "checkpoint")
+    columns = ("step", "top1", "top5", "loss", "count", "checkpoint", "balanced_top1", "macro_f1")
     rows = [[result[column] for column in columns] for result in results]
     write_csv(folder / "checkpoints.csv", columns, rows)
     run_dir.write_file(folder / "result.json", run_dir.to_json(results[-1], indent=2))
-    lines = ["{:>8} {:7.2f} {:7.2f} {:8.4f} {:>7}  {}".format(*row) for row in rows]
-    log.info("\n".join(["{:>8} {:>7} {:>7} {:>8} {:>7}  {}".format(*columns), *lines]))
+    lines = ["{:>8} {:7.2f} {:7.2f} {:8.4f} {:>7}  {}".format(*row[:6]) for row in rows]
+    log.info("\n".join(["{:>8} {:>7} {:>7} {:>8} {:>7}  {}".format(*columns[:6]), *lines]))

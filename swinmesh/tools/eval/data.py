@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.data.storage.python_source import MapDataset
 from swinmesh.data.storage.source import View
 from swinmesh.errors import UserError, first_few
 from swinmesh.swin.weights.class_names import imagenet
@@ -17,7 +18,9 @@ from swinmesh.tools.wiring.pretrained import Restored
 log = logging.getLogger(__name__)
 
 
-def open_validation(restored: Restored, hold_out: bool) -> Dataset:
+def open_validation(
+    restored: Restored, hold_out: bool, val_data: MapDataset | None = None
+) -> Dataset:
     """The validation split, labelled with rows of the head."""
     config, names, held_out = (
         restored.config,
@@ -27,7 +30,14 @@ def open_validation(restored: Restored, hold_out: bool) -> Dataset:
     # An unsplit dataset is a test set, unless the weights' run trained on one.
     hold_out |= held_out is not None or config.data.kind == "digits"
     hold_out &= not config.eval.every_image
-    opened = partial(open_dataset, config.data, seed=config.seed, train=False, hold_out=hold_out)
+    opened = partial(
+        open_dataset,
+        config.data,
+        seed=config.seed,
+        train=False,
+        hold_out=hold_out,
+        val_data=val_data,
+    )
     whole_imagenet = config.data.kind == "imagenet" and len(names) == 1000 and names == imagenet()
     # Naming ImageNet's classes spares a scan of the training split.
     named = whole_imagenet and not config.eval.by_position
@@ -39,7 +49,10 @@ def open_validation(restored: Restored, hold_out: bool) -> Dataset:
             "out now could have images that it trained on. If it saw none of these images, set "
             "eval.every_image=true; otherwise put unseen ones in val/."
         )
-    dataset = dataset if named else _matched(dataset, restored)
+    if val_data is not None and dataset.numbered and len(dataset.classes) <= len(names):
+        dataset = replace(dataset, classes=names)  # Integer labels are rows of the head.
+    elif not named:
+        dataset = _matched(dataset, restored)
     if (present := len(np.unique(dataset.val.labels))) < len(names):
         log.info(f"The data has {present} of the {len(names)} classes; all of them compete.")
     return dataset

@@ -13,7 +13,7 @@ from torch import Tensor
 from swinmesh.configs.command_keys import EvalSettings
 from swinmesh.data.batches import EvalBatch
 from swinmesh.data.dataset import Dataset
-from swinmesh.engine.evaluation import verdicts
+from swinmesh.engine.metrics import verdicts
 from swinmesh.swin.weights.class_names import readable
 
 _MOST_TICKS = 50

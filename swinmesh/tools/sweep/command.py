@@ -16,7 +16,7 @@ from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep import grid, processes, report
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.results import SCORES, Result, Status
-from swinmesh.tools.wiring import build, resume
+from swinmesh.tools.wiring import hooks, resume
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
 def _check(trial: Trial, gpus: int) -> None:
     config = trial.config
     train.preflight(config, config.nproc)
-    build.user_hooks(config)
+    hooks.of_user(config)
     if 0 < gpus < config.nproc:
         raise UserError(
             f"nproc={config.nproc} needs a GPU for each rank, and there are {gpus}. Lower nproc; "

@@ -1,58 +1,68 @@
 """Building the parts of a training run from a config."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import ValidationError
+from torch import nn
 
 from swinmesh.configs.compose import explain
 from swinmesh.configs.schema import Config
+from swinmesh.data.augment.transform import Transform
 from swinmesh.data.batches import EvalFeed, TrainFeed
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.loading.loaders import agree_on_loader, choose_loader, uses_hardware_decoder
 from swinmesh.data.settings import DataSettings
 from swinmesh.engine.evaluation import shard
-from swinmesh.engine.hooks.base import Hook
-from swinmesh.engine.optimizers import build_optimizer, construct, freeze
+from swinmesh.engine.optimizers import build_optimizer, construct
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.step import TrainStep
-from swinmesh.errors import UserError
+from swinmesh.engine.tasks.classify import Classify, Run
+from swinmesh.engine.user_code import check_task
+from swinmesh.errors import UserError, first_few
+from swinmesh.parallel.edited import check_whole_batches, fit_layout
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World
 from swinmesh.plugins import resolve
 from swinmesh.settings import Plugin
-from swinmesh.swin.factory import create_model
-from swinmesh.swin.model import Swin
-from swinmesh.swin.weights.load import load_weights
-from swinmesh.swin.weights.sources import open_weights
 
 log = logging.getLogger(__name__)
 
-BUILT_IN_HOOKS = ("history", "console", "ema", "profile", "steps", "validation", "checkpoints")
 
-
-def _instance(plugin: Plugin, section: str) -> Any:
+def instance(plugin: Plugin, section: str) -> Any:
     kind = resolve(plugin, section)
     try:
         return kind(**plugin.options)
+    except UserError:
+        raise
     except ValidationError as error:
         raise UserError(explain(error, section)) from None
     except (TypeError, ValueError) as error:
         raise UserError(f"{section}._target_={plugin.target} refuses its keys: {error}") from None
 
 
-def user_hooks(config: Config) -> dict[str, Hook]:
-    hooks = {name: _instance(hook, f"hooks.{name}") for name, hook in config.hooks.items() if hook}
-    for name, hook in hooks.items():
-        if name in BUILT_IN_HOOKS:
-            raise UserError(f"hooks.{name} has the name of a built-in hook. Choose another.")
-        if not isinstance(hook, Hook):
-            raise UserError(f"hooks.{name}._target_ must be a subclass of swinmesh.engine.Hook.")
-    return hooks
+def task(config: Config) -> Classify:
+    made = instance(config.task, "task")
+    if not isinstance(made, Classify):
+        raise UserError("task._target_ must be a subclass of swinmesh.engine.Classify.")
+    return made
+
+
+def set_up(task: Classify, config: Config, dataset: Dataset, device: torch.device) -> None:
+    assert dataset.train is not None
+    counts = np.bincount(dataset.train.labels, minlength=len(dataset.classes)).tolist()
+    precision = Precision.choose(config.train.precision, device)
+    task.setup(Run(dataset.classes, counts, config.data.mean, config.data.std, precision))
+    check_task(task, len(dataset.classes), config.data.size)
+    if isinstance(task.class_weights, str) and config.data.sampler == "balanced":
+        log.warning(
+            "data.sampler=balanced evens out the classes already, so task.class_weights=balanced "
+            "favours the rare ones a second time."
+        )
 
 
 def check(config: Config, ranks: int) -> Layout:
@@ -62,7 +72,7 @@ def check(config: Config, ranks: int) -> Layout:
     layout.pass_size(config.train.batch_size, config.train.micro_batch_size)
     trial = [{"params": [torch.zeros(2, 2, requires_grad=True)]}]
     construct(resolve(config.optim, "optim"), config.optim, trial)
-    if not callable(_instance(config.schedule, "schedule")):
+    if not callable(instance(config.schedule, "schedule")):
         raise UserError(
             f"schedule._target_={config.schedule.target} needs a method __call__(time, length)."
         )
@@ -71,51 +81,8 @@ def check(config: Config, ranks: int) -> Layout:
 
 def schedule(config: Config, epoch_steps: int) -> Schedule:
     length = config.train.max_steps or config.train.epochs * epoch_steps
-    decay = _instance(config.schedule, "schedule")
+    decay = instance(config.schedule, "schedule")
     return Schedule(decay, config.schedule, config.optim.lr, length, epoch_steps)
-
-
-def initial_model(
-    config: Config,
-    classes: Sequence[str],
-    *,
-    with_weights: bool = True,
-    held_out: str | None = None,
-) -> Swin:
-    """The whole model as a run starts: drawn from the seed, then loaded from `model.weights`.
-
-    `held_out` is the digest of the validation images, if they were drawn from the training ones.
-    """
-    model = create_model(
-        config.model,
-        len(classes),
-        config.data.size,
-        recompute=config.train.recompute,
-        seed=config.seed,
-        weights=None,
-    )
-    if config.train.precision == "fp64":
-        model.double()
-    if config.model.weights and with_weights:
-        weights = open_weights(config.model.weights)
-        load_weights(model, weights, classes=classes)
-        metadata = weights.metadata
-        redrawn = held_out and metadata.held_out and metadata.held_out["digest"] != held_out
-        if redrawn and set(classes) & set(metadata.classes or ()):
-            log.warning(
-                f"{weights.source} trained on these classes with other images held out. If it saw "
-                "the ones that are held out now, the score will be too high: put unseen images "
-                "in val/."
-            )
-        for key in ("mean", "std"):
-            ours, theirs = getattr(config.data, key), metadata.preprocessing.get(key)
-            if theirs and tuple(theirs) != ours:
-                log.warning(
-                    f"{weights.source} was trained with data.{key}={list(theirs)}, and this run "
-                    f"has {list(ours)}. Set it to keep the weights' own."
-                )
-    freeze(model, config.optim.freeze_stages)
-    return model
 
 
 def compiles(config: Config, device: torch.device) -> bool:
@@ -137,20 +104,36 @@ def arithmetic(config: Config, device: torch.device) -> dict[str, str]:
     }
 
 
-def train_step(config: Config, module: Swin, layout: Layout, world: World) -> TrainStep:
+def train_step(
+    config: Config, module: nn.Module, layout: Layout, world: World, task: Classify | None = None
+) -> TrainStep:
     """Shard `module` in place, and give it an optimizer."""
     precision = Precision.choose(config.train.precision, world.device)
     compiled = compiles(config, world.device)
+    batch, micro_batch = config.train.batch_size, config.train.micro_batch_size
+    if world.size > 1 or layout.pass_size(batch, micro_batch) < batch:
+        check_whole_batches(module)
+    layout = fit_layout(module, layout, auto=config.parallel.stages == "auto")
     model = ParallelModel(module, layout, world.device, compile=compiled, half=precision.half)
     factory = resolve(config.optim, "optim")
     return TrainStep(
         model,
-        build_optimizer(factory, config.optim, module, model.parameters),
+        build_optimizer(factory, config.optim, model),
         config.train,
         precision,
         layout.shares(config.train.batch_size, world.rank, pairs=config.mixup.enabled),
         config.seed,
+        task,
     )
+
+
+def check_same_data(dataset: Dataset, world: World) -> None:
+    fingerprints = world.gather(dataset.fingerprint)
+    if others := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
+        raise UserError(
+            f"The data of rank {first_few(others)} is not that of rank 0. Every rank needs the "
+            "whole dataset, in the same order: seed any random split, and leave sharding to us."
+        )
 
 
 def _loader_settings(config: Config, world: World) -> DataSettings:
@@ -160,7 +143,13 @@ def _loader_settings(config: Config, world: World) -> DataSettings:
     return data
 
 
-def train_feed(config: Config, dataset: Dataset, layout: Layout, world: World) -> TrainFeed:
+def train_feed(
+    config: Config,
+    dataset: Dataset,
+    layout: Layout,
+    world: World,
+    transform: Transform | None = None,
+) -> TrainFeed:
     shares = layout.shares(config.train.batch_size, world.rank, pairs=config.mixup.enabled)
     return TrainFeed(
         dataset,
@@ -170,6 +159,7 @@ def train_feed(config: Config, dataset: Dataset, layout: Layout, world: World) -
         batch_size=config.train.batch_size,
         share=shares[world.rank % layout.tp],
         seed=config.seed,
+        transform=transform,
         label_smoothing=config.train.label_smoothing,
         device=world.device,
         dtype=Precision.choose(config.train.precision, world.device).dtype,

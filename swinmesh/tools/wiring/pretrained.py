@@ -1,5 +1,6 @@
 """The model that `checkpoint=` names, and the preprocessing that goes with it."""
 
+import copy
 import json
 import logging
 from collections import defaultdict
@@ -7,17 +8,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from swinmesh.configs.compose import check
 from swinmesh.configs.schema import Config, in_recipe
 from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.data.settings import DataSettings
 from swinmesh.errors import UserError
-from swinmesh.swin.factory import create_model
-from swinmesh.swin.model import Swin
+from swinmesh.swin import edits
 from swinmesh.swin.weights.class_names import Classes, classes_of
-from swinmesh.swin.weights.load import load_weights
 from swinmesh.swin.weights.metadata import PREPROCESSING, usual
+from swinmesh.swin.weights.rebuild import fill, rebuild
 from swinmesh.swin.weights.shapes import SHAPE_KEYS, measure
 from swinmesh.swin.weights.sources import Weights, open_weights
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class Restored(NamedTuple):
-    model: Swin
+    model: nn.Module
     """Whole, on the host, in eval mode."""
     weights: Weights
     classes: Classes
@@ -33,16 +34,21 @@ class Restored(NamedTuple):
     """The command's config, with the `model`, `data` and `seed` that go with the weights."""
 
 
-def restore(config: Config, checkpoint: str | None = None) -> Restored:
-    """The command line wins over what the weights state, and that over what is usual."""
+def restore(
+    config: Config, checkpoint: str | None = None, model: nn.Module | edits.Modify | None = None
+) -> Restored:
+    """The user's keys win over what the weights state, and that over what is usual.
+
+    `model` is the module to fill a copy of, or the function that makes it from a stock one.
+    """
     checkpoint = checkpoint or config.checkpoint
     if not checkpoint:
         raise UserError(
             "checkpoint is not set. Give checkpoint= a run directory, a weights file or a hub name."
         )
     for key, meant in {"ema.enabled": "eval.ema", "model.weights": "checkpoint"}.items():
-        if key in config.given and (config.ema.enabled if "ema" in key else config.model.weights):
-            raise UserError(f"{key} is a key of train, and would be ignored here. Use {meant}.")
+        if config.ema.enabled if "ema" in key else config.model.weights:
+            _cannot_follow(config, f"{key} is a key of train, and is ignored here. Use {meant}.")
     weights = open_weights(checkpoint, config.eval.ema)
     classes = classes_of(weights)
     tree = config.plain()
@@ -56,11 +62,24 @@ def restore(config: Config, checkpoint: str | None = None) -> Restored:
     trained_in = (weights.metadata.config or {}).get("train", {}).get("precision")
     if config.train.precision == "auto" and trained_in in ("fp32", "fp64"):
         tree["train"]["precision"] = "fp32"  # on a GPU too
+    if model is None and config.model.modify:
+        model = edits.named(config.model.modify)
     config = check(tree)
 
-    model = create_model(config.model, len(classes.names), config.data.size, seed=0).eval()
-    load_weights(model.double() if config.train.precision == "fp64" else model, weights)
-    return Restored(model, weights, classes, config)
+    double = config.train.precision == "fp64"
+    if isinstance(model, nn.Module):
+        module = copy.deepcopy(model).cpu().to(torch.float64 if double else torch.float32).eval()
+        fill(module, weights)
+    else:
+        module = rebuild(weights, config.model, config.data.size, double=double, modify=model)
+    return Restored(module, weights, classes, config)
+
+
+def _cannot_follow(config: Config, message: str) -> None:
+    """A whole recipe is bound to have keys that only training reads."""
+    if not config.is_whole_recipe:
+        raise UserError(message)
+    log.warning(message)
 
 
 def preprocessing(config: Config) -> dict[str, Any]:
@@ -76,8 +95,12 @@ def _model(config: Config, weights: Weights) -> dict[str, Any]:
     chosen = config.plain()["model"]
     # The back end suits a machine, and `model=` names a size: neither changes the weights' window.
     keys = ["attention", "kernels", *(["name", *SHAPE_KEYS] if "model" in config.given else [])]
-    held = measure(weights).model_dump(mode="json")
-    return held | {key: chosen[key] for key in keys} | _given(config, "model") | {"weights": None}
+    held = measure(weights).model_dump(mode="json", by_alias=True)
+    wanted = held | {key: chosen[key] for key in keys} | _given(config, "model") | {"weights": None}
+    if config.is_whole_recipe and any(wanted[key] != held[key] for key in SHAPE_KEYS):
+        log.warning(f"The recipe's model is not that of {weights.source}, whose size is used.")
+        wanted |= {key: held[key] for key in ("name", *SHAPE_KEYS)}
+    return wanted
 
 
 def chooses_data(config: Config) -> bool:
@@ -95,7 +118,7 @@ def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
     machine = {key: value for key, value in chosen.items() if not in_recipe(f"data.{key}")}
     machine["root"] = chosen["root"] or trained["root"]
     if chosen["hardware_decoder"] == "auto":
-        machine["hardware_decoder"] = trained.get("hardware_decoder", False)
+        machine["hardware_decoder"] = trained["hardware_decoder"]
     # The loaders resample a little differently, so only the run's own repeats its score exactly.
     with suppress(UserError):
         if chosen["loader"] == "auto":
@@ -109,7 +132,9 @@ def _preprocessing(config: Config, weights: Weights) -> dict[str, Any]:
     # `data.image_size` is always filled in, from a `model` that may be the default one.
     of_dataset = {k: chosen[k] for k in chosen if k != "image_size" and chosen[k] != default[k]}
     origins = {
-        "from the command line": _given(config, "data"),
+        "from your keys" if config.is_whole_recipe else "from the command line": _given(
+            config, "data"
+        ),
         f"from {weights.metadata.origin}": weights.metadata.preprocessing,
         f"from data={config.data.kind}": of_dataset,
         "a guess from the window": {"image_size": measure(weights).native_size},

@@ -14,14 +14,18 @@ from swinmesh.configs import compose
 from swinmesh.configs.schema import Config, flatten, in_recipe, role
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine.run_dir import newest_whole, set_aside
+from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError, first_few
 from swinmesh.settings import Role
+from swinmesh.stored_config import upgrade
 from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
 
 
-def describe(config: Config, dataset: Dataset, device: torch.device) -> dict[str, Any]:
+def describe(
+    config: Config, dataset: Dataset, task: Classify, device: torch.device
+) -> dict[str, Any]:
     """What a checkpoint records about its run."""
     root = config.data.root
     held_out = {"seed": config.seed, "share": config.data.holdout, "digest": dataset.held_out}
@@ -29,6 +33,7 @@ def describe(config: Config, dataset: Dataset, device: torch.device) -> dict[str
         "config": config.plain(),
         "classes": list(dataset.classes),
         "dataset": dataset.fingerprint,
+        "task": task.fingerprint,
         "root": root and os.path.abspath(os.path.expanduser(root)),
         "held_out": held_out if dataset.held_out else None,
         "arithmetic": build.arithmetic(config, device),
@@ -41,11 +46,18 @@ def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
         key: value for key, value in _recipe(config).items() if key.startswith(("data.", "ema."))
     }
     limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
-    return keys | {"dataset": dataset.fingerprint, "limit": limit}
+    return keys | {
+        "dataset": dataset.fingerprint,
+        "limit": limit,
+        "best_metric": config.train.best_metric,
+    }
 
 
 def _recipe(config: Config) -> dict[str, Any]:
     keys = {key: value for key, value in flatten(config.plain()) if in_recipe(key)}
+    if config.train.patience:
+        # Then the evaluations decide where the run ends.
+        keys |= {f"train.{k}": getattr(config.train, k) for k in ("eval_every", "eval_batches")}
     return keys | {"data.image_size": list(config.data.size)}
 
 
@@ -55,7 +67,7 @@ def changes(before: Config, now: Config) -> dict[str, str]:
     return {
         key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
         for key in sorted(old | new)
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) and (in_recipe(key) or key in old.keys() & new.keys())
     }
 
 
@@ -64,19 +76,21 @@ def stored_config(folder: Path) -> Config | None:
     if not file.exists():
         return None
     try:
-        return compose.check(yaml.safe_load(file.read_text(encoding="utf-8")))
-    except (ValueError, TypeError, yaml.YAMLError):
+        return compose.recipe_of(upgrade(yaml.safe_load(file.read_text(encoding="utf-8"))))
+    except (AttributeError, ValueError, TypeError, yaml.YAMLError):
         raise UserError(
             f"{file} is not the config of a run, and would be overwritten. Choose another run.dir."
         ) from None
 
 
-def find_start(config: Config, dataset: Dataset, device: torch.device) -> Path | None:
+def find_start(
+    config: Config, dataset: Dataset, task: Classify, device: torch.device
+) -> Path | None:
     """The checkpoint to resume from, or None for a new run. A refusal changes nothing."""
     folder = Path(config.run.dir)
     start, damaged = newest_whole(folder)
     checkpoint = Checkpoint(start) if start else None
-    before = compose.check(checkpoint.info["config"]) if checkpoint else stored_config(folder)
+    before = compose.recipe_of(checkpoint.info["config"]) if checkpoint else stored_config(folder)
     if before is None:
         if (folder / "metrics.jsonl").exists():
             raise UserError(f"{folder} holds metrics of an unknown run. Choose another run.dir.")
@@ -90,6 +104,8 @@ def find_start(config: Config, dataset: Dataset, device: torch.device) -> Path |
         )
     elif checkpoint and checkpoint.info["dataset"] != dataset.fingerprint:
         differences["dataset"] = "the dataset's files or labels differ"
+    if checkpoint and checkpoint.info.get("task") not in (None, task.fingerprint):
+        differences["teacher"] = "the teacher's weights differ"
     held_out = checkpoint and (checkpoint.info.get("held_out") or {}).get("digest")
     if checkpoint and dataset.held_out not in (None, held_out):
         differences["held_out"] = (

@@ -11,7 +11,7 @@ from swinmesh.swin.fused import choice, operator, trial, verdicts
 from swinmesh.tools.bench import counts, kernels
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.nullgpu import Counters
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 from tests import nullgpu
 
 pytestmark = [nullgpu.required, pytest.mark.slow]
@@ -87,7 +87,7 @@ def _step(keys):
         [*KEYS, "train.batch_size=8", "train.compile=false", "model.kernels=fused", *keys]
     )
     with join() as world:
-        module = build.initial_model(config, range(10))
+        module = initial.initial_model(config, range(10))
         step = build.train_step(config, module, build.check(config, world.size), world)
         images, targets = torch.zeros(4, 3, 56, 56), torch.zeros(4, 10)
         for number in range(2):

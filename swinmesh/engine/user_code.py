@@ -1,0 +1,111 @@
+"""Holding a loss or a model of the user's to the promises that ours keep."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from swinmesh import randomness
+from swinmesh.engine.tasks.classify import Classify
+from swinmesh.errors import UserError, first_few
+from swinmesh.parallel.model import ParallelModel
+
+log = logging.getLogger(__name__)
+
+
+def check_logits(logits: object, count: int, classes: int) -> Tensor:
+    if not isinstance(logits, Tensor) or logits.shape != (count, classes):
+        found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise UserError(
+            f"The model gives {found} for {count} images, and the data has {classes} classes. "
+            f"It must return logits of shape [{count}, {classes}]."
+        )
+    return logits
+
+
+def check_per_sample(values: object, count: int, what: str) -> Tensor:
+    if not isinstance(values, Tensor) or values.shape != (count,):
+        found = list(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise UserError(
+            f"{what} gives {found} for {count} images. It must give one value for each, of shape "
+            f"[{count}]: a mean or a sum would depend on how the batch is divided."
+        )
+    return values
+
+
+def check_task(task: Classify, classes: int, size: tuple[int, int]) -> None:
+    """For a task that is set up: what it holds must act on the run."""
+    for name, value in vars(task).items():
+        held = value.parameters() if isinstance(value, nn.Module) else [value]
+        if "teacher" not in name and any(
+            isinstance(p, nn.Parameter) and p.requires_grad for p in held
+        ):
+            raise UserError(
+                f"The task's {name} would never train. Put it in the model with model.modify, or "
+                "freeze it with requires_grad_(False)."
+            )
+    if (weights := task.weights) is None or task.class_weights is None:
+        return
+    logits = weights.new_zeros(2, classes)
+    batch = logits, logits.softmax(1), weights.new_zeros(2, 3, *size)
+    try:
+        task.weights = torch.full_like(weights, torch.nan)
+        unused = not task.loss(*batch).isnan().any()
+    finally:
+        task.weights = weights
+    if unused:
+        raise UserError(
+            f"{type(task).__name__}.loss does not use task.class_weights. Call super().loss, or "
+            "read self.weights, which holds one number for each class."
+        )
+
+
+class Watch:
+    """Runs a step's passes so that draws from torch's global generator repeat after a resume.
+
+    `position` is the same for ranks that repeat a computation, and so must draw alike.
+    """
+
+    def __init__(self, model: ParallelModel, seed: int, position: int) -> None:
+        self._model, self._seed, self._position = model, seed, position
+        self._generators = [torch.default_generator]
+        if model.device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        self._is_first = True
+
+    @contextmanager
+    def passes(self, step: int) -> Iterator[None]:
+        theirs, seed = (
+            self._states(),
+            int(randomness.bits(self._seed, "torch", step, self._position)),
+        )
+        for generator in self._generators:
+            generator.manual_seed(seed)
+        seeded = self._states()
+        try:
+            yield
+            if self._is_first:
+                self._check(
+                    drew=[s.tolist() for s in seeded] != [s.tolist() for s in self._states()]
+                )
+            self._is_first = False
+        finally:
+            for generator, state in zip(self._generators, theirs, strict=True):
+                generator.set_state(state)
+
+    def _states(self) -> list[Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    def _check(self, *, drew: bool) -> None:
+        if unused := self._model.unused():
+            raise UserError(
+                f"The loss does not depend on {first_few(unused, 3)}, which would never train. "
+                "Use them in the model's forward, or freeze them with requires_grad_(False)."
+            )
+        if drew:
+            log.warning(
+                "The model or the loss draws random numbers, as dropout does. The seed repeats "
+                "this run only on the same layout and train.micro_batch_size."
+            )

@@ -1,0 +1,116 @@
+"""A model that a user has changed: making it, and saying how it differs from the stock one."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import nn
+
+from swinmesh import plugins, randomness
+from swinmesh.errors import UserError, first_few
+from swinmesh.settings import Plugin
+from swinmesh.swin import stock
+from swinmesh.swin.model import Swin
+
+Modify = Callable[[Swin], nn.Module | None]
+Structure = dict[str, str]
+"""Each layer in words, by its name in the Swin. Layers around the Swin start with `OUTSIDE`."""
+
+OUTSIDE = "outside:"
+REMOVED = "removed"
+
+
+def find_swin(module: nn.Module) -> tuple[str, Swin]:
+    """The Swin that `module` is or wraps, and what the names of its parameters start with."""
+    found = [(name, layer) for name, layer in module.named_modules() if isinstance(layer, Swin)]
+    if len(found) != 1:
+        raise UserError(
+            f"The model is a {type(module).__name__} with {len(found)} Swins in it. It must be one "
+            "from create_model, changed as you like, or a module around one."
+        )
+    name, swin = found[0]
+    return name and f"{name}.", swin
+
+
+def named(plugin: Plugin) -> Modify:
+    """What `model.modify` names. A module's class is a function too: it takes the Swin to wrap."""
+    found = plugins.resolve(plugin, "model.modify")
+    if isinstance(found, type) and issubclass(found, nn.Module):
+        return partial(found, **plugin.options)
+    return plugins.function(plugin, "model.modify")
+
+
+def apply(modify: Modify, model: Swin, seed: int) -> nn.Module:
+    """The module to train. New layers draw their weights from `seed`, the same on every rank."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(randomness.bits(seed, "modify")))
+        modified = modify(model)
+    if modified is None:
+        return model
+    if not isinstance(modified, nn.Module):
+        raise UserError(
+            f"model.modify returned a {type(modified).__name__}. Return the module to train."
+        )
+    find_swin(modified)
+    return modified
+
+
+def structure(module: nn.Module, *, hooks: bool = True) -> Structure:
+    prefix, swin = find_swin(module)
+    layers = dict(swin.named_modules(remove_duplicate=False))
+    for name, layer in module.named_modules(remove_duplicate=False):
+        if not f"{name}.".startswith(prefix):
+            layers[OUTSIDE + name] = layer
+    return {name: _describe(layer, hooks) for name, layer in layers.items()}
+
+
+def _describe(layer: nn.Module, hooks: bool) -> str:
+    kind = type(layer)
+    # Other people's reprs may hold values that change, and a rate of dropout changes no score.
+    if kind.__module__.startswith("torch.nn.") and "Dropout" not in kind.__name__:
+        details = [layer.extra_repr()]
+    else:
+        details = [f"{name}{list(p.shape)}" for name, p in layer.named_parameters(recurse=False)]
+    words = f"{kind.__name__}({', '.join(details)})"
+    if "forward" in vars(layer):
+        words += " with another forward"
+    if hooks and stock.has_forward_hooks(layer):
+        words += " with a hook"
+    return words
+
+
+def changes(before: Structure, now: Structure) -> Structure:
+    """The layers that differ, as they are now."""
+    return {n: now.get(n, REMOVED) for n in before | now if before.get(n) != now.get(n)}
+
+
+def edits_of(module: nn.Module) -> Structure:
+    """How a whole, unsharded model differs from what its settings build."""
+    _, swin = find_swin(module)
+    with torch.device("meta"):
+        built = Swin(swin.settings, swin.image_size, swin.num_classes, swin.recompute)
+    return changes(structure(built), structure(module))
+
+
+def in_words(edits: Structure) -> str:
+    return first_few((f"{_name(name)} is {what}" for name, what in edits.items()), 3)
+
+
+def mismatch(was: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """In words, where two sets of edits differ; "" if nowhere."""
+    odd = (name for name in {**was, **now} if was.get(name) != now.get(name))
+    return first_few(
+        (f"{_name(n)} was {was.get(n, 'stock')} and is {now.get(n, 'stock')}" for n in odd), 3
+    )
+
+
+def _name(name: str) -> str:
+    return "the outer module" if name == OUTSIDE else name.removeprefix(OUTSIDE) or "the Swin"
+
+
+def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that belong in a checkpoint. A stock model has none."""
+    buffers = dict(module.named_buffers())
+    return (
+        {name: buffers[name] for name in module.state_dict() if name in buffers} if buffers else {}
+    )

@@ -1,0 +1,96 @@
+"""The whole model as a run starts."""
+
+import copy
+import logging
+from collections.abc import Sequence
+
+from torch import nn
+
+from swinmesh.configs.schema import Config
+from swinmesh.engine.optimizers import freeze
+from swinmesh.errors import UserError
+from swinmesh.parallel.world import World
+from swinmesh.swin import edits
+from swinmesh.swin.factory import create_model
+from swinmesh.swin.weights.load import load_weights
+from swinmesh.swin.weights.sources import Weights, open_weights
+
+log = logging.getLogger(__name__)
+
+
+def initial_model(
+    config: Config,
+    classes: Sequence[str],
+    *,
+    with_weights: bool = True,
+    held_out: str | None = None,
+    modify: edits.Modify | None = None,
+) -> nn.Module:
+    """Drawn from the seed, loaded from `model.weights`, frozen, and changed by `model.modify`.
+
+    `held_out` is the digest of the validation images, if they were drawn from the training ones.
+    """
+    swin = create_model(
+        config.model,
+        len(classes),
+        config.data.size,
+        recompute=config.train.recompute,
+        seed=config.seed,
+        weights=None,
+    )
+    double = config.train.precision == "fp64"
+    if double:
+        swin.double()
+    weights = open_weights(config.model.weights) if config.model.weights and with_weights else None
+    if weights and not weights.metadata.edits:
+        load_weights(swin, weights, classes=classes)
+    freeze(swin, config.optim.freeze_stages)
+
+    model: nn.Module = swin
+    if modify is None and config.model.modify:
+        modify = edits.named(config.model.modify)
+    if modify is not None:
+        model = edits.apply(modify, swin, config.seed)
+        model = model.double() if double else model
+    if weights and weights.metadata.edits:
+        load_weights(model, weights, classes=classes)
+    if weights:
+        _warn_of_differences(config, weights, classes, held_out)
+    return model
+
+
+def copy_of(module: nn.Module, config: Config, classes: Sequence[str], world: World) -> nn.Module:
+    """A caller's module, with rank 0's weights. Sharding would take the original apart."""
+    model = copy.deepcopy(module).cpu()
+    _, swin = edits.find_swin(model)
+    if swin.num_classes != len(classes):
+        raise UserError(
+            f"model= was built for {swin.num_classes} classes, and the data has {len(classes)}. "
+            f"Give create_model num_classes={len(classes)}."
+        )
+    swin.settings, swin.recompute = config.model, config.train.recompute
+    model = model.double() if config.train.precision == "fp64" else model.float()
+    if world.size > 1:
+        model.load_state_dict(world.on_main(model.state_dict))
+    freeze(swin, config.optim.freeze_stages)
+    # Single layers that the caller has put in eval mode stay so.
+    return model if swin.training else model.train()
+
+
+def _warn_of_differences(
+    config: Config, weights: Weights, classes: Sequence[str], held_out: str | None
+) -> None:
+    metadata = weights.metadata
+    redrawn = held_out and metadata.held_out and metadata.held_out["digest"] != held_out
+    if redrawn and set(classes) & set(metadata.classes or ()):
+        log.warning(
+            f"{weights.source} trained on these classes with other images held out. If it saw the "
+            "ones that are held out now, the score will be too high: put unseen images in val/."
+        )
+    for key in ("mean", "std"):
+        ours, theirs = getattr(config.data, key), metadata.preprocessing.get(key)
+        if theirs and tuple(theirs) != ours:
+            log.warning(
+                f"{weights.source} was trained with data.{key}={list(theirs)}, and this run "
+                f"has {list(ours)}. Set it to keep the weights' own."
+            )

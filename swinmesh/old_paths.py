@@ -88,6 +88,7 @@ NAMES = {
         "LUMA": "data.loading.dali.operations:LUMA",
     },
     "errors": {"some": "errors:first_few"},
+    "engine.evaluation": {"verdicts": "engine.metrics:verdicts"},
     "engine.precision": {"Guard": "engine.precision:LossScaler"},
     "swin.fused": {
         "LARGEST_AREA": "swin.fused.attention_op:LARGEST_AREA",
@@ -104,6 +105,10 @@ NAMES = {
     },
     "swin.weights.metadata": {"Notes": "swin.weights.metadata:Metadata"},
     "tools.bench.host": {"IMAGES": "tools.bench.loop:IMAGES"},
+    "tools.wiring.build": {
+        "initial_model": "tools.wiring.initial:initial_model",
+        "user_hooks": "tools.wiring.hooks:of_user",
+    },
 }
 """For a module of today, the names that it once had, and where they are now."""
 

@@ -66,6 +66,8 @@ _TABLES: list[list[tuple[str, str, Callable[[Any], str]]]] = [
 def run(config: Config) -> None:
     if config.nproc > 1 or ranks.size() > 1:
         raise UserError("bench starts the ranks that it needs. Run it without nproc or torchrun.")
+    if config.model.modify:
+        raise UserError("bench compares stock models, and would ignore model.modify. Leave it out.")
     # The profiler would otherwise log its start and stop among the results.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with join() as world:

@@ -87,6 +87,7 @@ NAMES = {
         "FLOOR": "data.loading.dali.operations:FLOOR",
         "LUMA": "data.loading.dali.operations:LUMA",
     },
+    "data.loading.readers": {"Task": "data.loading.readers:Request"},
     "errors": {"some": "errors:first_few"},
     "engine.evaluation": {"verdicts": "engine.metrics:verdicts"},
     "engine.precision": {"Guard": "engine.precision:LossScaler"},

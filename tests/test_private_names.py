@@ -1,4 +1,4 @@
-"""Each private name of torch or Triton that swinmesh uses, and what it relies on there.
+"""Each private name of torch, Triton or Hydra that swinmesh uses, and what it relies on there.
 
 A release may change these without notice, and a test here then says which one. To use another,
 first look for a public name in the oldest torch that we support. Failing that, add its test.
@@ -11,6 +11,8 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 import torch.nn.functional as F
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.singleton import Singleton
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
@@ -49,6 +51,13 @@ def test_the_private_names_in_the_source_are_the_guarded_ones():
 )
 def test_the_scan_tells_their_private_names_from_ours(source, found):
     assert private_names.used([source]) == found
+
+
+@guards("hydra.core.singleton.Singleton._instances")
+def test_hydra_makes_a_singleton_anew_once_it_is_taken_out_of_the_table():
+    first = GlobalHydra.instance()
+    assert Singleton._instances.pop(GlobalHydra) is first
+    assert GlobalHydra.instance() is not first
 
 
 FOREACH = {

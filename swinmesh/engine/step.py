@@ -121,7 +121,7 @@ class TrainStep:
 
     @property
     def gradient_scale(self) -> Tensor:
-        """The loss scale, over dp because the data axis averages where the loss is a sum."""
+        """The loss scale over dp: DDP and FSDP average gradients, and we need their sum."""
         return self.scaler.scale.to(self.precision.dtype) / self.model.layout.dp
 
     @torch.no_grad()

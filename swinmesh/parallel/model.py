@@ -92,7 +92,7 @@ class ParallelModel:
         self._own = dict(module.named_parameters())
         self.parameters: dict[str, Tensor] = dict(self._own)
         if layout.sharded:
-            # FSDP cuts what tensor parallel has already cut, so for weights tp is the outer axis.
+            # Weights are sharded by tensor parallel first, then by FSDP, so tp is the outer axis.
             self._weight_mesh = DeviceMesh.from_group(
                 [self.mesh.get_group("tp"), self.mesh.get_group("dp")],
                 device.type,

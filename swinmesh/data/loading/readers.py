@@ -34,10 +34,6 @@ class Request(NamedTuple):
         return self.samples if self.slots is None else self.slots
 
 
-Task = Request
-"""The earlier name."""
-
-
 class Batch(NamedTuple):
     request: Request
     samples: NDArray[np.int64]

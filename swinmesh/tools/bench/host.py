@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from swinmesh.data.augment.draws import draw_plans
-from swinmesh.data.loading.readers import Batch, Task
+from swinmesh.data.loading.readers import Batch, Request
 from swinmesh.swin import drop_path
 from swinmesh.swin.model import Swin
 from swinmesh.tools.bench.contenders import CLASSES, Setup
@@ -28,10 +28,10 @@ class _EmptyModel(Swin):
 
 
 class _PlanningFeed(BlankFeed):
-    def read(self, task: Task) -> Batch:
+    def read(self, request: Request) -> Batch:
         """Draw every sample's augmentation plan, without applying it."""
-        draw_plans(self._augment, self._seed, task.epoch, task.samples)
-        return super().read(task)
+        draw_plans(self._augment, self._seed, request.epoch, request.samples)
+        return super().read(request)
 
 
 def host(setup: Setup) -> list[Row]:

@@ -17,7 +17,7 @@ from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import open_dataset
 from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.data.loading.messages import pack, packed
-from swinmesh.data.loading.readers import Task
+from swinmesh.data.loading.readers import Request
 from swinmesh.data.loading.sampler import shuffled
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.storage.source import ArraySource, Source
@@ -86,12 +86,12 @@ def _host_stages(
     from swinmesh.data.loading.dali.reader import DaliReader
     from swinmesh.data.loading.dali.runner import Runner
 
-    def tasks(count: int) -> Iterator[Task]:
+    def requests(count: int) -> Iterator[Request]:
         for epoch in itertools.count():
-            yield Task(shuffled(0, epoch, np.arange(batch), count), epoch)
+            yield Request(shuffled(0, epoch, np.arange(batch), count), epoch)
 
     batches = map(
-        DaliReader(source, data, AugmentSettings(), decodes_whole=True), tasks(len(source))
+        DaliReader(source, data, AugmentSettings(), decodes_whole=True), requests(len(source))
     )
     file = stack.enter_context(packed(None))
 
@@ -99,7 +99,7 @@ def _host_stages(
     dots = ArraySource("dots", np.zeros((batch, 4, 4, 3), np.uint8), np.zeros(batch, np.int32))
     reader = DaliReader(dots, data.model_copy(update={"image_size": 4}), AugmentSettings())
     runner = stack.enter_context(closing(Runner(reader, batch, torch.device("cpu"), threads=1)))
-    planned = itertools.cycle([*map(reader, itertools.islice(tasks(batch), 8))])
+    planned = itertools.cycle([*map(reader, itertools.islice(requests(batch), 8))])
 
     contents = [bytes(content) for content in next(batches).images["content"]]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from swinmesh.data.dataset import image_files
 from swinmesh.data.loading.loaders import choose_loader, open_loader
-from swinmesh.data.loading.readers import Task
+from swinmesh.data.loading.readers import Request
 from swinmesh.data.settings import AugmentSettings, DataSettings
 from swinmesh.data.storage.source import Source
 from swinmesh.errors import UserError
@@ -86,11 +86,11 @@ def _photos(folder: Path) -> Source:
 
 def _pixels(photos: Source, data: DataSettings, device: torch.device, batch: int) -> Tensor:
     """Each photo's random crop. RandAugment is left out, since it can magnify a gap."""
-    tasks = map(Task, np.split(np.arange(len(photos)), range(batch, len(photos), batch)))
+    requests = map(Request, np.split(np.arange(len(photos)), range(batch, len(photos), batch)))
     data, augment = data.model_copy(update={"workers": 1}), AugmentSettings(rand_ops=0)
     loader = open_loader(photos, data, augment, seed=0, batch_size=batch, device=device)
     with closing(loader):
-        return torch.cat([loaded.images.cpu() for loaded in loader.map(tasks)]).float()
+        return torch.cat([loaded.images.cpu() for loaded in loader.map(requests)]).float()
 
 
 def _speed(photos: Source, data: DataSettings, device: torch.device) -> str:
@@ -98,8 +98,8 @@ def _speed(photos: Source, data: DataSettings, device: torch.device) -> str:
     loader = open_loader(photos, data, AugmentSettings(), seed=0, batch_size=BATCH, device=device)
 
     def load(batches: int) -> int:
-        tasks = (Task(np.arange(BATCH), epoch) for epoch in range(batches))
-        return sum(len(loaded.samples) for loaded in loader.map(tasks))
+        requests = (Request(np.arange(BATCH), epoch) for epoch in range(batches))
+        return sum(len(loaded.samples) for loaded in loader.map(requests))
 
     with closing(loader):
         load(TIMED_BATCHES // 4)  # The workers start, and DALI's pools of memory grow.

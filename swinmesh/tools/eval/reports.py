@@ -102,7 +102,7 @@ def _plot_confusion(pairs: Counter[tuple[int, int]], names: Sequence[str], path:
     figure.colorbar(image, label="% of the label's images", shrink=0.7)
     if len(present) <= _MOST_TICKS:
         ticks = [names[label].split(",")[0][:24] for label in present]
-        columns = ticks + ["(other)"] * outside
+        columns = [*ticks, "(other)"] if outside else ticks
         axes.set_yticks(range(len(ticks)), ticks, parse_math=False)
         axes.set_xticks(range(len(columns)), columns, rotation=90, parse_math=False)
         for row, column in zip(*counts.nonzero(), strict=True):

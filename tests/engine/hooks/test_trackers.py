@@ -12,7 +12,6 @@ import pytest
 
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.engine import Hook
-from swinmesh.engine.hooks import trackers
 from swinmesh.tools.cli import main
 from tests import jobs
 from tests.plugins import plug
@@ -33,7 +32,7 @@ class Stored(NamedTuple):
 
 
 class WandBFiles:
-    keys = (f"hooks.tracker._target_={trackers.__name__}.WandB", "hooks.tracker.project=tests")
+    keys = ("hooks.tracker._target_=swinmesh.engine.WandB", "hooks.tracker.project=tests")
     statuses = ("0", "0", "1")
 
     def __init__(self, root):
@@ -91,7 +90,7 @@ class MLflowDatabase:
     def __init__(self, root):
         self.uri = f"sqlite:///{root}/mlflow.db"
         self.keys = (
-            f"hooks.tracker._target_={trackers.__name__}.MLflow",
+            "hooks.tracker._target_=swinmesh.engine.MLflow",
             f"hooks.tracker.tracking_uri={self.uri}",
             "hooks.tracker.experiment=tests",
         )

@@ -101,6 +101,7 @@ class Trainer:
                 cleanup.callback(hook.close)
             self._call_built_in("open")
             self._call("on_start")
+            self._call_built_in("after_start")
             self._check_edits()
             self._conclude_step()
             cleanup.callback(self.steps.release)
@@ -141,9 +142,10 @@ class Trainer:
             self._call_built_in("log_step", "validate")
         self._call_built_in("save")
 
-    def _call(self, event: str, *arguments: Any) -> None:
+    def _call(self, event: str, *records: Record) -> None:
         for hook in self.hooks.values():
-            getattr(hook, event)(self, *arguments)
+            # Each gets a copy, so that what one does to a record reaches no other.
+            getattr(hook, event)(self, *map(dict, records))
 
     def _call_built_in(self, *events: str) -> None:
         for event in events:

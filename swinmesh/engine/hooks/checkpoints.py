@@ -74,7 +74,7 @@ class Checkpoints(BuiltIn):
         self._pending: Any = None
         self._is_first = True
 
-    def on_start(self, trainer: Trainer) -> None:
+    def after_start(self, trainer: Trainer) -> None:
         self._keep = trainer.settings.keep_checkpoints
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
         # The background thread's collectives must not mingle with the loop's.

@@ -20,7 +20,7 @@ class Profile(BuiltIn):
         self.folder = folder
         self._profiler: torch.profiler.profile | None = None
 
-    def on_start(self, trainer: Trainer) -> None:
+    def after_start(self, trainer: Trainer) -> None:
         left = min(trainer.length, trainer.settings.stop_at or trainer.length) - trainer.step
         self._first = trainer.step + max(0, min(WARM_UP, left - TRACED))
         self.after_step(trainer)

@@ -33,7 +33,7 @@ def peak_memory(device: torch.device) -> int:
 class StepRecords(BuiltIn):
     """Reports each logged step. Its times are means since the last, without evaluations."""
 
-    def on_start(self, trainer: Trainer) -> None:
+    def after_start(self, trainer: Trainer) -> None:
         self._first, self._warned = trainer.step, False
         self._skipped = int(trainer.train_step.scaler.skipped)
         self._since = trainer.step, trainer.data_seconds

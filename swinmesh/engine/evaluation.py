@@ -52,10 +52,11 @@ def evaluate(
     skipped: list[str] = []
     blank = torch.zeros(0, 3, *model.swin.image_size, device=world.device, dtype=precision.dtype)
     (rounds,) = world.largest(len(feed))
-    batches = iter(feed)
+    # A fault that only one rank meets is raised on all, at their next agreement.
+    batches, problem = iter(feed), ""
     with model.evaluating() as module, terminal.progress() as bar:
         for _ in bar.track(range(rounds), description="Scoring"):
-            batch, problem = None, ""
+            batch = None
             try:
                 batch = next(batches, None)
             except UserError as error:
@@ -75,10 +76,15 @@ def evaluate(
                 logits = module(pad(images, count))
             logits = check_logits(logits, count, classes)[: len(images)].to(precision.dtype)
             if batch is not None and len(images):
-                tally.add(logits, batch.labels, task.metrics(logits, batch.labels, images))
+                try:
+                    tally.add(logits, batch.labels, task.metrics(logits, batch.labels, images))
+                except UserError as error:
+                    problem = str(error)
                 if on_batch:
                     on_batch(batch, logits)
 
+    if problem := max(world.gather(problem)):
+        raise UserError(problem)
     score, broken = tally.total(world, skipped)
     if broken and world.is_main:
         log.warning(f"{broken} of {score.count} images gave non-finite logits, and count as wrong.")

@@ -64,9 +64,10 @@ class TrainStep:
         self.task = task or Classify()
         self.logits: list[Tensor] = []
         """Of the last step's passes."""
-        self._watch = None
+        self.watch = None
+        """Checks a user's code. None leaves it unchecked, as a step on stand-in tensors must."""
         if model.edits or self.has_own_loss:
-            self._watch = user_code.Watch(model, seed, shares[0].start)
+            self.watch = user_code.Watch(model, seed, shares[0].start)
         self.scaler = LossScaler(precision)
         self._pass_size = model.layout.pass_size(settings.batch_size, settings.micro_batch_size)
         self._multiplied = [
@@ -93,7 +94,7 @@ class TrainStep:
         """Leave the gradient of the global batch's mean loss, times `gradient_scale`."""
         passes = self.passes(step, images, targets)
         self.logits = []
-        with self._watch.passes(step) if self._watch else nullcontext():
+        with self.watch.passes(step) if self.watch else nullcontext():
             losses = [self.run_pass(one, more_to_come=one is not passes[-1]) for one in passes]
         self.model.finish_gradients()
         return torch.stack(losses).sum()

@@ -72,6 +72,7 @@ class Trainer:
         self.save_agreed = False
         self._built_in = [hook for hook in hooks.values() if isinstance(hook, BuiltIn)]
         self._finish_requested, self._reported = False, False
+        self._frozen = sorted(self.model.parameters.keys() - set(self._optimized()))
         self._finish_vote: Vote | None = None
         self._late_edits: edits.Structure = {}
         self._saved_edits: edits.Structure | None = None
@@ -178,7 +179,12 @@ class Trainer:
 
     def _check_edits(self) -> edits.Structure:
         """How the model differs from the stock one. What hooks have changed is said once."""
-        late = self.model.late_edits()
+        late, optimized = self.model.late_edits(), set(self._optimized())
+        if thawed := [name for name in self.model.trainable() if name not in optimized]:
+            raise UserError(
+                f"A hook has unfrozen {first_few(thawed, 3)}, which the optimizer does not hold "
+                "and would never train. Start a new run from these weights, with model.weights."
+            )
         if late != self._late_edits:
             self._late_edits = late
             log.warning(
@@ -190,6 +196,10 @@ class Trainer:
         if saved is not None and (mismatch := edits.mismatch(saved, now)):
             raise UserError(_other_model(mismatch))
         return now
+
+    def _optimized(self) -> list[str]:
+        held = {weight for group in self.optimizer.param_groups for weight in group["params"]}
+        return [name for name, weight in self.model.parameters.items() if weight in held]
 
     def _check_health(self) -> None:
         # Reading the count waits for a GPU, so there it is read only when the loss is.
@@ -214,6 +224,7 @@ class Trainer:
             "model": dict(self.model.parameters),
             "buffers": edits.saved_buffers(self.model.module),
             "edits": self._check_edits(),
+            "frozen": self._frozen,
             "finished_early": self.finished_early,
             "optimizer": optimizer_state(self.optimizer, self.model.parameters),
             "guard": self.train_step.scaler.state_dict(),
@@ -237,6 +248,8 @@ class Trainer:
             if n not in own or n not in saved or own[n].shape != saved[n].shape
         ]:
             raise UserError(_other_model(f"their tensors differ in {first_few(odd, 3)}"))
+        if odd := sorted(set(state.get("frozen", self._frozen)) ^ set(self._frozen)):
+            raise UserError(_other_model(f"only one of them trains {first_few(odd, 3)}"))
         for name, tensor in own.items():
             tensor.detach().copy_(saved[name])
         # Compared once the hooks have started, since one of them may make the same change again.

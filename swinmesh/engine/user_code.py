@@ -83,14 +83,12 @@ class Watch:
         )
         for generator in self._generators:
             generator.manual_seed(seed)
-        seeded = self._states()
+        before = [tensor.clone() for tensor in self._watched()] if self._is_first else None
         try:
             yield
-            if self._is_first:
-                self._check(
-                    drew=[s.tolist() for s in seeded] != [s.tolist() for s in self._states()]
-                )
-            self._is_first = False
+            if before is not None:
+                self._is_first = False
+                self._check(unchanged=all(map(torch.equal, before, self._watched())))
         finally:
             for generator, state in zip(self._generators, theirs, strict=True):
                 generator.set_state(state)
@@ -98,14 +96,18 @@ class Watch:
     def _states(self) -> list[Tensor]:
         return [generator.get_state() for generator in self._generators]
 
-    def _check(self, *, drew: bool) -> None:
+    def _watched(self) -> list[Tensor]:
+        return [*self._states(), *self._model.module.buffers()]
+
+    def _check(self, *, unchanged: bool) -> None:
         if unused := self._model.unused():
             raise UserError(
                 f"The loss does not depend on {first_few(unused, 3)}, which would never train. "
                 "Use them in the model's forward, or freeze them with requires_grad_(False)."
             )
-        if drew:
+        if not unchanged:
             log.warning(
-                "The model or the loss draws random numbers, as dropout does. The seed repeats "
-                "this run only on the same layout and train.micro_batch_size."
+                "The model or the loss draws random numbers, as dropout does, or changes a buffer "
+                "in each pass. The seed repeats this run only on the same layout and "
+                "train.micro_batch_size."
             )

@@ -74,6 +74,8 @@ class ParallelModel:
             config.optimize_ddp = False
             self.swin.compile_blocks()
         if layout.fsdp:
+            if any(buffer.is_floating_point() for buffer in module.buffers()):
+                half = None  # A layer of the user's needs its weights in its buffers' dtype.
             policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
             for unit in [*self.swin.blocks(), module]:
                 fully_shard(
@@ -128,6 +130,9 @@ class ParallelModel:
             )
         return edits.changes(self._structure, edits.structure(self.module, hooks=False))
 
+    def trainable(self) -> list[str]:
+        return [name for name, own in self._own.items() if own.requires_grad]
+
     def unused(self) -> list[str]:
         """After a backward, the parameters that should train and have no gradient."""
         return [name for name, own in self._own.items() if own.requires_grad and own.grad is None]
@@ -146,7 +151,7 @@ class ParallelModel:
         ]
         if self.swin is self.module:
             return self.wrapped(images, masks)
-        self._masks = masks
+        self._masks, self._count = masks, len(images)
         try:
             return self.wrapped(images)
         finally:
@@ -154,7 +159,14 @@ class ParallelModel:
 
     def _pass_masks(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """A module around the Swin takes the images alone."""
-        return args, kwargs if self._masks is None else kwargs | {"keep": self._masks}
+        if self._masks is None:
+            return None
+        if len(args[0] if args else kwargs["images"]) != self._count:
+            raise UserError(
+                "The module around the Swin changes the number of images, and drop path has one "
+                "mask for each. To pass several views, call the Swin once for each."
+            )
+        return args, kwargs | {"keep": self._masks}
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
         """Hold back DDP's reduction. FSDP reduces each pass, to keep only shards of gradients."""

@@ -1,5 +1,6 @@
 """A model that a user has changed: making it, and saying how it differs from the stock one."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -27,6 +28,11 @@ def find_swin(module: nn.Module) -> tuple[str, Swin]:
         raise UserError(
             f"The model is a {type(module).__name__} with {len(found)} Swins in it. It must be one "
             "from create_model, changed as you like, or a module around one."
+        )
+    if type(module).__name__ in ("OptimizedModule", "DistributedDataParallel"):
+        raise UserError(
+            "The model is already compiled or distributed. Pass the module inside it, and leave "
+            "that to train.compile and the parallel keys."
         )
     name, swin = found[0]
     return name and f"{name}.", swin
@@ -72,6 +78,8 @@ def _describe(layer: nn.Module, hooks: bool) -> str:
     else:
         details = [f"{name}{list(p.shape)}" for name, p in layer.named_parameters(recurse=False)]
     words = f"{kind.__name__}({', '.join(details)})"
+    if not kind.__module__.startswith(("torch.", "swinmesh.")):
+        words += " of your own"  # It may have the name of one of ours.
     if "forward" in vars(layer):
         words += " with another forward"
     if hooks and stock.has_forward_hooks(layer):
@@ -106,6 +114,14 @@ def mismatch(was: Mapping[str, str], now: Mapping[str, str]) -> str:
 
 def _name(name: str) -> str:
     return "the outer module" if name == OUTSIDE else name.removeprefix(OUTSIDE) or "the Swin"
+
+
+def digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Of the values, to fp32's precision."""
+    hashed = hashlib.sha256()
+    for name in sorted(tensors):
+        hashed.update(tensors[name].detach().cpu().float().contiguous().numpy().data)
+    return hashed.hexdigest()[:32]
 
 
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:

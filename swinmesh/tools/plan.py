@@ -65,6 +65,7 @@ def make_plan(config: Config) -> Plan:
     module.to_empty(device="cpu")
     with pretend_ranks(ranks):
         step = build.train_step(config, module, layout, World(size=ranks))
+        step.watch = None
         size = layout.pass_size(train.batch_size, train.micro_batch_size)
         widest = max(map(len, step.shares))
         plan = Plan(step.model.layout, precision, classes, passes=-(-widest // size))

@@ -73,7 +73,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
         )
         build.check_same_data(dataset, world)
         task = objects.task or build.task(config)
-        build.set_up(task, config, dataset, world.device)
+        build.set_up(task, config, dataset.classes, build.class_counts(dataset), world.device)
         feed = build.train_feed(config, dataset, layout, world, objects.transform)
         stack.callback(feed.close)
         whole = sample = build.eval_feed(config, dataset, layout, world)
@@ -86,8 +86,11 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
         stack.enter_context(run_dir.claim(folder, world))
         start = world.on_main(lambda: resume.find_start(config, dataset, task, world.device))
         module = _module(config, objects, dataset, world, with_weights=start is None)
-        step = build.train_step(config, module, layout, world, task)
         info = resume.describe(config, dataset, task, world.device)
+        info["val_from_python"] = objects.val_data is not None
+        if objects.module is not None:
+            info["module"] = world.on_main(lambda: resume.module_origin(module, start))
+        step = build.train_step(config, module, layout, world, task)
         ours = hooks.built_in(config, whole, sample, resume.scoring_basis(config, dataset), info)
         schedule = build.schedule(config, feed.steps_per_epoch)
         every = hooks.active(ours, own_hooks)

@@ -1,6 +1,7 @@
 """A changed model is trained, rebuilt and sharded as it is, or the change is named."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from swinmesh.configs.compose import load
 from swinmesh.engine import Hook
 from swinmesh.parallel.edited import fit_layout
 from swinmesh.parallel.layout import Layout
+from swinmesh.swin import model as stock_model
 from swinmesh.tools.cli import main
 from swinmesh.tools.plan import make_plan
 from tests import jobs, research
@@ -108,6 +110,41 @@ def test_an_activation_that_a_hook_swaps_is_named_in_training_at_a_resume_and_in
         swinmesh.train(*jobs.SMALL, *keys, f"run.dir={tmp_path}")
 
 
+def project(model, options):
+    """It draws a buffer that no checkpoint holds."""
+    model.head.register_buffer("shift", torch.randn(10) * options["scale"], persistent=False)
+    model.head.register_forward_hook(lambda head, _, logits: logits + head.shift)
+
+
+def activate(model, kind):
+    model.stages[0].blocks[0].mlp.act = kind()
+
+
+def test_a_rebuild_has_the_runs_seed_and_arguments_or_is_refused(tmp_path):
+    keys = [*jobs.SMALL, *SHORT, "seed=1"]
+    modify = partial(project, options={"scale": 3})
+    result = swinmesh.train(*keys, f"run.dir={tmp_path}/a", model=modify)
+    assert score(tmp_path / "a") == pytest.approx(result["loss"], abs=1e-12)
+    swinmesh.train(*keys, f"run.dir={tmp_path}/b", model=partial(activate, kind=nn.ReLU))
+    with pytest.raises(UserError, match=r"pass it to swinmesh.evaluate as model="):
+        score(tmp_path / "b")
+
+
+class Mlp(stock_model.Mlp):
+    def forward(self, x, recompute):
+        return super().forward(x, recompute).softmax(-1)
+
+
+class TwoViews(research.Wrapped):
+    def forward(self, images):
+        return super().forward(torch.cat([images, images.flip(3)]))[: len(images)]
+
+
+class Unfreeze(Hook):
+    def after_step(self, trainer):
+        trainer.model.module.requires_grad_(True)
+
+
 class AddLayer(Hook):
     def on_start(self, trainer):
         trainer.model.module.head = nn.Sequential(trainer.model.module.head, nn.Linear(3, 3))
@@ -133,6 +170,11 @@ def dropout(model):
     ("objects", "words"),
     [
         ({"hooks": {"add": AddLayer()}}, r"head.1.weight, head.1.bias joined .* would never train"),
+        (
+            {"model": research.adapt, "hooks": {"thaw": Unfreeze()}},
+            "has unfrozen stages.0.blocks.0",
+        ),
+        ({"model": TwoViews}, "call the Swin once for each"),
         ({"model": unused}, r"does not depend on extra.weight, extra.bias"),
         ({"model": other_head}, r"gives \[6, 5\] for 6 images, and the data has 3 classes"),
         ({"model": batch_norm}, r"Batch norm \(head.0\) would see only a part"),
@@ -152,7 +194,22 @@ def test_buffers_and_random_draws_come_back_after_a_resume(tmp_path, modify):
     train(tmp_path / "cut", "train.stop_at=2", model=modify)
     train(tmp_path / "cut", model=modify)
     jobs.assert_same_run(tmp_path / "cut", tmp_path / "whole", 0)
-    assert ("draws random" in (tmp_path / "cut/train.log").read_text()) == (modify is dropout)
+    assert "only on the same layout" in (tmp_path / "cut/train.log").read_text()
+
+
+def frozen_batch_norm(model):
+    batch_norm(model)
+    model.head[0].eval()
+
+
+def _in_bf16_under_fsdp(folder):
+    keys = ["parallel.dp_mode=fsdp", "train.precision=bf16", "train.max_steps=1"]
+    return train(folder, *keys, model=frozen_batch_norm)["count"]
+
+
+def test_a_layer_with_buffers_trains_under_fsdp_in_half_precision(tmp_path):
+    assert jobs.on_ranks(2, _in_bf16_under_fsdp, tmp_path) == [13, 13]
+    assert "only on the same layout" not in (tmp_path / "train.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -162,6 +219,7 @@ def test_buffers_and_random_draws_come_back_after_a_resume(tmp_path, modify):
         (lambda block: setattr(block.mlp, "act", nn.Softmax(-1)), False),
         (lambda block: setattr(block.mlp, "act", nn.PReLU()), False),
         (lambda block: setattr(block.attn, "qkv", research.Adapter(block.attn.qkv, 2)), False),
+        (lambda block: setattr(block, "mlp", Mlp(32)), False),
         (lambda block: block.attn.norm.register_forward_hook(print), False),
     ],
 )

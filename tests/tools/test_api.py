@@ -158,6 +158,59 @@ def test_a_resume_with_other_objects_is_refused(runs, objects, words):
         train(runs[0] / "alone/own loss and model", *keys, **same | objects)
 
 
+def _module(seed):
+    return swinmesh.create_model("micro", 3, 16, 0.4, seed=seed, **SHAPE)
+
+
+def test_another_module_is_not_taken_for_the_one_that_was_trained(tmp_path, caplog):
+    train(tmp_path, "train.stop_at=1", model=_module(0))
+    result = train(tmp_path, model=(model := _module(1)))
+    assert "other weights than the run" in caplog.text
+    assert train(tmp_path, model=model) == train(tmp_path, model=_module(0)) == result
+    with pytest.raises(UserError, match=r"other weights.*has finished"):
+        train(tmp_path, model=_module(2))
+    model.embed.requires_grad_(False)
+    with pytest.raises(UserError, match=r"only one of them trains embed.norm.bias"):
+        train(tmp_path, model=model)
+    keys = [f"checkpoint={tmp_path}", f"run.dir={tmp_path}/scored"]
+    with pytest.raises(UserError, match="has 3 classes, and model= has 9"):
+        swinmesh.evaluate(*keys, model=swinmesh.create_model("micro", 9, 16, **SHAPE))
+
+
+class Prior(Classify):
+    def setup(self, run):
+        self.prior = torch.tensor(run.counts)
+
+    def metrics(self, logits, labels, images):
+        return {"frequency": self.prior[labels]}
+
+
+def test_evaluate_sets_a_task_up_as_training_did_and_needs_the_same_validation_data(tmp_path):
+    val = [(Blobs(9)[index][0], index) for index in range(9)]
+    own = {"val_data": val, "task": Prior()}
+    result = swinmesh.train(*KEYS, "train.max_steps=1", f"run.dir={tmp_path}", **own)
+    keys = [f"checkpoint={tmp_path}", f"run.dir={tmp_path}/scored"]
+    scored = swinmesh.evaluate(*keys, val_data=val, task=Prior())
+    assert scored["frequency"] == result["frequency"] == pytest.approx((6 * 10 + 3 * 9) / 9)
+    with pytest.raises(UserError, match="validation data came from Python"):
+        swinmesh.evaluate(*keys)
+
+
+class Squeezed(Classify):
+    def metrics(self, logits, labels, images):
+        return {"first": logits[:, :1].squeeze()}
+
+
+def _one_rank_has_a_batch_of_one(folder):
+    with pytest.raises(UserError, match=r"metric first gives \[\] for 1 images"):
+        train(folder, task=Squeezed())
+    return Checkpoint.open(folder).step
+
+
+def test_a_metric_that_fails_on_one_rank_saves_the_run_and_raises_on_all(tmp_path):
+    assert jobs.on_ranks(2, _one_rank_has_a_batch_of_one, tmp_path, timeout=120) == [3, 3]
+
+
 class Averaged(Classify):
     def loss(self, logits, targets, images):
         return super().loss(logits, targets, images).mean()
@@ -182,6 +235,7 @@ class Shadowing(Classify):
         ([], {"model": torch.nn.Linear(3, 3)}, "Linear with 0 Swins"),
         ([], {"model": swinmesh.create_model("micro", 3)}, "model.width.* would be ignored"),
         ([], {"model": swinmesh.create_model("micro", 9, 16, 0.4, **SHAPE)}, "num_classes=3"),
+        ([], {"model": torch.compile(_module(0))}, "already compiled"),
         ([], {"hooks": {"ema": Hook()}}, "name of a built-in hook"),
         ([], {"hooks": [Hook()]}, "a dict of hooks"),
         ([["seed=1"]], {}, "Each override is a text"),

@@ -1,7 +1,6 @@
 """A teacher: any classifier, given the student's images in its own size and colours."""
 
 import copy
-import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from swinmesh.engine.tasks.classify import Run
 from swinmesh.errors import UserError, first_few
+from swinmesh.swin.edits import digest
 from swinmesh.swin.weights.class_names import Classes, classes_of, imagenet
 from swinmesh.swin.weights.metadata import usual
 from swinmesh.swin.weights.rebuild import rebuild
@@ -42,7 +42,7 @@ class Teacher:
         else:
             name, found = source, _from_timm(source) if _is_timm(source) else _from_swin(source)
         device, dtype = run.precision.device, run.precision.dtype
-        self.digest = _digest(found.module)
+        self.digest = digest(found.module.state_dict())
         self._module = found.module.to(device, dtype).eval().requires_grad_(False)
         self._size, self._classes, self._precision = found.size, len(run.classes), run.precision
 
@@ -129,10 +129,3 @@ def _rows(name: str, held: Classes, wanted: Sequence[str]) -> list[int]:
         f"the data has {len(wanted)} ({first_few(unknown, 3)}). "
         "Fine-tune the teacher on this data first, or name the classes as it does."
     )
-
-
-def _digest(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        digest.update(tensor.cpu().float().contiguous().numpy())
-    return digest.hexdigest()[:32]

@@ -38,6 +38,10 @@ class Metadata:
     """If the weights trained on an unsplit dataset: the held-out `share`, `seed` and `digest`."""
     edits: dict[str, str] = field(default_factory=dict)
     """The layers that the run had changed."""
+    counts: list[int] | None = None
+    """The run's training images of each class."""
+    val_from_python: bool = False
+    """Whether the run was scored on a dataset that its config does not describe."""
 
 
 def refuse_v2(source: str) -> UserError:
@@ -68,7 +72,16 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
         config = config | {"data": config["data"] | {"root": root}}
     classes, held_out = tuple(info["classes"]), info.get("held_out")
     return Metadata(
-        preprocessing, "the checkpoint", classes, settings, config, step, held_out, edits
+        preprocessing,
+        "the checkpoint",
+        classes,
+        settings,
+        config,
+        step,
+        held_out,
+        edits,
+        info.get("counts"),
+        info.get("val_from_python", False),
     )
 
 

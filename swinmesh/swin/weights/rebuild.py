@@ -38,7 +38,7 @@ def rebuild(
         if weights.metadata.edits:
             raise
     if modify is not None:
-        model = edits.apply(modify, swin, seed=0)
+        model = edits.apply(modify, swin, seed=(weights.metadata.config or {}).get("seed", 0))
     fill(model.double() if double else model, weights)
     return model.eval()
 
@@ -49,6 +49,10 @@ def fill(model: nn.Module, weights: Weights) -> None:
         raise UserError(
             f"{weights.source} holds a stock Swin, and this model is changed: "
             f"{edits.in_words(own)}. Train it first, with model.weights={weights.source}."
+        )
+    if (built_for := edits.find_swin(model)[1].num_classes) != weights.num_classes:
+        raise UserError(
+            f"{weights.source} has {weights.num_classes} classes, and model= has {built_for}."
         )
     load_weights(model, weights)
 
@@ -69,8 +73,8 @@ def _recorded(weights: Weights) -> edits.Modify | None:
         modify = edits.named(recipe)
     except UserError:
         raise UserError(
-            f"{changed}, which cannot be imported here. Go to the folder of its module, name it "
-            "anew with model.modify._target_, or pass it to swinmesh.evaluate as model=."
+            f"{changed}, which cannot be imported and called here. Go to the folder of its module, "
+            "name it anew with model.modify._target_, or pass it to swinmesh.evaluate as model=."
         ) from None
     log.info(f"Rebuilding the model with {recipe.target}.")
     return modify

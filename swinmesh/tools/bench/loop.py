@@ -108,6 +108,7 @@ def run_loop(config: Config, module: nn.Module, feed: TrainFeed, device: torch.d
     layout = Layout.choose(ParallelSettings(), config.model, config.data.size, 1)
     world, laps = World(device=device), Laps()
     step = build.train_step(config, module, layout, world)
+    step.watch = None
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
         stack.enter_context(closing(feed))

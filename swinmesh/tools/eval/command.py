@@ -44,7 +44,12 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
             f"{config.checkpoint} does not say what to score it on. Add data=imagenet (or "
             f"folder, cifar10, cifar100){'' if config.data.root else ' and data.root=DIR'}."
         )
-    settled, task = restored.config, objects.task or _task(config)
+    if restored.weights.metadata.val_from_python and not (has_data or config.data.root):
+        raise UserError(
+            "This run's validation data came from Python, and is not stored with it. Pass it to "
+            "swinmesh.evaluate as val_data=, or name files instead: data=folder data.root=DIR."
+        )
+    settled, task = restored.config, _task(config, objects, restored, world)
     layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
     layout = fit_layout(restored.model, layout, auto=settled.parallel.stages == "auto")
     dataset = open_validation(restored, "data.holdout" in config.given, objects.val_data)
@@ -69,9 +74,18 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     return json.loads(run_dir.to_json(results[-1]))
 
 
-def _task(config: Config) -> Classify:
+def _task(config: Config, objects: Objects, restored: Restored, world: World) -> Classify:
     """Only for its metrics. Ours have none of their own, and so need no teacher here."""
-    return Classify() if config.task.target.startswith("swinmesh.") else build.task(config)
+    ours = config.task.target.startswith("swinmesh.")
+    task = objects.task or (Classify() if ours else build.task(config))
+    if type(task).metrics is not Classify.metrics:
+        names, counts = restored.classes.names, restored.weights.metadata.counts
+        if counts is None:
+            log.warning(
+                "These weights do not record their classes' counts. The task is told 1 each."
+            )
+        build.set_up(task, restored.config, names, counts or [1] * len(names), world.device)
+    return task
 
 
 def _sources(config: Config) -> list[str]:

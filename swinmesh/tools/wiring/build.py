@@ -52,12 +52,21 @@ def task(config: Config) -> Classify:
     return made
 
 
-def set_up(task: Classify, config: Config, dataset: Dataset, device: torch.device) -> None:
+def class_counts(dataset: Dataset) -> list[int]:
     assert dataset.train is not None
-    counts = np.bincount(dataset.train.labels, minlength=len(dataset.classes)).tolist()
+    return np.bincount(dataset.train.labels, minlength=len(dataset.classes)).tolist()
+
+
+def set_up(
+    task: Classify,
+    config: Config,
+    classes: tuple[str, ...],
+    counts: list[int],
+    device: torch.device,
+) -> None:
     precision = Precision.choose(config.train.precision, device)
-    task.setup(Run(dataset.classes, counts, config.data.mean, config.data.std, precision))
-    check_task(task, len(dataset.classes), config.data.size)
+    task.setup(Run(classes, counts, config.data.mean, config.data.std, precision))
+    check_task(task, len(classes), config.data.size)
     if isinstance(task.class_weights, str) and config.data.sampler == "balanced":
         log.warning(
             "data.sampler=balanced evens out the classes already, so task.class_weights=balanced "

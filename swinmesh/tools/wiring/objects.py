@@ -90,9 +90,11 @@ def _record_module(module: nn.Module, tree: Tree, given: frozenset[str]) -> list
     if odd:
         raise UserError(
             f"model= is a module that is built already, so {first_few(sorted(odd))} would be "
-            "ignored. Build it that way, or pass a function that changes the model of these keys."
+            "ignored, whether typed or from an experiment. Give them the module's values, or pass "
+            "a function that changes the model of these keys."
         )
     tree["model"], tree["data"]["image_size"] = own | chosen, list(swin.image_size)
     if "train.recompute" not in given:
         tree["train"]["recompute"] = swin.recompute
-    return [own, swin.image_size, edits.edits_of(module)]
+    frozen = [name for name, weight in module.named_parameters() if not weight.requires_grad]
+    return [own, swin.image_size, edits.edits_of(module), frozen]

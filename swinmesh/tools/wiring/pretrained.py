@@ -69,6 +69,11 @@ def restore(
     double = config.train.precision == "fp64"
     if isinstance(model, nn.Module):
         module = copy.deepcopy(model).cpu().to(torch.float64 if double else torch.float32).eval()
+        if (size := edits.find_swin(module)[1].image_size) != config.data.size:
+            raise UserError(
+                f"model= was built for images of {list(size)}, and these are "
+                f"{list(config.data.size)}."
+            )
         fill(module, weights)
     else:
         module = rebuild(weights, config.model, config.data.size, double=double, modify=model)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import yaml
+from torch import nn
 
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.configs import compose
@@ -18,6 +19,7 @@ from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError, first_few
 from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
+from swinmesh.swin import edits
 from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ def describe(
     return {
         "config": config.plain(),
         "classes": list(dataset.classes),
+        "counts": build.class_counts(dataset),
         "dataset": dataset.fingerprint,
         "task": task.fingerprint,
         "root": root and os.path.abspath(os.path.expanduser(root)),
@@ -126,6 +129,27 @@ def find_start(
         if (was := recorded.get(key, now)) != now:
             log.warning(f"The {key} was {was}, and is now {now}, so the rounding differs.")
     return start
+
+
+def module_origin(module: nn.Module, start: Path | None) -> str:
+    """The digest of the weights that a run of a caller's module began with.
+
+    A module that is built without a seed differs in each launch, and must still resume.
+    """
+    own = edits.digest(dict(module.named_parameters()))
+    if start is None:
+        return own
+    checkpoint = Checkpoint(start)
+    first = checkpoint.info.get("module")
+    if own not in (first, edits.digest(checkpoint.tensors("model"))):
+        folder = start.parent.parent
+        other = f"model= has other weights than the run in {folder} began with, or has now."
+        if (folder / "result.json").exists():
+            raise UserError(
+                f"{other} That run has finished. For a new one, choose another run.dir."
+            )
+        log.warning(f"{other} The run resumes from its own. For a new one, choose another run.dir.")
+    return first or own
 
 
 def check_accepted(config: Config, differences: dict[str, str], *, has_weights: bool) -> None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from swinmesh.engine.settings import OptimSettings
 from swinmesh.errors import UserError
 from swinmesh.parallel.model import ParallelModel
+from swinmesh.swin.edits import OUTSIDE
 from swinmesh.swin.model import Swin
 
 
@@ -47,7 +48,8 @@ def build_optimizer(
     for name, parameter in model.parameters.items():
         if parameter.requires_grad:
             name = model.name_in_swin(name)
-            decay = 0.0 if name in undecayed or parameter.ndim <= 1 else settings.weight_decay
+            spared = parameter.ndim <= 1 if name.startswith(OUTSIDE) else name in undecayed
+            decay = 0.0 if spared else settings.weight_decay
             scale = settings.layer_decay ** (sum(depths) + 1 - _layer(name, depths))
             groups.setdefault((decay, scale), []).append(parameter)
     if not groups:

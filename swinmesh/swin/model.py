@@ -191,7 +191,7 @@ class Swin(nn.Module):
     def no_weight_decay(self) -> set[str]:
         """The parameters that the recipe does not decay: 1-D ones and the bias tables."""
         named = self.named_parameters()
-        return {name for name, weight in named if weight.ndim == 1 or name.endswith(".table")}
+        return {name for name, weight in named if weight.ndim <= 1 or name.endswith(".table")}
 
     def compile_blocks(self) -> None:
         """Compile piece by piece, when a piece first runs in the plain form.

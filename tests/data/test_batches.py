@@ -3,7 +3,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 
 import numpy as np
@@ -190,7 +190,8 @@ def test_a_killed_worker_is_a_message():
         next(batches)
         (worker,) = workers()
         worker.kill()
-        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        with suppress(ChildProcessError):  # The loader may have seen it end already.
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
         with pytest.raises(UserError, match=r"status -9.*data\.workers"):
             list(islice(batches, 10))
 

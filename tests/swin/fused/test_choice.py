@@ -23,6 +23,7 @@ SHAPE = {"size": (4, 8), "dtype": torch.float32, "depths": (2,), "heads": (1,), 
 
 
 @outside
+@pytest.mark.slow
 def test_under_the_interpreter():
     assert interpreter.passed_when_interpreted(__file__) == 9
 

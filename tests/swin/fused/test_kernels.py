@@ -29,6 +29,7 @@ BACKENDS = {backend.name: backend for backend in (cuda.Triton(), cuda.Cublas(), 
 
 
 @outside
+@pytest.mark.slow
 def test_under_the_interpreter():
     assert interpreter.passed_when_interpreted(__file__) == 77
 

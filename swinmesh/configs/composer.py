@@ -48,7 +48,7 @@ def compose_tree(
     try:
         with _own_hydra(), initialize_config_dir(str(folders[0]), version_base="1.3"):
             composed = compose(name or "config", overrides)
-            has_files = name is not None or any("experiment" in text for text in overrides)
+            has_files = name or config_dir or any("experiment" in text for text in overrides)
             keys = _keys_of_files(name or "config", overrides, folders) if has_files else set()
         tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:

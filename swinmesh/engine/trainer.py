@@ -15,6 +15,7 @@ from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.engine.diagnosis import first_fault
 from swinmesh.engine.graphs.choice import Steps
 from swinmesh.engine.hooks.base import BuiltIn, Hook, Record
+from swinmesh.engine.model_state import ModelState
 from swinmesh.engine.optimizers import load_optimizer_state, optimizer_state
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.signals import StopRequest
@@ -22,7 +23,6 @@ from swinmesh.engine.step import Outcome, TrainStep
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.vote import Vote
 from swinmesh.parallel.world import World
-from swinmesh.swin import edits
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +72,8 @@ class Trainer:
         self.save_agreed = False
         self._built_in = [hook for hook in hooks.values() if isinstance(hook, BuiltIn)]
         self._finish_requested, self._reported = False, False
-        self._frozen = sorted(self.model.parameters.keys() - set(self._optimized()))
         self._finish_vote: Vote | None = None
-        self._late_edits: edits.Structure = {}
-        self._saved_edits: edits.Structure | None = None
+        self._model_state = ModelState(self.model, self.optimizer)
 
     @property
     def finished(self) -> bool:
@@ -103,7 +101,7 @@ class Trainer:
             self._call_built_in("open")
             self._call("on_start")
             self._call_built_in("after_start")
-            self._check_edits()
+            self._model_state.check()
             self._conclude_step()
             cleanup.callback(self.steps.release)
             if self._goes_on():
@@ -177,30 +175,6 @@ class Trainer:
         self.report(record)
         self._call("on_evaluation", {"step": self.step} | record)
 
-    def _check_edits(self) -> edits.Structure:
-        """How the model differs from the stock one. What hooks have changed is said once."""
-        late, optimized = self.model.late_edits(), set(self._optimized())
-        if thawed := [name for name in self.model.trainable() if name not in optimized]:
-            raise UserError(
-                f"A hook has unfrozen {first_few(thawed, 3)}, which the optimizer does not hold "
-                "and would never train. Start a new run from these weights, with model.weights."
-            )
-        if late != self._late_edits:
-            self._late_edits = late
-            log.warning(
-                f"A hook has changed the model: {edits.in_words(late)}. eval and predict will "
-                "refuse these weights unless model.modify makes the same change."
-            )
-        now, saved = self.model.edits | late, self._saved_edits
-        self._saved_edits = None
-        if saved is not None and (mismatch := edits.mismatch(saved, now)):
-            raise UserError(_other_model(mismatch))
-        return now
-
-    def _optimized(self) -> list[str]:
-        held = {weight for group in self.optimizer.param_groups for weight in group["params"]}
-        return [name for name, weight in self.model.parameters.items() if weight in held]
-
     def _check_health(self) -> None:
         # Reading the count waits for a GPU, so there it is read only when the loss is.
         if self.world.device.type != "cpu" and not self.logs:
@@ -221,10 +195,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """Everything that the run depends on, beside `step`, which is also the data's position."""
         return {
-            "model": dict(self.model.parameters),
-            "buffers": edits.saved_buffers(self.model.module),
-            "edits": self._check_edits(),
-            "frozen": self._frozen,
+            **self._model_state.state_dict(),
             "finished_early": self.finished_early,
             "optimizer": optimizer_state(self.optimizer, self.model.parameters),
             "guard": self.train_step.scaler.state_dict(),
@@ -240,38 +211,17 @@ class Trainer:
             return next((parameters[key] for key in path.split("/") if key in parameters), None)
 
         state = checkpoint.tensors("", like)
-        own = parameters | edits.saved_buffers(self.model.module)
-        saved = state["model"] | state.get("buffers", {})
-        if odd := [
-            n
-            for n in own | saved
-            if n not in own or n not in saved or own[n].shape != saved[n].shape
-        ]:
-            raise UserError(_other_model(f"their tensors differ in {first_few(odd, 3)}"))
-        if odd := sorted(set(state.get("frozen", self._frozen)) ^ set(self._frozen)):
-            raise UserError(_other_model(f"only one of them trains {first_few(odd, 3)}"))
-        for name, tensor in own.items():
-            tensor.detach().copy_(saved[name])
-        # Compared once the hooks have started, since one of them may make the same change again.
-        self._saved_edits = state.get("edits")
+        self._model_state.load_state_dict(state)
         self.finished_early = state.get("finished_early", False) and not reopen
         load_optimizer_state(self.optimizer, parameters, state["optimizer"])
         self.train_step.scaler.load_state_dict(state["guard"])
         for name, hook in self.hooks.items():
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])
-        if lost := [
-            name for name, held in state["hooks"].items() if held and name not in self.hooks
-        ]:
+        saved_hooks = (name for name, held in state["hooks"].items() if held)
+        if lost := [name for name in saved_hooks if name not in self.hooks]:
             log.warning(f"The run goes on without these hooks, and their state: {first_few(lost)}.")
         self.step = checkpoint.step
-
-
-def _other_model(difference: str) -> str:
-    return (
-        f"The checkpoint holds another model than this one: {difference}. Make the same change to "
-        "the model to resume, or choose another run.dir."
-    )
 
 
 def _plain(record: Record) -> Record:

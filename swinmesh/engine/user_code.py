@@ -39,9 +39,8 @@ def check_task(task: Classify, classes: int, size: tuple[int, int]) -> None:
     """For a task that is set up: what it holds must act on the run."""
     for name, value in vars(task).items():
         held = value.parameters() if isinstance(value, nn.Module) else [value]
-        if "teacher" not in name and any(
-            isinstance(p, nn.Parameter) and p.requires_grad for p in held
-        ):
+        trains = any(isinstance(p, nn.Parameter) and p.requires_grad for p in held)
+        if trains and "teacher" not in name:  # Nobody expects a teacher to learn.
             raise UserError(
                 f"The task's {name} would never train. Put it in the model with model.modify, or "
                 "freeze it with requires_grad_(False)."
@@ -77,10 +76,8 @@ class Watch:
 
     @contextmanager
     def passes(self, step: int) -> Iterator[None]:
-        theirs, seed = (
-            self._states(),
-            int(randomness.bits(self._seed, "torch", step, self._position)),
-        )
+        theirs = self._states()
+        seed = int(randomness.bits(self._seed, "torch", step, self._position))
         for generator in self._generators:
             generator.manual_seed(seed)
         before = [tensor.clone() for tensor in self._watched()] if self._is_first else None

@@ -33,6 +33,17 @@ def test_eval_follows_an_experiment_and_a_primary_config_as_it_does_typed_keys(r
     assert score(config_dir=tmp_path, config_name="mine") == typed
 
 
+@pytest.mark.parametrize("words", [["experiment=crop"], ["--config-name=mine"]])
+def test_a_file_that_names_no_dataset_leaves_the_runs_own(tmp_path, words):
+    run = jobs.train(tmp_path / "run", "data=digits", "train.max_steps=1")
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/crop.yaml").write_text("# @package _global_\ndata: {crop_pct: 0.9}\n")
+    (tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\ndata: {crop_pct: 0.9}\n")
+    keys = [f"checkpoint={run}", f"run.dir={tmp_path}/out", f"--config-dir={tmp_path}"]
+    assert jobs.main(["eval", *keys, *words]) == 0
+    assert jobs.result(tmp_path / "out")["count"] == jobs.result(run)["count"]
+
+
 def test_a_recipes_keys_for_training_do_not_stop_an_evaluation(run, tmp_path, capsys):
     command = ["eval", f"checkpoint={run}", f"run.dir={tmp_path}/out", "experiment=finetune_folder"]
     assert jobs.main([*command, "data=synthetic"]) == 0

@@ -110,7 +110,7 @@ def _model(config: Config, weights: Weights) -> dict[str, Any]:
 
 def chooses_data(config: Config) -> bool:
     """Whether the user named a dataset, rather than leaving the default."""
-    named = config.given & {"data", "data.kind", "experiment"}
+    named = config.given & {"data", "data.kind"}
     return bool(named) or config.data.kind != DataSettings().kind
 
 

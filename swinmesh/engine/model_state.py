@@ -1,0 +1,73 @@
+"""What a checkpoint keeps of the model, and the checks that it is still the model of the run."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from swinmesh.errors import UserError, first_few
+from swinmesh.parallel.model import ParallelModel
+from swinmesh.swin import edits
+
+log = logging.getLogger(__name__)
+
+
+class ModelState:
+    def __init__(self, model: ParallelModel, optimizer: Optimizer) -> None:
+        self._model, self._optimizer = model, optimizer
+        self._frozen = model.parameters.keys() - set(model.trainable())
+        self._late_edits: edits.Structure = {}
+        self._saved_edits: edits.Structure | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        self.check()
+        return {
+            "model": dict(self._model.parameters),
+            "buffers": edits.saved_buffers(self._model.module),
+            "edits": self._model.edits | self._late_edits,
+            "frozen": sorted(self._frozen),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        own = self._model.parameters | edits.saved_buffers(self._model.module)
+        saved = state["model"] | state.get("buffers", {})
+        if odd := {name for name, _ in _shapes(own) ^ _shapes(saved)}:
+            raise _another_model(f"their tensors differ in {first_few(sorted(odd), 3)}")
+        if odd := set(state.get("frozen", self._frozen)) ^ self._frozen:
+            raise _another_model(f"only one of them trains {first_few(sorted(odd), 3)}")
+        for name, tensor in own.items():
+            tensor.detach().copy_(saved[name])
+        # `check` compares them once the hooks have started, since one may repeat its change.
+        self._saved_edits = state.get("edits")
+
+    def check(self) -> None:
+        """Name what hooks have done to the model."""
+        if (late := self._model.late_edits()) != self._late_edits and late:
+            log.warning(
+                f"A hook has changed the model: {edits.in_words(late)}. eval and predict will "
+                "refuse these weights unless model.modify makes the same change."
+            )
+        self._late_edits = late
+        held = {weight for group in self._optimizer.param_groups for weight in group["params"]}
+        thawed = [name for name in self._model.trainable() if name in self._frozen]
+        if idle := [name for name in thawed if self._model.parameters[name] not in held]:
+            raise UserError(
+                f"A hook has unfrozen {first_few(idle, 3)}, which the optimizer does not hold "
+                "and would never train. Start a new run from these weights, with model.weights."
+            )
+        saved, self._saved_edits = self._saved_edits, None
+        if saved is not None and (mismatch := edits.mismatch(saved, self._model.edits | late)):
+            raise _another_model(mismatch)
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
+    return {(name, tuple(tensor.shape)) for name, tensor in tensors.items()}
+
+
+def _another_model(difference: str) -> UserError:
+    return UserError(
+        f"The checkpoint holds another model than this one: {difference}. Make the same change to "
+        "the model to resume, or choose another run.dir."
+    )

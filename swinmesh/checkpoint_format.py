@@ -6,6 +6,7 @@ A checkpoint is a folder: the tensors in torch's Distributed Checkpoint files, e
 
 import hashlib
 import json
+import logging
 import os
 import pickle
 import re
@@ -18,8 +19,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from swinmesh import heartbeat
 from swinmesh.errors import UserError
 from swinmesh.stored_config import upgrade
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST, STATE, METADATA = "manifest.json", "state.json", ".metadata"
@@ -57,10 +61,13 @@ def split(tree: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     """`tree` as JSON values, with its tensors moved into `tensors` under their paths."""
 
     def child(key: object, value: Any) -> Any:
-        return split(value, tensors, f"{path}/{key}" if path else str(key))
+        name = str(key).replace("%", "%25").replace("/", "%2F")
+        return split(value, tensors, f"{path}/{name}" if path else name)
 
     match tree:
         case Tensor():
+            while path in tensors:  # Keys such as 1 and "1" are spelled alike.
+                path += "/%"
             tensors[path] = tree.detach()
             return {"$tensor": path}
         case dict() if all(isinstance(key, str) and key[:1] != "$" for key in tree):
@@ -97,6 +104,7 @@ def _join(tree: Any, tensor_at: Callable[[str], Tensor]) -> Any:
 def _describe(file: Path) -> dict[str, Any]:
     with file.open("rb") as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    heartbeat.beat()
     return {"bytes": file.stat().st_size, "sha256": digest}
 
 
@@ -228,6 +236,9 @@ class Checkpoint:
         wanted: dict[str, Tensor] = {}
 
         def allocate(path: str) -> Tensor:
+            if path in wanted:
+                log.warning(f"In {self.path}, two tensors were saved as {path}, and one is lost.")
+                return wanted[path]
             entry = reader.metadata.state_dict_metadata[path]
             model = like(path) if like else None
             if model is not None and model.shape == entry.size:

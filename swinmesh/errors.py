@@ -4,11 +4,14 @@ import difflib
 import errno
 import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
 
 from swinmesh import ranks
+from swinmesh.text import lines, one_line
 
 _DISK_ADVICE = dict.fromkeys(
     (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
@@ -44,15 +47,19 @@ class UserError(ValueError):
     """
 
 
+class InputFailed(UserError):
+    """A batch could not be had. The steps before it are sound, so the run saves them."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence " Did you mean x?" for the nearest known word, or "" if none is near."""
     near = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {near[0]}?" if near else ""
+    return f" Did you mean {one_line(near[0])}?" if near else ""
 
 
 def first_few(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
-    words = [str(name) for name in names]
+    words = [one_line(name) for name in names]
     rest = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + rest
 
@@ -74,18 +81,37 @@ def resume_advice() -> str:
     return "Run the same command again to resume."
 
 
+def _out_of_memory(error: BaseException, advice: str) -> str | None:
+    text = str(error)
+    signs = "out of memory|can't allocate memory|Storage size calculation overflowed"
+    refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    if isinstance(error, MemoryError) or refused or re.search(signs, text):
+        return f"Out of memory{advice} ({text.splitlines()[0] if text else 'MemoryError'})"
+    return None
+
+
+@contextmanager
+def needing_memory(purpose: str, advice: str) -> Iterator[None]:
+    """Only the code that asks for memory knows which keys would lower its need."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if message := _out_of_memory(error, f" for {purpose}. {advice}"):
+            raise UserError(message) from error
+        raise
+
+
 def explain(error: BaseException) -> str | None:
     """The message for an error that is no fault of the code; None if it needs its traceback."""
     text = str(error)
     if isinstance(error, UserError):
         return text
-    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
-        return (
-            "Out of memory. Lower train.micro_batch_size, which leaves the run the same, or set "
-            "train.recompute=full or parallel.dp_mode=fsdp. `swinmesh plan` with the same keys "
-            "and world_size=RANKS "
-            f"shows what a rank needs. ({text.splitlines()[0] if text else 'MemoryError'})"
-        )
+    if message := _out_of_memory(error, ". Free some, or use a smaller batch, image or model."):
+        return message
+    if "Too many open files" in text:
+        return "Too many open files. Raise the limit with `ulimit -n`, or lower data.workers."
     if isinstance(error, OSError) and error.errno in _DISK_ADVICE:
         where = f": {error.filename}" if error.filename else ""
         return f"{error.strerror}{where}. {_DISK_ADVICE[error.errno]}"
@@ -113,3 +139,10 @@ def _explain_compile(error: BaseException) -> str:
         f"Compiling the model failed: {reason}. {advice.format(cache=cache)}"
         "To train without compiling, set train.compile=false."
     )
+
+
+def print_error(message: str) -> None:
+    """After all other output, so that it is the last line."""
+    with suppress(OSError):
+        sys.stdout.flush()
+    print(f"Error: {lines(message)}", file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """What torchrun tells a process about its place in the job. The defaults are a lone process's."""
 
 import os
+import socket
 
 OWN = {"own_rank": True}
 """As a log call's `extra`: only this rank knows it, so it is shown even if that is not rank 0."""
@@ -34,6 +35,11 @@ def host() -> int:
 
 def hosts() -> int:
     return int(os.environ.get("GROUP_WORLD_SIZE", 1))
+
+
+def host_name() -> str:
+    """With torchrun's number for it, since containers may share a name."""
+    return socket.gethostname() + (f" (node {host()})" if hosts() > 1 else "")
 
 
 def restarts_allowed() -> bool:

@@ -4,10 +4,17 @@ Each package declares its own keys in a `settings` module that imports no torch.
 are the arguments of its parts, the schema of the config and the source of `--help`.
 """
 
+import json
+import re
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import ErrorDetails
+
+MOST_SIDE = 2**16
+"""Of the model's input, in pixels."""
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -23,6 +30,17 @@ class Role(Enum):
     """It shows in the pixels or the rounding. A resume may change it, with a warning."""
     EXECUTION = auto()
     """Where and how the run is carried out, or a key of another command."""
+
+
+class Mark(Enum):
+    """What else is special about a key."""
+
+    PATH = auto()
+    """It is taken as typed. Hosts may differ in it, and compare what it leads to."""
+    PER_HOST = auto()
+    """The ranks of a job may differ in it."""
+    PER_REPLICA = auto()
+    """They may differ in it unless the model is sharded."""
 
 
 class ReadBy:
@@ -51,3 +69,20 @@ class Plugin(Settings):
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+
+def not_valid(key: str, problems: Sequence[ErrorDetails]) -> str:
+    """What is wrong with one key's value, with each form that it could have had."""
+    first = problems[0]
+    if first["type"] == "value_error":
+        return f"{first['ctx']['error']}.".replace("..", ".")
+    lacking = [p["loc"][-1] for p in problems if p["type"] == "missing"]
+    lengths = [int(index) + 1 for index in lacking] + [
+        p["ctx"]["max_length"] for p in problems if p["type"] == "too_long"
+    ]
+    wants = [p["msg"] for p in problems if p["type"] not in ("missing", "too_long")]
+    wants = [re.sub(r"^(Input|Tuple) ", "", want) for want in wants]
+    if lengths:
+        wants.append(f"should have {'' if lacking else 'at most '}{max(lengths)} values")
+    reasons = ", or ".join(want[0].lower() + want[1:] for want in dict.fromkeys(wants))
+    return f"{key}={json.dumps(first['input'], default=repr)[:200]} is not valid: it {reasons}."

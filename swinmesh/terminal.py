@@ -1,9 +1,11 @@
 """Progress bars that show on a terminal and stay out of log files and pipes."""
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
+from rich.text import Text
 
 from swinmesh import ranks
+from swinmesh.text import one_line
 
 console = Console(highlight=False)
 
@@ -13,10 +15,15 @@ def interactive() -> bool:
     return console.is_terminal and ranks.rank() == 0
 
 
+class _Description(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return Text(one_line(task.description))
+
+
 def progress(*columns: ProgressColumn) -> Progress:
     """A bar with a description, `columns` and the time left; it vanishes when it is done."""
     return Progress(
-        TextColumn("{task.description}", markup=False),
+        _Description(),
         BarColumn(),
         *columns,
         TimeRemainingColumn(),

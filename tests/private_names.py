@@ -6,6 +6,7 @@ import torch
 
 # Public in all but spelling, or Python's own.
 STANDARD = {"._asdict", "._fields", "._make", "._replace", "os._exit", "atexit._run_exitfuncs"}
+STANDARD |= {"sys._current_frames"}
 
 
 def _is_private(name):

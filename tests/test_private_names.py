@@ -6,12 +6,16 @@ first look for a public name in the oldest torch that we support. Failing that, 
 
 import inspect
 
+import hydra
 import pytest
 import torch
 import torch._dynamo
 import torch.distributed as dist
 import torch.nn.functional as F
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -58,6 +62,26 @@ def test_hydra_makes_a_singleton_anew_once_it_is_taken_out_of_the_table():
     first = GlobalHydra.instance()
     assert Singleton._instances.pop(GlobalHydra) is first
     assert GlobalHydra.instance() is not first
+
+
+@guards(
+    "hydra._internal.core_plugins.file_config_source.FileConfigSource",
+    "hydra._internal.sources_registry.SourcesRegistry",
+    "hydra._internal.sources_registry.SourcesRegistry.instance",
+)
+def test_hydra_reads_files_through_the_class_that_its_registry_names(tmp_path, monkeypatch):
+    class Noting(FileConfigSource):
+        def load_config(self, config_path):
+            read.append(config_path)
+            return super().load_config(config_path)
+
+    Plugins.instance()
+    read = []
+    monkeypatch.setitem(SourcesRegistry.instance().types, "file", Noting)
+    (tmp_path / "mine.yaml").write_text("a: 1")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert hydra.compose("mine").a == 1
+    assert "mine.yaml" in read
 
 
 FOREACH = {

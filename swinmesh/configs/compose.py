@@ -10,11 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from swinmesh import stored_config
+from swinmesh.configs import remarks
 from swinmesh.configs.composer import SHIPPED, compose_tree
 from swinmesh.configs.overrides import Override, for_hydra, split, unknown_key
 from swinmesh.configs.schema import Config, fields, role, sections
 from swinmesh.errors import UserError, suggest
-from swinmesh.settings import Role
+from swinmesh.settings import Role, not_valid
 
 # Outside the recipe, but they say where a run's data was, its default size, and when it was scored.
 _STILL_MATTER = "data.root", "model.native_size", "train.eval_every", "train.eval_batches"
@@ -42,7 +43,7 @@ def load(
     config_name: str | None = None,
     adapt: Adapt | None = None,
 ) -> Config:
-    """Compose and check a config. `command` only names the default `run.dir`."""
+    """Compose and check a config. `command` names the default `run.dir`, and is what reads it."""
     if config_dir is not None and not Path(config_dir).is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     options = groups(config_dir)
@@ -55,29 +56,40 @@ def load(
                 f"The choices are {', '.join(options[key])}."
             )
 
-    tree, from_files = compose_tree(spelled, config_dir, config_name)
+    tree, from_files, hydra_dir, notes = compose_tree(spelled, config_dir, config_name)
     tree = stored_config.rename(tree)
-    keys = from_files | {override.key for override in parsed}
-    given = frozenset(stored_config.RENAMED.get(key, key) for key in keys)
+    typed = {override.key for override in parsed}
+    given = frozenset(stored_config.RENAMED.get(key, key) for key in from_files | typed)
+    notes += remarks.about(parsed, from_files, "sweep" if command.startswith("sweep") else command)
     extra = adapt(tree, given) if adapt else {}
     if isinstance(data := tree.get("data"), dict) and data.get("image_size") is None:
         data["image_size"] = check(tree).model.native_size
     config = check(tree)
-    if config.run.accept and not config.run.dir:
+
+    chosen, default = config.run.dir, _default_dir(config, parsed, extra, command, config_name)
+    if hydra_dir and chosen and ("hydra.run.dir" in typed) == ("run.dir" in typed):
+        notes.append(f"run.dir={chosen} wins over hydra.run.dir={hydra_dir}.")
+    elif hydra_dir and "run.dir" not in typed:
+        chosen = hydra_dir
+        if Path(default, "checkpoints").is_dir() and not Path(chosen).exists():
+            notes.append(f"{default} holds a run of this command. To resume it, set run.dir to it.")
+    if config.run.accept and not chosen:
         raise UserError("run.accept changes a run that exists. Name its folder with run.dir.")
-    chosen = config.run.dir or _default_dir(config, parsed, extra, command, config_name)
-    folder = Path(os.path.expanduser(chosen))
-    config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
-    config._given = given
+    config = config.in_folder(Path(os.path.expanduser(chosen or default)))
+    config._given, config._remarks = given, tuple(notes)
     return config
 
 
 def check(tree: Mapping[str, Any]) -> Config:
     """A `Config` from nested dicts. Keys that are left out take their defaults."""
     whole: dict[str, Any] = {section: {} for section in sections()} | dict(tree)
+    text = json.dumps(whole, default=str, ensure_ascii=False)
+    unicode = text.encode(errors="replace").decode()
     try:
         # Strict, so that `true` is no number; through JSON, so that lists pass for tuples.
-        return Config.model_validate_json(json.dumps(whole, default=str), strict=True)
+        config = Config.model_validate_json(unicode, strict=True)
+        # JSON cannot hold a path that is not UTF-8.
+        return config if unicode == text else Config.model_validate(json.loads(text))
     except ValidationError as error:
         raise UserError(explain(error)) from None
 
@@ -107,15 +119,13 @@ def explain(error: ValidationError, section: str = "") -> str:
     first, key = problems[0], key_of(problems[0])
     if first["type"] == "extra_forbidden":
         return unknown_key(key)
-    if first["type"] == "value_error":
-        return f"{first['ctx']['error']}.".replace("..", ".")
     if first["type"] == "missing" and isinstance(first["input"], dict):
         if first["loc"][-1] == "_target_":
             return f"{'.'.join(map(str, first['loc']))} is not set. Give it a class or function."
+        if first["input"]:
+            return f"{key} is not set. Add it to your {key.partition('.')[0]} file, or type {key}=."
         return f"{key} is not set. A primary config of your own starts with `defaults: [config]`."
-    wants = dict.fromkeys(p["msg"].removeprefix("Input ") for p in problems if key_of(p) == key)
-    reasons = ", or ".join(want[0].lower() + want[1:] for want in wants)
-    return f"{key}={json.dumps(first['input'])} is not valid: it {reasons}."
+    return not_valid(key, [problem for problem in problems if key_of(problem) == key])
 
 
 def _default_dir(

@@ -1,77 +1,142 @@
 """Letting Hydra compose a config, also in a process where another app is using Hydra."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.types import RunMode
 from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from swinmesh.configs import yaml_files
 from swinmesh.configs.overrides import quote
 from swinmesh.configs.schema import fields, flatten, sections
-from swinmesh.errors import UserError
+from swinmesh.configs.yaml_files import escape
+from swinmesh.errors import UserError, first_few
 
 SHIPPED = Path(str(files("swinmesh") / "configs"))
 
 # Without that line, Hydra puts the file's groups and keys under a key `experiment`.
-_NO_HEADER = (
-    "An experiment's file needs `# @package _global_` as its first line, even before a `---`."
-)
+_NO_HEADER = "An experiment's file needs the line `# @package _global_` above its first key."
+_PRIMARY = "config.yaml"
 
 
-def compose_tree(
-    overrides: list[str], config_dir: str | None, name: str | None
-) -> tuple[dict[str, Any], set[str]]:
-    """The config as nested dicts, and the keys and groups that whole-config files set in it."""
+class Composed(NamedTuple):
+    tree: dict[str, Any]
+    keys: set[str]
+    """The keys and groups that whole-config files set."""
+    hydra_dir: str | None
+    """`hydra.run.dir`, if the user set it."""
+    remarks: list[str]
+
+
+def compose_tree(overrides: list[str], config_dir: str | None, name: str | None) -> Composed:
     OmegaConf.register_new_resolver("per_512", lambda rate, batch: rate * batch / 512, replace=True)
     # Hydra looks for the primary config in the first folder alone, and for the rest in all.
-    folders = [SHIPPED, *([Path(config_dir).resolve()] if config_dir else [])]
+    own = Path(config_dir).resolve() if config_dir else None
+    folders = [SHIPPED, *([own] if own else [])]
     if name is not None:
         name = name.removesuffix(".yaml")
         folders.reverse()
         if not (folders[0] / f"{name}.yaml").is_file():
             raise UserError(f"--config-name {name}: there is no {folders[0] / name}.yaml.")
-    search = ",".join(quote(f"file://{folder}") for folder in folders[1:])
+    search = ",".join(quote(escape(f"file://{folder}")) for folder in folders[1:])
     overrides = [f"hydra.searchpath=[{search}]", *overrides]
+    read: dict[str, Path] = {}
     try:
-        with _own_hydra(), initialize_config_dir(str(folders[0]), version_base="1.3"):
-            composed = compose(name or "config", overrides)
+        with (
+            _own_hydra(_files(own, read)),
+            initialize_config_dir(str(folders[0]), version_base="1.3"),
+        ):
+            composed = compose(name or "config", overrides, return_hydra_config=True)
             has_files = name or config_dir or any("experiment" in text for text in overrides)
-            keys = _keys_of_files(name or "config", overrides, folders) if has_files else set()
-        tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-        cause = str(error).partition("Config search path")[0].partition("object_type=")[0]
-        detail = f" {error.__cause__}" if error.__cause__ else ""
-        words = " ".join(f"{cause}{detail}".split())
-        if "@experiment." in words:
-            raise UserError(_NO_HEADER) from None
-        raise UserError(f"The config cannot be composed: {words}") from None
+            keys = _keys_of_files(name or "config", overrides, read) if has_files else set()
+        typed = any(text.startswith("++hydra.run.dir=") for text in overrides)
+        hydra_dir = composed.hydra.run.dir if typed or "hydra.run.dir" in keys else None
+        rest = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        tree: Any = OmegaConf.to_container(rest, resolve=True, throw_on_missing=True)
+    except (
+        RecursionError,
+        HydraException,
+        OmegaConfBaseException,
+        ValueError,
+        OSError,
+        yaml.YAMLError,
+    ) as error:
+        raise _refusal(error, read) from None
     if "experiment" in tree:
         raise UserError(_NO_HEADER)
-    return tree, keys
+    remarks = [
+        f"Your {file} is used in place of the shipped {path}."
+        for path, file in read.items()
+        if path != _PRIMARY and file != SHIPPED / path and (SHIPPED / path).is_file()
+    ]
+    if own and not name and own != SHIPPED and (own / _PRIMARY).is_file():
+        remarks.append(f"{own / _PRIMARY} is not read. To start from it, add --config-name config.")
+    return Composed(tree, keys, hydra_dir and str(hydra_dir), remarks)
+
+
+def _refusal(error: Exception, read: dict[str, Path]) -> UserError:
+    for cause in (error, error.__cause__):
+        if isinstance(cause, UserError):
+            return cause
+    if isinstance(error, RecursionError):
+        own = [file for file in read.values() if not file.is_relative_to(SHIPPED)]
+        return UserError(
+            f"The `defaults` or the interpolations of {first_few(own) or 'the config'} form a "
+            "loop. A file that has a shipped one's name replaces it, and so cannot build on it."
+        )
+    words = str(error).partition("Config search path")[0].partition("object_type=")[0]
+    words = " ".join(f"{words} {error.__cause__ or ''}".split())
+    if "@experiment." in words:
+        return UserError(_NO_HEADER)
+    return UserError(f"The config cannot be composed: {words}")
+
+
+def _files(own: Path | None, read: dict[str, Path]) -> type[FileConfigSource]:
+    """How Hydra is to read files: the user's before ours. It notes each in `read`."""
+
+    class Files(FileConfigSource):
+        def load_config(self, config_path: str) -> ConfigResult:
+            name = f"{config_path.removesuffix('.yaml')}.yaml"
+            file = Path(self.path, name)
+            if own and file == SHIPPED / name and name != _PRIMARY and (own / name).is_file():
+                file = own / name
+            if not file.is_file():
+                raise ConfigLoadError(f"There is no {file}.")
+            text, read[name] = yaml_files.read(file), file
+            content, header = OmegaConf.load(io.StringIO(text)), yaml_files.package(text)
+            return ConfigResult(self.provider, self.full_path(), content, {"package": header})
+
+    return Files
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
+def _own_hydra(files: type[FileConfigSource]) -> Iterator[None]:
     """Hydra keeps its state in singletons. Those of the caller's app are put aside meanwhile."""
+    Plugins.instance()  # It fills the two that are copied.
     instances: dict[type, Any] = Singleton._instances
-    store = copy(ConfigStore.instance())
-    kinds = GlobalHydra, VersionBase, JobRuntime, ConfigStore
+    store, sources = copy(ConfigStore.instance()), copy(SourcesRegistry.instance())
+    kinds = GlobalHydra, VersionBase, JobRuntime, ConfigStore, SourcesRegistry
     theirs: dict[type, Any] = {kind: instances.pop(kind) for kind in kinds if kind in instances}
-    store.repo = dict(store.repo)
-    instances[ConfigStore] = store
+    store.repo, sources.types = dict(store.repo), sources.types | {"file": files}
+    instances.update({ConfigStore: store, SourcesRegistry: sources})
     try:
         store.store("schema", _defaults(), provider="swinmesh")
         yield
@@ -90,16 +155,13 @@ def _defaults() -> dict[str, Any]:
     return tree
 
 
-def _keys_of_files(name: str, overrides: list[str], folders: list[Path]) -> set[str]:
+def _keys_of_files(name: str, overrides: list[str], read: dict[str, Path]) -> set[str]:
     """What experiments and primary configs set. A group's own file only supplies defaults."""
     loader = GlobalHydra.instance().config_loader()
     found: set[str] = set()
     for entry in loader.compute_defaults_list(name, overrides, RunMode.RUN).defaults:
-        paths = (
-            folder / f"{str(entry.config_path).removesuffix('.yaml')}.yaml" for folder in folders
-        )
-        file = next((path for path in paths if path.is_file()), None)
-        if entry.package or file is None or file == SHIPPED / "config.yaml":
+        file = read.get(f"{str(entry.config_path).removesuffix('.yaml')}.yaml")
+        if entry.package or file is None or file == SHIPPED / _PRIMARY:
             continue
         content = yaml.safe_load(file.read_bytes()) or {}
         for choice in content.pop("defaults", []):

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Collection
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from swinmesh.configs.schema import fields, sections
-from swinmesh.errors import UserError, suggest
-from swinmesh.settings import Plugin
+from swinmesh.configs.schema import fields, has_mark, sections
+from swinmesh.configs.yaml_files import escape
+from swinmesh.errors import UserError
+from swinmesh.settings import Mark, Plugin
 from swinmesh.stored_config import RENAMED
 
 
@@ -31,9 +33,19 @@ def split(text: str) -> Override:
 
 
 def is_text(key: str) -> bool:
-    """Whether the key holds free text, such as a path, which is taken as typed."""
+    """Whether the key holds free text, such as a path, which needs no quotes."""
     field = fields().get(key)
-    return field is not None and field.annotation in (str, str | None)
+    return key == "hydra.run.dir" or (field is not None and field.annotation in (str, str | None))
+
+
+def is_quoted(value: str) -> bool:
+    return len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+
+
+def is_literal(override: Override) -> bool:
+    """Whether it is a path that Hydra would otherwise read an interpolation in."""
+    _, key, value = override
+    return bool(value and "${" in value and has_mark(key, Mark.PATH) and not is_quoted(value))
 
 
 def quote(text: str) -> str:
@@ -42,8 +54,15 @@ def quote(text: str) -> str:
 
 def unknown_key(key: str, also: Collection[str] = ()) -> str:
     known = [*fields(), *also]
-    same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f" Did you mean {same_name[0]}?" if same_name else suggest(key, known)
+    section, _, name = key.rpartition(".")
+    near = [other for other in known if other.rpartition(".")[2] == name]
+    if not near and section in sections():
+        # The section's name would make any two of its keys look alike.
+        names = [k.removeprefix(f"{section}.") for k in known if k.startswith(f"{section}.")]
+        near = [f"{section}.{found}" for found in get_close_matches(name, names, n=1)]
+    elif not near:
+        near = get_close_matches(key, known, n=1)
+    hint = f" Did you mean {near[0]}?" if near else ""
     return f"There is no key {key}.{hint} `--help` lists the keys."
 
 
@@ -66,17 +85,16 @@ def for_hydra(override: Override, groups: Collection[str]) -> str:
             raise UserError(unknown_key(key, groups))
         if not value:
             raise UserError(f"{key}= has no value. Give one, or null to unset the key.")
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-        if is_text(key) and value != "null" and not quoted:
-            value = quote(value)
+        if is_text(key) and value != "null" and not is_quoted(value):
+            value = quote(escape(value) if is_literal(override) else value)
         prefix = "++"
     spelled = str(Override(prefix, key, value))
     try:
         parsed = OverridesParser.create().parse_overrides([spelled])[0]
-    except HydraException:
+    except (HydraException, RecursionError):
         raise UserError(
-            f"The value in {override} cannot be read. Write a list as [a,b], and put text with "
-            "special characters in quotes."
+            f"The value in {str(override)[:200]} cannot be read. Write a list as [a,b], and put "
+            "text with special characters in quotes."
         ) from None
     if parsed.is_sweep_override():
         raise UserError(

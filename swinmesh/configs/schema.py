@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, PrivateAttr
+from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr
 from pydantic.fields import FieldInfo
 
 from swinmesh.configs.command_keys import (
@@ -24,14 +25,14 @@ from swinmesh.engine.settings import (
     TrainSettings,
 )
 from swinmesh.parallel.settings import ParallelSettings
-from swinmesh.settings import Plugin, ReadBy, Role, Settings
+from swinmesh.settings import Mark, Plugin, ReadBy, Role, Settings
 from swinmesh.swin.settings import ModelSettings
 
 TRAINS = ("train", "sweep")
 
 
 class RunSettings(Settings):
-    dir: Annotated[str, ReadBy("eval", "align", "bench", "check-data")] = ""
+    dir: Annotated[str, Mark.PATH, ReadBy("eval", "align", "bench", "check-data")] = ""
     """Where the results go. By default, a folder in `runs/` named after the command."""
     accept: tuple[str, ...] = ()
     """Keys that may differ from the run being resumed, such as [train.epochs]; `dataset` stands
@@ -39,33 +40,43 @@ class RunSettings(Settings):
 
 
 class Config(Settings):
-    seed: Annotated[NonNegativeInt, Role.RECIPE, ReadBy(*TRAINS, "align", "check-data")] = 0
+    seed: Annotated[
+        NonNegativeInt, Role.RECIPE, ReadBy(*TRAINS, "align", "eval", "bench", "check-data")
+    ] = 0
     """With the recipe, it decides the run."""
-    nproc: Annotated[PositiveInt, ReadBy(*TRAINS, "align", "eval")] = 1
+    nproc: Annotated[
+        PositiveInt, Field(le=1024), Mark.PER_HOST, ReadBy(*TRAINS, "align", "eval", "plan")
+    ] = 1
     """Start this many ranks on this machine, through torchrun."""
-    checkpoint: Annotated[str | None, ReadBy("eval", "predict", "export")] = None
+    checkpoint: Annotated[str | None, Mark.PATH, ReadBy("eval", "predict", "export")] = None
     """A run directory (its latest checkpoint), one checkpoint, a weights file or a hub name."""
-    images: Annotated[str | None, ReadBy("predict")] = None
+    images: Annotated[str | None, Mark.PATH, ReadBy("predict")] = None
     """The image file or folder to classify."""
-    out: Annotated[str | None, ReadBy("predict", "export")] = None
+    out: Annotated[str | None, Mark.PATH, ReadBy("predict", "export")] = None
     """The file to write."""
     format: Annotated[
         Literal["safetensors", "timm", "torchvision", "official", "hf", "onnx"], ReadBy("export")
     ] = "safetensors"
     """The library to export for."""
-    world_size: Annotated[PositiveInt | None, ReadBy("plan")] = None
+    world_size: Annotated[PositiveInt | None, Field(le=2**20), ReadBy("plan")] = None
     """The number of ranks to plan for. By default, `nproc`."""
     run: Annotated[RunSettings, ReadBy(*TRAINS)]
-    model: Annotated[ModelSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "eval", "plan", "bench")]
+    model: Annotated[
+        ModelSettings,
+        Role.RECIPE,
+        ReadBy(*TRAINS, "align", "eval", "predict", "export", "plan", "bench"),
+    ]
     data: Annotated[
         DataSettings,
         Role.RECIPE,
-        ReadBy(*TRAINS, "align", "eval", "predict", "bench", "check-data"),
+        ReadBy(*TRAINS, "align", "eval", "predict", "bench", "check-data", "doctor"),
     ]
-    augment: Annotated[AugmentSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "check-data")]
-    mixup: Annotated[MixupSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "check-data")]
+    augment: Annotated[
+        AugmentSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "bench", "check-data")
+    ]
+    mixup: Annotated[MixupSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "bench", "check-data")]
     task: Annotated[TaskSettings, Role.RECIPE, ReadBy(*TRAINS, "eval")]
-    optim: Annotated[OptimSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "plan")]
+    optim: Annotated[OptimSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "plan", "bench")]
     schedule: Annotated[ScheduleSettings, Role.RECIPE, ReadBy(*TRAINS, "align")]
     train: Annotated[TrainSettings, ReadBy(*TRAINS, "align")]
     ema: Annotated[EmaSettings, Role.RECIPE, ReadBy(*TRAINS)]
@@ -80,6 +91,12 @@ class Config(Settings):
     bench: Annotated[BenchSettings, ReadBy("bench")]
 
     _given: frozenset[str] = PrivateAttr(frozenset())
+    _remarks: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """Warnings from composing it, such as of a key that is not read."""
+        return self._remarks
 
     @property
     def given(self) -> frozenset[str]:
@@ -90,6 +107,9 @@ class Config(Settings):
     def is_whole_recipe(self) -> bool:
         """Whether it comes from such a file, whose keys for training other commands must bear."""
         return "experiment" in self._given
+
+    def in_folder(self, folder: Path | str) -> Self:
+        return self.model_copy(update={"run": self.run.model_copy(update={"dir": str(folder)})})
 
     def plain(self) -> dict[str, Any]:
         """As nested dicts and lists."""
@@ -135,6 +155,10 @@ def role(key: str) -> Role:
     if key in (f"optim.{option}" for option in OptimSettings.FIXED_OPTIONS):
         return Role.FIXED
     return [Role.EXECUTION, *(mark for mark in _marks(key) if isinstance(mark, Role))][-1]
+
+
+def has_mark(key: str, *marks: Mark) -> bool:
+    return any(mark in marks for mark in _marks(key))
 
 
 def in_recipe(key: str) -> bool:

@@ -22,20 +22,16 @@ from swinmesh.data.augment.mixup import (
 )
 from swinmesh.data.augment.on_device import BatchedEraser, Eraser, Normalizer, noise_bank, upload
 from swinmesh.data.augment.transform import Transform
+from swinmesh.data.damage import Damage
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.loading.loaders import open_loader
 from swinmesh.data.loading.readers import Batch, Request
 from swinmesh.data.loading.sampler import ClassIndex, balanced_samples, step_samples
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.storage.source import Source
-from swinmesh.errors import UserError, first_few
+from swinmesh.errors import UserError
 
 log = logging.getLogger(__name__)
-
-# In a large dataset, the share of damaged files is judged on no fewer images than this.
-_FAIR_SAMPLE = 10_000
-_BAD_SHARE = 0.1
-_FEW_FILES = 20
 
 
 class Unmixed(NamedTuple):
@@ -97,7 +93,7 @@ class TrainFeed:
         noise = noise_bank(seed, data.size).to(device, dtype)
         self._erase = BatchedEraser(noise) if self._batched else Eraser(noise)
         self._bad: set[int] = set()
-        self._seen = 0
+        self.damage = Damage(self._source, batch_size, data.max_bad_share)
         self._loader = open_loader(
             self._source,
             data,
@@ -122,7 +118,8 @@ class TrainFeed:
         size, seed = self._data.size, self._seed
         with closing(self._loader.map(map(self._request, itertools.count(start)))) as batches:
             for step, batch in enumerate(batches, start):
-                self._account(batch)
+                _warn(self._source, batch, self._bad, "Another image takes its place.")
+                self.damage.add({n: step for n in batch.bad if n not in self.damage.met})
                 images = self._normalize(batch.images)
                 if self._augment.erase:
                     epoch, keys = batch.request.epoch, batch.request.keys
@@ -143,21 +140,6 @@ class TrainFeed:
             return Request(samples, epoch)
         epoch, samples, slots = balanced_samples(seed, step, self._by_class, batch_size, share)
         return Request(samples, epoch, slots)
-
-    def _account(self, batch: Batch) -> None:
-        self._seen += len(batch.samples) + len(batch.bad)
-        _warn(self._source, batch, self._bad, "Another image takes its place.")
-        judged = min(len(self._source), max(self._seen, _FAIR_SAMPLE))
-        limit = self._data.max_bad_share
-        if limit is None:
-            limit = max(_BAD_SHARE, min(_FEW_FILES / judged, 1 / 3))
-        if len(self._bad) / judged > limit:
-            raise UserError(
-                f"At least {len(self._bad)} of {judged} training images are damaged, more than "
-                f"data.max_bad_share={limit:.3g}: "
-                f"{first_few(map(self._source.name, sorted(self._bad)), 3)}. Mend or remove them "
-                "(`swinmesh check-data` lists them all), or raise data.max_bad_share."
-            )
 
 
 class EvalFeed:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from swinmesh.data.storage.entries import Entry, Scan, is_image, read_entry
 from swinmesh.data.storage.index import indexed
 from swinmesh.data.storage.python_source import MapDataset, PythonSource
 from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of
-from swinmesh.errors import UserError, first_few, suggest
+from swinmesh.errors import UserError, first_few, needing_memory, suggest
 
 
 class NoTrainingSplit(UserError):
@@ -36,6 +36,11 @@ class Dataset:
     """A digest of the validation images, if they were held out of the training split."""
     numbered: bool = False
     """The data names no class: its labels are positions, which fit any list of classes."""
+
+    @cached_property
+    def spot_check(self) -> str:
+        """Of a few files' bytes, which tells apart datasets whose files have the same sizes."""
+        return digest_of(*(s.spot_check() for s in (self.train, self.val) if s is not None))
 
     def __str__(self) -> str:
         training = "" if self.train is None else f"{len(self.train):,} training and "
@@ -137,7 +142,11 @@ def _find(data: DataSettings, train: bool) -> Splits:
             return found
         imagenet = data.kind == "imagenet"
         find = partial(find_splits, given=root, file=file, train=train, imagenet=imagenet)
-        return indexed(folder, f"{root} {train} {imagenet}", find)
+        advice = "It takes about 400 bytes an image, once. Free that much."
+        with needing_memory(f"the index of {root}", advice):
+            return indexed(folder, f"{root} {train} {imagenet}", find)
+    except RecursionError:
+        raise UserError(f"data.root={data.root} nests folders or archives too deeply.") from None
     except NoImages as error:
         raise UserError(f"{error}{_download_advice(data)}") from None
     except OSError as error:
@@ -217,7 +226,10 @@ class _Unlabelled(Source):
         return self._entries[index].path
 
     def read(self, index: int) -> bytes:
-        return read_entry(self._workdir, self._entries[index])
+        entry = self._entries[index]
+        if not entry.container:  # It was named by itself, so it may be a pipe.
+            return Path(self._workdir, entry.name).read_bytes()
+        return read_entry(self._workdir, entry)
 
     def digest(self) -> str:
         return digest_of(*(f"{entry.name} {entry.length}" for entry in self._entries))

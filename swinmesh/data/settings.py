@@ -11,33 +11,41 @@ from pydantic import (
     model_validator,
 )
 
-from swinmesh.settings import Fraction, Plugin, ReadBy, Role, Settings
+from swinmesh.settings import MOST_SIDE, Fraction, Mark, Plugin, ReadBy, Role, Settings
 
 Portion = Annotated[float, Field(gt=0, le=1)]
+Side = Annotated[PositiveInt, Field(le=MOST_SIDE)]
+_Samples = Annotated[PositiveInt, Field(le=10**8)]
+_PREPROCESSES = ReadBy("export")
 
 
 class DataSettings(Settings):
     """Where the images are, and how they are read."""
 
-    kind: Literal["imagenet", "cifar10", "cifar100", "folder", "digits", "synthetic", "python"] = (
-        "synthetic"
-    )
+    kind: Annotated[
+        Literal["imagenet", "cifar10", "cifar100", "folder", "digits", "synthetic", "python"],
+        ReadBy("plan", "export"),
+    ] = "synthetic"
     """Which dataset this is; `data=NAME` sets it. python marks a run whose data was passed to
     swinmesh.train."""
-    root: Annotated[str | None, Role.EXECUTION] = None
+    root: Annotated[str | None, Role.EXECUTION, Mark.PATH] = None
     """The dataset's folder, archive or list file; its format is detected. Without one, CIFAR is
     downloaded to the cache."""
-    image_size: Annotated[
-        PositiveInt | tuple[PositiveInt, PositiveInt] | None, Role.FIXED, ReadBy("plan", "export")
-    ] = None
+    image_size: Annotated[Side | tuple[Side, Side] | None, Role.FIXED, ReadBy("plan", "export")] = (
+        None
+    )
     """The model's input: a number or [height, width]. By default, the model's own."""
-    crop_pct: Portion = 0.875
+    crop_pct: Annotated[Portion, _PREPROCESSES] = 0.875
     """Evaluation resizes to image_size / crop_pct, and keeps the centre."""
-    crop_mode: Literal["center", "squash"] = "center"
+    crop_mode: Annotated[Literal["center", "squash"], _PREPROCESSES] = "center"
     """Whether that resize keeps the aspect ratio (center) or not (squash)."""
-    mean: tuple[Fraction, Fraction, Fraction] = (0.485, 0.456, 0.406)
+    mean: Annotated[tuple[Fraction, Fraction, Fraction], _PREPROCESSES] = (0.485, 0.456, 0.406)
     """Subtracted from each channel, on a scale of 0 to 1."""
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    std: Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], _PREPROCESSES] = (
+        0.229,
+        0.224,
+        0.225,
+    )
     """Divides each channel after that."""
     exif: bool = False
     """Turn each photo upright by its EXIF orientation. The published recipe does not."""
@@ -51,21 +59,21 @@ class DataSettings(Settings):
     hardware_decoder: Annotated[Literal["auto"] | bool, Role.ARITHMETIC] = "auto"
     """Whether DALI uses the GPU's hardware JPEG decoder, if it has one. Its pixels differ a little
     from the software decoder's. auto is on in bf16 and fp16, and off otherwise."""
-    workers: Annotated[NonNegativeInt | None, Role.EXECUTION] = None
+    workers: Annotated[NonNegativeInt | None, Field(le=1024), Role.EXECUTION, Mark.PER_HOST] = None
     """Loader processes per rank; 0 loads in the main process. By default, 0 on a CPU, and on a GPU
     the rank's share of the cores, up to 16."""
     bad_files: Annotated[Literal["skip", "error"], Role.EXECUTION] = "skip"
     """A damaged file is replaced in training and left out of evaluation (skip), or is an error."""
     max_bad_share: Annotated[Fraction | None, Role.EXECUTION] = None
-    """Training stops once more than this share of the images is damaged. By default 0.1, but a
-    small dataset may have 20 damaged files, if they are no more than a third of it."""
+    """Training and scoring stop once more than this share of a split is damaged. By default 0.1,
+    but a small split may have 20 damaged files, if they are no more than a third of it."""
     max_pixels: PositiveInt = 100_000_000
     """An image with more pixels counts as damaged, and is never decoded."""
-    synthetic_train: PositiveInt = 2048
+    synthetic_train: _Samples = 2048
     """The number of training images of data=synthetic."""
-    synthetic_val: PositiveInt = 128
+    synthetic_val: _Samples = 128
     """The number of validation images of data=synthetic."""
-    synthetic_classes: PositiveInt = 10
+    synthetic_classes: Annotated[PositiveInt, Field(le=10**6), ReadBy("plan")] = 10
     """The number of classes of data=synthetic."""
 
     @property
@@ -96,7 +104,7 @@ class AugmentSettings(Settings):
     """The least and the most of the image's area that the crop covers."""
     crop_ratio: tuple[PositiveFloat, PositiveFloat] = (3 / 4, 4 / 3)
     """The least and the most width / height of the crop."""
-    padding: NonNegativeInt = 0
+    padding: Annotated[NonNegativeInt, Field(le=MOST_SIDE)] = 0
     """Above 0, replaces the resized crop: frame the image as in evaluation, pad it with this many
     black pixels on each side, and crop at random."""
     flip: Fraction = 0.5
@@ -133,7 +141,7 @@ class AugmentSettings(Settings):
 class MixupSettings(Settings):
     """Mixup and cutmix, between neighbours in the global batch."""
 
-    enabled: bool = True
+    enabled: Annotated[bool, ReadBy("plan")] = True
     """Mix every pair of training images, by mixup or by cutmix."""
     alpha: PositiveFloat = 0.8
     """Mixup draws its weight from Beta(alpha, alpha)."""

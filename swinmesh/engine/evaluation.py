@@ -14,6 +14,7 @@ from swinmesh.engine.step import pad
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.engine.user_code import check_logits
 from swinmesh.errors import UserError
+from swinmesh.heartbeat import Stalled, Wait
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World
 
@@ -58,9 +59,12 @@ def evaluate(
         for _ in bar.track(range(rounds), description="Scoring"):
             batch = None
             try:
-                batch = next(batches, None)
+                with Wait("the next batch to score", is_for_data=True):
+                    batch = next(batches, None)
             except UserError as error:
                 problem = str(error)
+            except Stalled as error:
+                problem = "" if should_stop() else str(error)
             images = blank if batch is None else batch.images
             skipped += [] if batch is None else batch.skipped
             failed, stop, widest = world.largest(bool(problem), should_stop(), len(images))

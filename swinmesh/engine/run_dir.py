@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import os
-import socket
 import time
 import uuid
 from collections.abc import Iterator
@@ -17,8 +16,12 @@ from typing import Any
 from swinmesh.checkpoint_format import Damaged, saved, verify
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.world import World
+from swinmesh.ranks import host_name
 
 log = logging.getLogger(__name__)
+
+REPLACED = ".replaced"
+"""The suffix of a checkpoint while another of the same step takes its place."""
 
 # Long enough for a killed run's processes to go, and for a network disk to show a new file.
 _PATIENCE_SECONDS = 3.0
@@ -71,12 +74,12 @@ def make(folder: Path) -> Path:
 def claim(folder: Path, world: World) -> Iterator[None]:
     """Hold `folder` for this job alone, once it has proved writable and shared by all ranks."""
     with ExitStack() as held:
-        probe = world.on_main(lambda: _lock(folder, held))
+        probe = folder / world.on_main(lambda: _lock(folder, held)).name
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not probe.exists() and time.monotonic() < deadline:
             time.sleep(0.1)
         shared = probe.exists() and os.access(folder, os.W_OK)
-        ranks = world.gather((shared, f"rank {world.rank} on {socket.gethostname()}"))
+        ranks = world.gather((shared, f"rank {world.rank} on {host_name()}"))
         if world.is_main:
             probe.unlink()
         if outside := [name for sees, name in ranks if not sees]:
@@ -126,6 +129,9 @@ def _try_lock(descriptor: int, folder: Path) -> bool:
 
 def newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
     """The checkpoint to resume from, if the run has saved any, and the damaged ones after it."""
+    for replaced in folder.glob(f"checkpoints/step-*{REPLACED}"):
+        if not replaced.with_suffix("").exists():
+            replaced.rename(replaced.with_suffix(""))
     damaged = {}
     for checkpoint in reversed(saved(folder)):
         try:

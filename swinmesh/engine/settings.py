@@ -4,14 +4,18 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from swinmesh.settings import Fraction, Plugin, ReadBy, Role, Settings
+from swinmesh.settings import Fraction, Mark, Plugin, ReadBy, Role, Settings
 from swinmesh.swin.settings import Recompute
 
 
 class TrainSettings(Settings):
-    batch_size: Annotated[PositiveInt, Role.RECIPE, ReadBy("eval", "predict", "plan")] = 128
+    batch_size: Annotated[
+        PositiveInt, Field(le=2**24), Role.RECIPE, ReadBy("eval", "predict", "plan", "bench")
+    ] = 128
     """The global batch: images per optimizer step, over all ranks."""
-    micro_batch_size: Annotated[PositiveInt | None, ReadBy("eval", "predict", "plan")] = None
+    micro_batch_size: Annotated[
+        PositiveInt | None, Mark.PER_REPLICA, ReadBy("eval", "predict", "plan")
+    ] = None
     """The most images that one data rank takes through one forward pass. By default, its share."""
     epochs: Annotated[PositiveInt, Role.RECIPE] = 300
     """The run's length."""
@@ -29,11 +33,11 @@ class TrainSettings(Settings):
         ReadBy("eval", "predict", "plan", "bench"),
     ] = "auto"
     """`auto` is fp32 on a CPU, and on CUDA bf16, or fp16 before Ampere. fp64 is for proofs."""
-    compile: Annotated[Literal["auto"] | bool, ReadBy("bench")] = "auto"
+    compile: Annotated[Literal["auto"] | bool, Mark.PER_HOST, ReadBy("bench")] = "auto"
     """Compile the patch embedding, and what runs in the plain form. `auto` does so on CUDA."""
     cuda_graphs: Literal["auto"] | bool = "auto"
     """Capture the step and replay it. `auto` does so on CUDA if the host is what limits it."""
-    recompute: Annotated[Recompute, ReadBy("plan", "bench")] = "cheap"
+    recompute: Annotated[Recompute, Mark.PER_REPLICA, ReadBy("plan", "bench")] = "cheap"
     """What backward recomputes instead of storing: norm and GELU outputs, or whole branches."""
     log_every: PositiveInt = 10
     """Steps between lines of metrics. The last step is always logged."""
@@ -49,13 +53,16 @@ class TrainSettings(Settings):
     """Finish the run after this many evaluations in a row without a new best."""
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. By default, one epoch."""
-    checkpoint_minutes: PositiveFloat | None = 30.0
+    checkpoint_minutes: Annotated[PositiveFloat | None, Mark.PER_HOST] = 30.0
     """Also save once this much time has passed since the last checkpoint."""
     keep_checkpoints: NonNegativeInt = 2
     """How many of the newest checkpoints to keep, beside the best; 0 keeps all."""
     max_bad_steps: PositiveInt = 10
     """Stop after this many steps in a row with a non-finite loss or gradient."""
-    profile: bool = False
+    timeout_minutes: Annotated[PositiveFloat | None, ReadBy("eval", "predict", "check-data")] = 30.0
+    """Give up when no rank or loader worker has made progress for this long; null waits forever.
+    Indexing, downloading and compiling are progress."""
+    profile: Annotated[bool, Mark.PER_HOST] = False
     """Trace five steps into `profile/` in the run directory."""
 
 
@@ -65,7 +72,7 @@ class TaskSettings(Plugin):
     class_weights: Literal["balanced"] | tuple[NonNegativeFloat, ...] | None = None
     """Weigh each class in the loss: by a list in the classes' order, or against its share of the
     training images."""
-    teacher: str | None = None
+    teacher: Annotated[str | None, Mark.PATH, ReadBy("plan")] = None
     """For `task=distill`: a run directory, a checkpoint, a Swin's weights, or a timm name."""
 
     @property
@@ -83,7 +90,7 @@ class OptimSettings(Plugin):
 
     target: Annotated[str, Role.FIXED] = Field(alias="_target_")
     """The import path of the class."""
-    lr: NonNegativeFloat = 5e-4
+    lr: Annotated[NonNegativeFloat, Field(le=1e30)] = 5e-4
     """The peak learning rate, as used."""
     weight_decay: NonNegativeFloat = 0.05
     """Applies to all but 1-D parameters and bias tables."""
@@ -97,7 +104,7 @@ class OptimSettings(Plugin):
 class ScheduleSettings(Plugin):
     warmup_steps: NonNegativeInt | None = None
     """The warm-up's length in steps. It wins over the two keys below."""
-    warmup_epochs: NonNegativeFloat | None = None
+    warmup_epochs: Annotated[NonNegativeFloat | None, Field(le=1e18)] = None
     """The warm-up's length in epochs. It wins over the key below."""
     warmup_fraction: Fraction = 20 / 300
     """The warm-up's length as a share of the run."""
@@ -112,7 +119,7 @@ class ScheduleSettings(Plugin):
 
 
 class EmaSettings(Settings):
-    enabled: bool = False
+    enabled: Annotated[bool, ReadBy("plan")] = False
     """Keep a moving average of the weights, scored and saved beside them."""
     decay: Annotated[float, Field(gt=0, lt=1)] = 0.9999
     """The share of the average that each step keeps."""

@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+from swinmesh.parallel.watchdog import STOP_SIGNALS
 
 # Ctrl-C can arrive twice at once, from the terminal and from a launcher.
 _INSISTENT_AFTER = 5.0

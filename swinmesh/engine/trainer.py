@@ -3,15 +3,17 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 from torch import Tensor
 
 from swinmesh.checkpoint_format import Checkpoint
+from swinmesh.engine import shortage
 from swinmesh.engine.diagnosis import first_fault
 from swinmesh.engine.graphs.choice import Steps
 from swinmesh.engine.hooks.base import BuiltIn, Hook, Record
@@ -20,7 +22,8 @@ from swinmesh.engine.optimizers import load_optimizer_state, optimizer_state
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.signals import StopRequest
 from swinmesh.engine.step import Outcome, TrainStep
-from swinmesh.errors import UserError, first_few
+from swinmesh.errors import InputFailed, UserError, first_few, resume_advice
+from swinmesh.heartbeat import Stalled, Wait
 from swinmesh.parallel.vote import Vote
 from swinmesh.parallel.world import World
 
@@ -72,6 +75,7 @@ class Trainer:
         self.save_agreed = False
         self._built_in = [hook for hook in hooks.values() if isinstance(hook, BuiltIn)]
         self._finish_requested, self._reported = False, False
+        self._slow = True
         self._finish_vote: Vote | None = None
         self._model_state = ModelState(self.model, self.optimizer)
 
@@ -98,33 +102,61 @@ class Trainer:
         with self.stop, ExitStack() as cleanup:
             for hook in self.hooks.values():
                 cleanup.callback(hook.close)
-            self._call_built_in("open")
+            self.call_built_in("open")
             self._call("on_start")
-            self._call_built_in("after_start")
+            self.call_built_in("after_start")
             self._model_state.check()
             self._conclude_step()
             cleanup.callback(self.steps.release)
             if self._goes_on():
                 self.steps.prepare()
             batches = cleanup.enter_context(closing(batches_from(self.step)))
-            slow = True
-            while self._goes_on():
-                asked = time.perf_counter()
-                vote = Vote(self.world, self.stop.requested, self.save_requested, slow)
-                self.images, self.targets = batch = next(batches)
-                self.data_seconds += time.perf_counter() - asked
-                self.outcome = self.steps(self.step, self.schedule(self.step), *batch)
-                self.step += 1
-                slow = time.perf_counter() - asked > SLOW_STEP
-                self._count(vote)
+            while self._goes_on() and self._take_step(batches):
                 self._check_health()
-                self._call_built_in("after_update")
+                self.call_built_in("after_update")
                 self._call("after_step")
                 self._conclude_step()
-            self._call("on_end")
-            self._call_built_in("save_last")
+            if not self.failure:
+                self._call("on_end")
+            self.call_built_in("save_last")
         if self.failure:
             raise self.failure
+
+    def _take_step(self, batches: Iterator[tuple[Tensor, Tensor]]) -> bool:
+        """False if some rank has no batch. The run is then as the last step left it."""
+        asked, lack = time.perf_counter(), None
+        try:
+            with Wait("the next batch", is_for_data=True):
+                batch = next(batches)
+        except (Stalled, InputFailed) as error:
+            if self.world.size == 1:
+                self._stop_short(str(error))
+                return False
+            lack, batch = shortage.void(self.train_step, str(error))
+        self.data_seconds += time.perf_counter() - asked
+        flags = self.stop.requested, self.save_requested, self._slow, lack is not None
+        vote = Vote(self.world, *flags)
+        with Wait(f"step {self.step + 1} to end"):
+            outcome = self.steps(self.step, self.schedule(self.step), *batch)
+        self._slow = time.perf_counter() - asked > SLOW_STEP
+        # The vote ran beside the step, so a signal that came meanwhile waits for the next one.
+        self.interrupted, self.save_agreed, was_slow, lacking = vote.result()
+        if lacking:
+            self._stop_short(shortage.undo(self.train_step, self.world, lack, outcome))
+            return False
+        if was_slow or self.world.size == 1:
+            self.interrupted = any(self.world.largest(self.stop.requested))
+        (self.images, self.targets), self.outcome = batch, outcome
+        self.step += 1
+        return True
+
+    def _stop_short(self, why: str) -> None:
+        self.interrupted = True
+        if any(self.world.largest(self.stop.requested)):
+            log.warning(why)
+        else:
+            saved = f" The run is saved after step {self.step}. {resume_advice()}"
+            self.failure = UserError(why + saved if self.step else why)
 
     def _goes_on(self) -> bool:
         paused = self.step >= (self.settings.stop_at or self.length)
@@ -133,20 +165,20 @@ class Trainer:
     def _conclude_step(self) -> None:
         self._agree_on_finishing()
         was_last, self._reported = self.finished, False
-        self._call_built_in("log_step", "validate")
+        self.call_built_in("log_step", "validate")
         if self._reported:
             self._agree_on_finishing()
         if self.finished and not was_last:
             # The last step is always logged, and scored on every image.
-            self._call_built_in("log_step", "validate")
-        self._call_built_in("save")
+            self.call_built_in("log_step", "validate")
+        self.call_built_in("save")
 
     def _call(self, event: str, *records: Record) -> None:
         for hook in self.hooks.values():
             # Each gets a copy, so that what one does to a record reaches no other.
             getattr(hook, event)(self, *map(dict, records))
 
-    def _call_built_in(self, *events: str) -> None:
+    def call_built_in(self, *events: str) -> None:
         for event in events:
             for hook in self._built_in:
                 getattr(hook, event)(self)
@@ -159,12 +191,6 @@ class Trainer:
         self._finish_vote = Vote(self.world, asked, not asked)
         if asked and not self._finish_vote.result()[1]:
             self.finished_early = True
-
-    def _count(self, vote: Vote) -> None:
-        """The vote ran beside the step, so a signal that came meanwhile waits for the next one."""
-        self.interrupted, self.save_agreed, slow = vote.result()
-        if slow or self.world.size == 1:
-            self.interrupted = any(self.world.largest(self.stop.requested))
 
     def report(self, record: Record) -> None:
         """Hand a line of metrics for this step to every hook."""
@@ -208,7 +234,8 @@ class Trainer:
 
         def like(path: str) -> Tensor | None:
             """State that is kept under a parameter's name is sharded as that parameter is."""
-            return next((parameters[key] for key in path.split("/") if key in parameters), None)
+            keys = map(unquote, path.split("/"))
+            return next((parameters[key] for key in keys if key in parameters), None)
 
         state = checkpoint.tensors("", like)
         self._model_state.load_state_dict(state)

@@ -12,7 +12,8 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from swinmesh import ranks
-from swinmesh.errors import explain
+from swinmesh.errors import explain, print_error
+from swinmesh.text import lines
 
 _PATIENCE = timedelta(seconds=10)
 """How long a rank that has failed waits for word from the others."""
@@ -20,14 +21,16 @@ _PATIENCE = timedelta(seconds=10)
 
 def announce(store: dist.Store, message: str, printed_on: str = "") -> None:
     """End the ranks that watch `store`. Each host but `printed_on` prints the first message."""
-    store.compare_set("failure", "", f"{printed_on} {message}")
+    store.compare_set("failure", "", f"{printed_on} {lines(message)}")
 
 
 class Alarm:
     """Ends this rank when another has failed, even while it is stuck in a collective."""
 
-    def __init__(self, store: dist.Store, rank: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, hushed: threading.Event | None = None) -> None:
         self.store, self.rank = store, rank
+        self.hushed = hushed or threading.Event()
+        """Set once the job's end has been explained. A lost peer is then no news."""
         self.host = str(ranks.host())
         self.finished = threading.Event()
         self.thread = threading.Thread(target=self._watch, daemon=True)
@@ -42,7 +45,7 @@ class Alarm:
             except dist.DistError:
                 host, message = "", "The launcher is gone. Run the same command again to resume."
             if host != self.host and ranks.local_rank() == 0:
-                print(f"Error: {message}", file=sys.stderr)
+                print_error(message)
             self._exit()
 
     def stop(self) -> None:
@@ -66,6 +69,8 @@ class Alarm:
 
     def raise_for(self, error: Exception) -> NoReturn:
         """The first rank to fail prints why, and only then lets the others go."""
+        if self.hushed.is_set():
+            self._exit()
         first = True
         with suppress(dist.DistError):
             first = self.store.add("failures", 1) == 1
@@ -77,8 +82,7 @@ class Alarm:
         if message is None:
             traceback.print_exception(error)
             message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
-        sys.stdout.flush()
-        print(f"Error: {message}", file=sys.stderr, flush=True)
+        print_error(message)
         with suppress(dist.DistError):
             announce(self.store, message, self.host)
             # Torchrun stops the other hosts' ranks without a word; give them time to pass it on.

@@ -95,10 +95,12 @@ class Layout:
             else:
                 cause = f"leaves some of the {self.dp * self.tp} ranks without images"
             other = ", or set mixup.enabled=false" if pairs and batch % self.dp == 0 else ""
-            raise UserError(
-                f"train.batch_size={batch} {cause}. Use a multiple of {step}, "
-                f"such as {' or '.join(map(str, near))}{other}."
-            )
+            use = f"a multiple of {step}, such as {' or '.join(map(str, near))}"
+            if step == 1:
+                use = f"{least} or more"
+            elif batch < least > step:
+                use = f"{least}, or a larger multiple of {step}"
+            raise UserError(f"train.batch_size={batch} {cause}. Use {use}{other}.")
         start, units = rank // self.tp * batch // self.dp, batch // step
         edges = [start + unit * (units * index // self.tp) for index in range(self.tp + 1)]
         return [range(edges[index], edges[index + 1]) for index in range(self.tp)]

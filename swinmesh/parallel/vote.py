@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from swinmesh.parallel.world import World
+from swinmesh.parallel.world import PEERS, World
 
 
 class Vote:
@@ -17,5 +17,6 @@ class Vote:
     def result(self) -> list[bool]:
         """Whether any rank has raised each flag."""
         if self._work is not None:
-            self._work.wait()
+            with PEERS:
+                self._work.wait()
         return list(map(bool, self._flags.tolist()))

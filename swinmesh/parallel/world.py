@@ -3,18 +3,26 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from swinmesh import ranks
 from swinmesh.errors import UserError, explain
+from swinmesh.heartbeat import Wait
 from swinmesh.parallel.alarm import Alarm
 from swinmesh.parallel.devices import choose_device
 from swinmesh.parallel.rendezvous import attempt_store
+from swinmesh.parallel.watchdog import Watch, Watchdog
 
 T = TypeVar("T")
+
+PEERS = Wait("the other ranks")
+ENDLESS = timedelta(days=365)
+"""A collective's time-out under the watchdog, which unlike it can tell slow work from a hang."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +44,16 @@ class World:
         if self.size == 1:
             return list(values)
         shared = torch.tensor(values)
-        dist.all_reduce(shared, dist.ReduceOp.MAX, self.control)
+        with PEERS:
+            dist.all_reduce(shared, dist.ReduceOp.MAX, self.control)
         return shared.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.control)
+            with PEERS:
+                dist.all_gather_object(values, value, self.control)
         return values
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -58,7 +68,8 @@ class World:
                 if (message := explain(error)) is None:
                     raise
                 shared[1] = message
-        dist.broadcast_object_list(shared, 0, self.control)
+        with PEERS:
+            dist.broadcast_object_list(shared, 0, self.control)
         result, message = shared
         if message is not None:
             raise UserError(message)
@@ -73,52 +84,70 @@ def _device() -> torch.device:
 
 
 @contextmanager
-def join(*, caller_catches: bool = False) -> Iterator[World]:
+def join(watch: Watch | None = None, *, caller_catches: bool = False) -> Iterator[World]:
     """Join the job that torchrun started, or run alone; a process group that exists is used.
 
     In a job, an error on any rank is printed once, and ends every rank. With
     `caller_catches`, one that all ranks have is raised instead.
     """
-    if dist.is_initialized():
-        world = _world(_device())
-        yield world
-        dist.destroy_process_group(world.control)
-        return
-    if ranks.size() == 1:
-        yield World(device=_device())
-        return
+    timeout = ENDLESS if watch else None
+    with Watchdog(watch, spares_process=caller_catches) as watchdog:
+        if dist.is_initialized():
+            world = _world(_device(), timeout, watchdog)
+            yield world
+            watchdog.disconnect()
+            dist.destroy_process_group(world.control)
+        elif ranks.size() == 1:
+            yield World(device=_device())
+        else:
+            yield from _own_job(timeout, watchdog, caller_catches)
 
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = attempt_store(store, rank, size)
+
+def _own_job(timeout: timedelta | None, watchdog: Watchdog, catches: bool) -> Iterator[World]:
+    with Wait("the other ranks to start"):
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = attempt_store(store, rank, size)
     # A connection of its own, because a waiting rank blocks the one that the groups use.
-    alarm = Alarm(store.clone(), rank)
+    alarm = Alarm(store.clone(), rank, watchdog.ends_process)
     try:
         device = _device()
         cuda = device.type == "cuda"
-        dist.init_process_group(
-            "nccl" if cuda else "gloo",
-            store=store,
-            rank=rank,
-            world_size=size,
-            device_id=device if cuda else None,
-        )
-        world = _world(device)
+        with Wait("the other ranks to connect"):
+            dist.init_process_group(
+                "nccl" if cuda else "gloo",
+                store=store,
+                rank=rank,
+                world_size=size,
+                device_id=device if cuda else None,
+                timeout=timeout,
+            )
+            world = _world(device, timeout, watchdog)
         yield world
         world.largest(0)
         alarm.stop()
+        watchdog.disconnect()
         world.largest(0)
     except Exception as error:
-        if not (caller_catches and alarm.all_have_failed(size)):
+        watchdog.disconnect()
+        if not (catches and alarm.all_have_failed(size)):
             alarm.raise_for(error)
         dist.destroy_process_group()
         raise
     dist.destroy_process_group()
 
 
-def host_group() -> dist.ProcessGroup:
+def host_group(timeout: timedelta | None = ENDLESS) -> dist.ProcessGroup:
     """A new group of all ranks, whose collectives run on the host."""
-    return cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
 
-def _world(device: torch.device) -> World:
-    return World(dist.get_rank(), dist.get_world_size(), device, host_group())
+def leave_to_watchdog(mesh: DeviceMesh) -> None:
+    """Lift the time-outs of a mesh's own groups."""
+    for group in mesh.get_all_groups():
+        if group is not dist.group.WORLD:
+            group.set_timeout(ENDLESS)
+
+
+def _world(device: torch.device, timeout: timedelta | None, watchdog: Watchdog) -> World:
+    watchdog.connect(control := host_group(timeout))
+    return World(dist.get_rank(), dist.get_world_size(), device, control)

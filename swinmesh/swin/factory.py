@@ -1,6 +1,7 @@
 """Building a model and drawing its initial weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any, get_args
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from swinmesh.errors import UserError
 from swinmesh.randomness import generator
 from swinmesh.swin.model import Swin
-from swinmesh.swin.settings import ModelSettings, Recompute, named
+from swinmesh.swin.settings import ModelSettings, Recompute, checked, named
 
 
 def create_model(
@@ -38,14 +39,14 @@ def create_model(
     if isinstance(name, str):
         settings = named(name, **changes)
     else:
-        settings = ModelSettings(**name.model_dump(exclude={"modify"}) | changes)
+        settings = checked(name.model_dump(exclude={"modify"}) | changes)
     if image_size is None:
         image_size = settings.native_size
-    size = (image_size, image_size) if isinstance(image_size, int) else tuple(image_size)
-    if len(size) != 2:
-        raise UserError(f"image_size is a number or (height, width), not {image_size}.")
-    if num_classes < 1:
-        raise UserError(f"num_classes must be 1 or more, not {num_classes}.")
+    size = tuple(image_size) if isinstance(image_size, Iterable) else (image_size, image_size)
+    if len(size) != 2 or not all(isinstance(side, Integral) for side in size):
+        raise UserError(f"image_size is a number or (height, width), not {image_size!r}.")
+    if not isinstance(num_classes, Integral) or num_classes < 1:
+        raise UserError(f"num_classes must be 1 or more, not {num_classes!r}.")
     if recompute not in get_args(Recompute):
         raise UserError(f"recompute is none, cheap or full, not {recompute!r}.")
 

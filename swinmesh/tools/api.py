@@ -25,6 +25,7 @@ from swinmesh.tools import spawn
 from swinmesh.tools import train as training
 from swinmesh.tools.cli import launch, logs
 from swinmesh.tools.eval.command import score
+from swinmesh.tools.wiring import build
 from swinmesh.tools.wiring.objects import Objects
 
 Result = TypeVar("Result")
@@ -57,11 +58,11 @@ def train(
             raise KeyboardInterrupt
         if ending.interrupted:
             raise UserError(
-                f"A signal stopped the run, which is saved in {config.run.dir}. "
+                f"A signal stopped the run, which is saved in {ending.folder}. "
                 "The same call resumes it."
             )
         if objects.module is not None:
-            _hand_back(Checkpoint.open(config.run.dir), objects.module)
+            _hand_back(Checkpoint.open(ending.folder), objects.module)
         return ending.result
 
 
@@ -93,13 +94,15 @@ def _load(
                 "Objects are passed by keyword."
             )
     where = None if folder is None else os.fspath(folder)
-    return load(words, command=command, config_dir=where, config_name=name, adapt=adapt)
+    config = load(words, command=command, config_dir=where, config_name=name, adapt=adapt)
+    logs.remark_on(config)
+    return config
 
 
 def _on_ranks(config: Config, work: Callable[[World], Result]) -> Result:
     if launch.is_needed(config):
-        return spawn.call(config.nproc, work)
-    with join(caller_catches=True) as world:
+        return spawn.call(config.nproc, work, build.watch(config))
+    with join(build.watch(config), caller_catches=True) as world:
         return work(world)
 
 

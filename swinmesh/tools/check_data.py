@@ -28,7 +28,10 @@ from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Source, View
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError, first_few
+from swinmesh.parallel.watchdog import Watchdog
 from swinmesh.terminal import console, progress
+from swinmesh.text import one_line
+from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,11 @@ class _Audit:
 
 
 def run(config: Config) -> None:
+    with Watchdog(build.watch(config)):
+        _check(config)
+
+
+def _check(config: Config) -> None:
     if config.augment.transform is not None:  # A typo should not wait for the last image.
         plugins.resolve(config.augment.transform, "augment.transform")
     try:
@@ -127,7 +135,9 @@ def _print_counts(classes: tuple[str, ...], counts: dict[str, np.ndarray]) -> No
         shown = by_size[: _SHOWN // 2] + by_size[-_SHOWN // 2 :]
         table.columns[0].header = "smallest and largest classes"
     for label in shown:
-        table.add_row(Text(classes[label]), *(str(split[label]) for split in counts.values()))
+        table.add_row(
+            Text(one_line(classes[label])), *(str(split[label]) for split in counts.values())
+        )
     table.add_row(f"all {len(classes)} classes", *(str(split.sum()) for split in counts.values()))
     console.print(table)
     for split, sizes in counts.items():
@@ -187,7 +197,9 @@ def _save_samples(config: Config, dataset: Dataset, audit: _Audit, path: Path) -
         picture = as_picture(chosen.read(sample), data)
         picture.thumbnail((512, 512))
         axes[0, column].imshow(np.asarray(picture))
-        axes[0, column].set_title(dataset.classes[chosen.labels[sample]][:20], parse_math=False)
+        axes[0, column].set_title(
+            one_line(dataset.classes[chosen.labels[sample]][:20]), parse_math=False
+        )
         for row, images in enumerate(stages.values(), 1):
             pixels = images[column].permute(1, 2, 0).numpy() * data.std + data.mean
             axes[row, column].imshow(pixels.clip(0, 1))

@@ -7,6 +7,7 @@ from swinmesh import ranks
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
 from swinmesh.swin.weights.export import export
+from swinmesh.text import shell
 from swinmesh.tools.wiring.pretrained import preprocessing, restore
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,6 @@ def run(config: Config) -> int:
         f"and {len(classes.names)} classes."
     )
     if out.suffix == ".pth" and format != "official":
-        keys = " ".join(f"data.{key}={str(v).replace(' ', '')}" for key, v in framing.items())
+        keys = shell(*(f"data.{key}={str(v).replace(' ', '')}" for key, v in framing.items()))
         log.info(f"A bare state dict holds no class names or preprocessing. Its own is: {keys}")
     return 0

@@ -18,6 +18,8 @@ from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
 from swinmesh.swin.weights.class_names import readable
+from swinmesh.text import one_line
+from swinmesh.tools.wiring import build, memory
 from swinmesh.tools.wiring.pretrained import Restored, restore
 
 log = logging.getLogger(__name__)
@@ -32,13 +34,14 @@ def run(config: Config) -> int:
         raise UserError(f"out={out}: predict writes a .jsonl file, in a folder that exists.")
 
     stream = sys.stdout
-    with join() as world, ExitStack() as stack:
+    with join(build.watch(config)) as world, ExitStack() as stack:
         if not world.is_main:
             return 0
         # Standard output carries the predictions alone, so that it can be piped.
         stack.enter_context(redirect_stdout(sys.stderr))
         restored = restore(config)
         upright = config.data.exif if "data.exif" in config.given else True
+        stack.enter_context(memory.for_scoring())
         count = 0
         for record in _classify(restored, source, world.device, upright):
             if out and not count:
@@ -85,6 +88,5 @@ def _classify(
 
 
 def _text(record: dict[str, Any]) -> str:
-    # A file's name need not be valid Unicode.
-    image = record["image"].encode(errors="backslashreplace").decode()
-    return "\n".join([image, *(f"  {c['probability']:6.1%}  {c['name']}" for c in record["top"])])
+    rows = [record["image"], *(f"  {c['probability']:6.1%}  {c['name']}" for c in record["top"])]
+    return "\n".join(map(one_line, rows))

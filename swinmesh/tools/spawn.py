@@ -15,13 +15,14 @@ import cloudpickle
 from swinmesh import cache, ranks
 from swinmesh.engine.signals import StopRequest
 from swinmesh.errors import UserError, explain
+from swinmesh.parallel.watchdog import Watch
 from swinmesh.parallel.world import World, join
 from swinmesh.tools.cli import launch, logs
 
 Result = TypeVar("Result")
 
 
-def call(nproc: int, work: Callable[[World], Result]) -> Result:
+def call(nproc: int, work: Callable[[World], Result], watch: Watch | None = None) -> Result:
     """Rank 0's result. A stop signal is passed on to the ranks, which save before they end."""
     try:
         request = cloudpickle.dumps(work)
@@ -33,6 +34,7 @@ def call(nproc: int, work: Callable[[World], Result]) -> Result:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with TemporaryDirectory() as folder, (stop := StopRequest()):
         Path(folder, "request").write_bytes(request)
+        Path(folder, "watch").write_bytes(pickle.dumps(watch))
         command = [sys.executable, "-m", __name__, folder, str(nproc)]
         with subprocess.Popen(command, env=environment) as launcher:
             while launcher.poll() is None and not stop.requested:
@@ -55,7 +57,7 @@ def _serve(folder: Path) -> None:
     logs.to_console()
     cache.redirect_libraries()
     try:
-        with join(caller_catches=True) as world:
+        with join(pickle.loads((folder / "watch").read_bytes()), caller_catches=True) as world:
             result: Any = pickle.loads((folder / "request").read_bytes())(world)
     except Exception as error:
         if (message := explain(error)) is None:

@@ -2,37 +2,42 @@
 
 import json
 import logging
-import shlex
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import yaml
 from torch import nn
 
 from swinmesh.checkpoint_format import Checkpoint, saved
+from swinmesh.configs import yaml_files
 from swinmesh.configs.compose import recipe_of
 from swinmesh.configs.schema import Config
+from swinmesh.data.batches import EvalFeed, TrainFeed
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.engine import run_dir
-from swinmesh.engine.hooks.validation import FIELDS, check_best_metric
+from swinmesh.engine.hooks.checkpoints import Checkpoints
+from swinmesh.engine.hooks.damage import DamagedImages
+from swinmesh.engine.hooks.validation import FIELDS, Validation, check_best_metric
 from swinmesh.engine.metrics import in_words
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.engine.trainer import Trainer
 from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
-from swinmesh.parallel.world import World, join
+from swinmesh.parallel.world import World, join, leave_to_watchdog
+from swinmesh.plugins import resolve
 from swinmesh.swin import edits
+from swinmesh.text import shell
 from swinmesh.tools.cli import logs
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.wiring import build, hooks, initial, resume
+from swinmesh.tools.wiring import agreement, build, hooks, initial, memory, resume
 from swinmesh.tools.wiring.objects import Objects
 
 log = logging.getLogger(__name__)
 
 
 class Ending(NamedTuple):
+    folder: Path
     result: dict[str, Any]
     """What `result.json` holds; empty unless the run has finished."""
     interrupted: bool
@@ -41,7 +46,7 @@ class Ending(NamedTuple):
 
 
 def run(config: Config) -> int:
-    with join() as world:
+    with join(build.watch(config)) as world:
         ending = train(config, Objects(), world)
     return UNFINISHED if ending.interrupted else 0
 
@@ -51,7 +56,7 @@ def preflight(config: Config, ranks: int, objects: Objects | None = None) -> Lay
     if config.checkpoint is not None:
         raise UserError(
             "train does not read checkpoint=. To resume, give the same run.dir; "
-            f"to start from these weights, use model.weights={config.checkpoint}."
+            f"to start from these weights, use model.weights={shell(config.checkpoint)}."
         )
     if config.train.patience and not config.train.eval_every:
         raise UserError("train.patience counts evaluations, and train.eval_every=0 leaves none.")
@@ -63,60 +68,104 @@ def preflight(config: Config, ranks: int, objects: Objects | None = None) -> Lay
 
 
 def train(config: Config, objects: Objects, world: World) -> Ending:
+    if "hydra.run.dir" in config.given:  # It may hold the time, which differs between ranks.
+        config = config.in_folder(world.on_main(lambda: config.run.dir))
     folder = Path(config.run.dir)
     with ExitStack() as stack:
         transcript = stack.enter_context(logs.Transcript()) if world.is_main else None
+        agreement.check_launch(config, "train", world)
         layout = preflight(config, world.size, objects)
         own_hooks = hooks.of_user(config, objects.hooks)
         dataset = open_dataset(
             config.data, seed=config.seed, train_data=objects.train_data, val_data=objects.val_data
         )
-        build.check_same_data(dataset, world)
+        agreement.check_data(dataset, world)
         task = objects.task or build.task(config)
-        build.set_up(task, config, dataset.classes, build.class_counts(dataset), world.device)
-        feed = build.train_feed(config, dataset, layout, world, objects.transform)
-        stack.callback(feed.close)
-        whole = sample = build.eval_feed(config, dataset, layout, world)
-        stack.callback(whole.close)
-        limit = (config.train.eval_batches or len(dataset.val)) * config.train.batch_size
-        if limit < len(dataset.val):
-            sample = build.eval_feed(config, dataset, layout, world, limit)
-            stack.callback(sample.close)
+        agreement.check_own_code(_own_code(config, objects, task), world)
+        with memory.for_images(config):
+            build.set_up(task, config, dataset.classes, build.class_counts(dataset), world.device)
+            feed, whole, sample = _feeds(config, objects, dataset, layout, world, stack)
 
         stack.enter_context(run_dir.claim(folder, world))
         start = world.on_main(lambda: resume.find_start(config, dataset, task, world.device))
-        module = _module(config, objects, dataset, world, with_weights=start is None)
-        info = resume.describe(config, dataset, task, world.device)
-        info["val_from_python"] = objects.val_data is not None
-        if objects.module is not None:
-            info["module"] = world.on_main(lambda: resume.module_origin(module, start))
-        step = build.train_step(config, module, layout, world, task)
-        ours = hooks.built_in(config, whole, sample, resume.scoring_basis(config, dataset), info)
+        with memory.for_weights(config):
+            module = _module(config, objects, dataset, world, with_weights=start is None)
+            agreement.check_model(module, task.fingerprint, world)
+            info = resume.describe(config, dataset, task, world.device)
+            info["val_from_python"] = objects.val_data is not None
+            if objects.module is not None:
+                info["module"] = world.on_main(lambda: resume.module_origin(module, start))
+            step = build.train_step(config, module, layout, world, task)
+        if world.size > 1:
+            leave_to_watchdog(step.model.mesh)
+        ours = hooks.built_in(
+            config,
+            whole,
+            sample,
+            resume.scoring_basis(config, dataset),
+            info,
+            damaged=DamagedImages(feed.damage, dataset.fingerprint + dataset.spot_check),
+            check_skipped=build.check_skipped(config, dataset),
+        )
         schedule = build.schedule(config, feed.steps_per_epoch)
         every = hooks.active(ours, own_hooks)
         trainer = Trainer(
             step, schedule, feed.steps_per_epoch, world, every, folder, config.plain()
         )
-        if start is not None:
-            _restore(trainer, config, Checkpoint(start))
+        changed = start is not None and _restore(trainer, config, Checkpoint(start), info)
 
         if transcript:
-            text = yaml.safe_dump(info["config"], sort_keys=False)
-            run_dir.write_file(folder / "config.yaml", text)
-            if not trainer.finished:
+            if changed or not trainer.finished:
                 (folder / "result.json").unlink(missing_ok=True)
+            run_dir.write_file(folder / "config.yaml", yaml_files.dump(info["config"]))
             transcript.write_to(folder / "train.log")
             _introduce(config, dataset, trainer)
-        trainer.run(feed.batches)
+        with memory.for_training(config, layout):
+            trainer.run(feed.batches)
 
         if trainer.result:
-            return Ending(world.on_main(lambda: _conclude(folder, trainer.result)), False, False)
+            result = world.on_main(lambda: _conclude(folder, trainer.result))
+            return Ending(folder, result, False, False)
         how = "again" if trainer.interrupted else "again without train.stop_at"
         log.info(
             f"Stopped after step {trainer.step} of {trainer.length}, saved in {folder}. "
             f"Run the command {how} to go on."
         )
-        return Ending({}, trainer.interrupted, trainer.stop.by_ctrl_c)
+        return Ending(folder, {}, trainer.interrupted, trainer.stop.by_ctrl_c)
+
+
+def _own_code(config: Config, objects: Objects, task: Classify) -> dict[str, object]:
+    named = {
+        "optim": config.optim,
+        "schedule": config.schedule,
+        "model.modify": config.model.modify,
+        "augment.transform": config.augment.transform,
+    }
+    passed = {"task": task, "model.modify": objects.modify, "augment.transform": objects.transform}
+    parts: dict[str, object] = {key: part for key, part in passed.items() if part is not None}
+    return parts | {
+        k: resolve(plugin, k) for k, plugin in named.items() if plugin and k not in parts
+    }
+
+
+def _feeds(
+    config: Config,
+    objects: Objects,
+    dataset: Dataset,
+    layout: Layout,
+    world: World,
+    stack: ExitStack,
+) -> tuple[TrainFeed, EvalFeed, EvalFeed]:
+    """For training, for the last evaluation, and for those along the way."""
+    feed = build.train_feed(config, dataset, layout, world, objects.transform)
+    stack.callback(feed.close)
+    whole = sample = build.eval_feed(config, dataset, layout, world)
+    stack.callback(whole.close)
+    limit = (config.train.eval_batches or len(dataset.val)) * config.train.batch_size
+    if limit < len(dataset.val):
+        sample = build.eval_feed(config, dataset, layout, world, limit)
+        stack.callback(sample.close)
+    return feed, whole, sample
 
 
 def _module(
@@ -133,14 +182,24 @@ def _module(
     )
 
 
-def _restore(trainer: Trainer, config: Config, checkpoint: Checkpoint) -> None:
-    changed = resume.changes(recipe_of(checkpoint.info["config"]), config)
-    trainer.restore(checkpoint, reopen=bool(changed))
+def _restore(
+    trainer: Trainer, config: Config, checkpoint: Checkpoint, info: dict[str, Any]
+) -> bool:
+    """Whether the run goes on under a change."""
+    changed = resume.is_changed(checkpoint, config, info)
+    trainer.restore(
+        checkpoint, reopen=bool(resume.changes(recipe_of(checkpoint.info["config"]), config))
+    )
     if trainer.step > trainer.length:
         raise UserError(
             f"The run in {config.run.dir} has done {trainer.step} steps, more than the "
             f"{trainer.length} now asked for. Raise train.epochs or train.max_steps."
         )
+    validation = cast(Validation, trainer.hooks["validation"])
+    if trainer.finished or validation.is_out_of_patience(trainer):
+        resume.check_no_step_is_needed(checkpoint, config, info)
+    cast(Checkpoints, trainer.hooks["checkpoints"]).is_outdated = changed
+    return changed
 
 
 def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
@@ -174,7 +233,7 @@ def _conclude(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
             f"{len(saved(folder))} checkpoints. Try a lower optim.lr or a longer warm-up."
         )
     run_dir.write_file(folder / "result.json", text := run_dir.to_json(result, indent=2))
-    place, best = shlex.quote(str(folder)), ""
+    best = ""
     if result["best_step"] not in (None, result["step"]) and result["best_score"] is not None:
         best = (
             f"The best {result['best_metric']} was {result['best_score']:.4g}, after step "
@@ -183,7 +242,7 @@ def _conclude(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
     log.info(
         f"Finished: {in_words(result)}\n{best}"
         f"The results are in {folder}: result.json, metrics.jsonl and checkpoints/. Next, try:\n"
-        f"  swinmesh eval checkpoint={place}\n"
-        f"  tensorboard --logdir {place}"
+        f"  swinmesh eval checkpoint={shell(folder)}\n"
+        f"  tensorboard --logdir {shell(folder)}"
     )
     return json.loads(text)

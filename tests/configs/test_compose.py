@@ -44,6 +44,15 @@ def test_another_augmentation_replaces_the_experiments():
         ("run.accept=[seed]", "Name its folder with run.dir"),
         ("seed", "Write key=value"),
         ("seed=${nothing}", "nothing"),
+        ("data.mean=[0.5]", "data.mean=[0.5] is not valid: it should have 3 values."),
+        ("data.std=[1,1,1,1]", "it should have at most 3 values."),
+        ("model.mlp_ratio=2", "There is no key model.mlp_ratio. `--help`"),
+        ("data.image_size=10000000000", "data.image_size=10000000000 is not valid"),
+        ("augment.padding=10000000000", "less than or equal to 65536"),
+        ("optim.lr=1e39", "optim.lr=1e+39 is not valid"),
+        ("schedule.warmup_epochs=1e308", "schedule.warmup_epochs=1e+308 is not valid"),
+        ("model.width=960000", "over 100 billion parameters"),
+        ("model.depths=[2,2,2000,2]", "over 1,000 blocks"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(override, message):
@@ -87,12 +96,12 @@ def test_a_users_own_folder_adds_groups_and_primary_configs(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["seed: 1\n", "defaults:\n  - override /model: small\n", "---\n# @package _global_\nseed: 1\n"],
+    ["seed: 1\n", "defaults:\n  - override /model: small\n", "seed: 1\n# @package _global_\n"],
 )
 def test_an_experiment_without_hydras_header_is_told_of_it(tmp_path, text):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text(text)
-    with pytest.raises(UserError, match="`# @package _global_` as its first line"):
+    with pytest.raises(UserError, match="`# @package _global_` above its first key"):
         load(["experiment=mine"], config_dir=str(tmp_path))
 
 

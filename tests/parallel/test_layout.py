@@ -60,3 +60,8 @@ def test_impossible_layouts_are_refused_with_possible_ones():
         choose("tiny", 2, tp=2, stages=("batch", "heads"))
     with pytest.raises(UserError, match=r"micro_batch_size=1.*Use 2 or more"):
         choose("tiny", 2, tp=2).pass_size(8, 1)
+
+
+def test_a_batch_that_is_too_small_for_tp_names_the_least():
+    with pytest.raises(UserError, match=r"without images\. Use 4 or more\.$"):
+        Layout(1, 4, False, ()).shares(2, 0, pairs=False)

@@ -4,13 +4,16 @@ import hashlib
 import http.client
 import logging
 import pickle
+import urllib.error
 import urllib.request
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from rich.progress import DownloadColumn
 
+from swinmesh import heartbeat
 from swinmesh.cache import cache_dir
 from swinmesh.data.storage.disk_cache import once, unpacked
 from swinmesh.data.storage.source import ArraySource, Split, Splits
@@ -60,27 +63,55 @@ RELEASES = {
 def downloaded(kind: str) -> Path:
     """The folder in the cache that holds the official archive."""
     release = RELEASES[kind]
-    return once(cache_dir() / "downloads" / kind, lambda folder: _download(release, folder))
+    folder = cache_dir() / "downloads" / kind
+    # Beside the folder, so that it outlasts a launch that does not finish it.
+    part = folder.with_name(f"{release.archive}.part")
+    return once(folder, lambda target: _download(release, part, target / release.archive))
 
 
-def _download(release: Release, folder: Path) -> None:
+def _download(release: Release, part: Path, target: Path) -> None:
     log.info("Downloading %s", release.url)
     way_out = f"Try again, or fetch {release.archive} yourself and set data.root to it."
-    digest = hashlib.md5(usedforsecurity=False)
-    with (folder / release.archive).open("wb") as file, progress(DownloadColumn()) as bar:
-        try:
-            with urllib.request.urlopen(release.url, timeout=60) as response:
-                task = bar.add_task(f"Downloading {release.archive}", total=response.length)
-                while chunk := response.read(1 << 18):
-                    digest.update(chunk)
-                    bar.advance(task, file.write(chunk))
-        except (OSError, http.client.HTTPException) as error:
-            raise UserError(f"Cannot download {release.url}: {error}. {way_out}") from error
-    if digest.hexdigest() != release.md5:
+    with part.open("a+b") as file:
+        while True:
+            had = file.tell()
+            try:
+                _fetch_rest(release, file)
+                break
+            except (OSError, http.client.HTTPException) as error:
+                if file.tell() <= had:
+                    kept = f" The {had:,} bytes so far are kept." if had else ""
+                    raise UserError(
+                        f"Cannot download {release.url}: {error}.{kept} {way_out}"
+                    ) from error
+        file.seek(0)
+        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if digest != release.md5:
+        part.unlink()
         raise UserError(
-            f"The download of {release.url} has the checksum {digest.hexdigest()}, "
-            f"not {release.md5}. {way_out}"
+            f"The download of {release.url} has the checksum {digest}, not {release.md5}. {way_out}"
         )
+    part.rename(target)
+
+
+def _fetch_rest(release: Release, file: BinaryIO) -> None:
+    request = urllib.request.Request(release.url, headers={"Range": f"bytes={file.tell()}-"})
+    try:
+        response = urllib.request.urlopen(request, timeout=60)
+    except urllib.error.HTTPError as error:
+        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # There is no more.
+            return
+        raise
+    with response, progress(DownloadColumn()) as bar:
+        if response.status != HTTPStatus.PARTIAL_CONTENT:
+            file.truncate(file.seek(0))
+        total = response.length and file.tell() + response.length
+        task = bar.add_task(f"Downloading {release.archive}", total=total, completed=file.tell())
+        while chunk := response.read(1 << 16):
+            heartbeat.beat()
+            bar.advance(task, file.write(chunk))
+        if response.length:
+            raise ConnectionError("the connection ended early")
 
 
 def find_cifar(root: Path, kind: str, train: bool) -> Splits | None:

@@ -1,10 +1,10 @@
 """Work out the format from what is in `data.root`."""
 
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from swinmesh.data.formats import shards
 from swinmesh.data.formats.folders import Unlabelled, gather, is_archive, label_files, splits_within
 from swinmesh.data.formats.lists import LISTS, NotAList, by_position, read_list
 from swinmesh.data.formats.names import TRAIN, VALIDATION, is_validation, split_folders, split_word
@@ -12,6 +12,7 @@ from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.data.storage.entries import Scan, is_image
 from swinmesh.data.storage.index import Listing, Listings
 from swinmesh.errors import UserError, first_few
+from swinmesh.text import shell
 
 _KAGGLE = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
 _MOST_FOLDERS_TO_TRY = 20
@@ -115,7 +116,8 @@ class _Finder:
         readers: Readers = {}
         for word in TRAIN + VALIDATION:
             places = [[folder / splits[word]]] if word in splits else []
-            places += _series([path for path in archives if split_word(path.name) == word])
+            own = (path.name for path in archives if split_word(path.name) == word)
+            places += [[folder / name for name in names] for names in shards.series(own)]
             named = [path for path in lists if split_word(path.name) == word]
             if places or named:
                 named.sort(key=lambda path: len(path.stem))
@@ -181,7 +183,9 @@ class _Finder:
                 self._scan.warnings.append(f"{path.name} is not used. {error}")
                 continue
             if len(listings) > 1:
-                raise UserError(f"{path} has a column of splits. Set data.root={path} to use it.")
+                raise UserError(
+                    f"{path} has a column of splits. Set data.root={shell(path)} to use it."
+                )
             self._pass_over(word, path, lists[lists.index(path) + 1 :])
             return self._labelled(path, word, *listings.values())
         for later, series in enumerate(places, 1):
@@ -219,11 +223,3 @@ class _Finder:
         if self._imagenet or path.stem.endswith("_map"):
             return by_position(listing, train=word not in VALIDATION)
         return listing
-
-
-def _series(archives: list[Path]) -> list[list[Path]]:
-    """Archives whose names differ only in a shard's number, the plainest name first."""
-    series: dict[str, list[Path]] = {}
-    for path in archives:
-        series.setdefault(re.sub(r"\d+", "", path.name), []).append(path)
-    return [series[name] for name in sorted(series, key=len)]

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from swinmesh.data.formats import imagenet, webdataset
+from swinmesh.data.formats import imagenet, shards, webdataset
 from swinmesh.data.formats.names import split_folders, split_word
 from swinmesh.data.storage.disk_cache import ARCHIVES, COMPRESSED_TARS, unpacked
 from swinmesh.data.storage.entries import Entry, Scan, is_image
@@ -26,6 +26,7 @@ def is_archive(name: str) -> bool:
 def gather(scan: Scan, places: list[Path]) -> list[Entry]:
     """The files in some folders and archives. A folder without images stands for its archives."""
     entries = [entry for place in places for entry in _entries(scan, place)]
+    scan.warnings += shards.gaps(place.name for place in places if is_archive(place.name))
     archives = [entry for entry in entries if is_archive(entry.name)]
     if not archives:
         return entries
@@ -48,7 +49,10 @@ def _from_archives(scan: Scan, archives: list[Entry]) -> list[Entry]:
     found = [(_stem(a), entry) for a in archives for entry in _entries(scan, scan.root / a.path)]
     series, *others = {re.sub(r"\d+", "", _stem(archive)) for archive in archives}
     parts = not others and len(series) > 1 and "/" not in series  # Not 7.tar or n01440764.tar.
-    if parts and all("/" in entry.name for _, entry in found if is_image(entry.name)):
+    parts = parts and all("/" in entry.name for _, entry in found if is_image(entry.name))
+    if parts or any(webdataset.is_label(entry) for _, entry in found):
+        scan.warnings += shards.gaps(archive.name for archive in archives)
+    if parts:
         return [entry for _, entry in found]
     return [entry._replace(within=f"{stem}/") for stem, entry in found]
 

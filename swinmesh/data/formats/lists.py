@@ -2,6 +2,7 @@
 
 import csv
 import posixpath
+import re
 import stat
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -13,20 +14,17 @@ from typing import NamedTuple
 from swinmesh.data.formats import tables
 from swinmesh.data.formats.folders import Unlabelled, gather
 from swinmesh.data.formats.names import TRAIN, VALIDATION
-from swinmesh.data.formats.tables import Row
+from swinmesh.data.formats.tables import NotAList, Row
 from swinmesh.data.storage.entries import Entry, Scan, is_image, is_litter, on_disk
+from swinmesh.data.storage.files import patiently
 from swinmesh.data.storage.index import Listing, numbered_listing
-from swinmesh.errors import UserError
+from swinmesh.errors import InputFailed, UserError
 
 LISTS = (".csv", ".tsv", ".txt")
 _SAMPLE_ROWS = 60
 _MOST_COLUMNS = 50
 _LEFT_OFF_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".JPG", ".tif")
 _NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "-"})
-
-
-class NotAList(UserError):
-    """A text file that names no image which is there."""
 
 
 class _Place(NamedTuple):
@@ -171,10 +169,13 @@ def _place(scan: Scan, path: Path) -> _Place:
     container = scan.relative(path)
 
     def find(name: str) -> Entry | None:
-        with suppress(OSError, ValueError):
-            if stat.S_ISREG((status := (path / name).stat()).st_mode):
-                return Entry(container, name, status.st_size)
-        return None
+        try:
+            status = patiently((file := path / name).stat, lambda: file)
+        except InputFailed:
+            raise
+        except (OSError, ValueError):
+            return None
+        return Entry(container, name, status.st_size) if stat.S_ISREG(status.st_mode) else None
 
     return _Place(path, find)
 
@@ -215,14 +216,13 @@ def _locate(
                 above.append(row)
                 continue
             if not is_image(name) or "\n" in name or not in_folder:
-                raise UserError(
-                    f"{path}, line {row.line}: {row.cell(column)[:120]!r} is not an image in "
-                    f"{place.path}. Mend or remove the line."
-                )
+                raise _not_an_image(path, row, column, place)
             missing.append(row)
             entry = Entry(scan.relative(place.path), on_disk(name), 0)
         body.append(row)
         entries.append(entry)
+    if lost := _lost_row(above, body, column):
+        raise _not_an_image(path, lost, column, place)
     marked = [row for row in body if column and row.cells[0].startswith("#")]
     if 0 < len(marked) < len(body):
         raise UserError(
@@ -238,6 +238,34 @@ def _locate(
             f"{missing[0].line}: {missing[0].cell(column)}."
         )
     return above, body, entries
+
+
+def _not_an_image(path: Path, row: Row, column: int, place: _Place) -> UserError:
+    return UserError(
+        f"{path}, line {row.line}: {row.cell(column)[:120]!r} is not an image in {place.path}. "
+        "Mend or remove the line."
+    )
+
+
+def _lost_row(above: list[Row], body: list[Row], column: int) -> Row | None:
+    """Where names have no extension, a first row whose file is missing could pass for a title."""
+    if all(is_image(row.cell(column)) for row in body):
+        return None
+
+    def pattern(row: Row) -> str:
+        return re.sub(r"\w*\d\w*", "0", re.sub(r"[^/\\]*[/\\]", "/", row.cell(column)))
+
+    patterns = {form for form in map(pattern, body) if "0" in form or "/" in form}
+    values = {(n, cell) for row in body for n, cell in enumerate(row.cells) if n != column and cell}
+    below_header = False
+    for row in above:
+        if row.cells[0].startswith("#") or not row.cell(column):
+            continue
+        fits = len(row.cells) == len(body[0].cells) and (below_header or pattern(row) in patterns)
+        if (fits and not tables.is_header(row)) or values & set(enumerate(row.cells)):
+            return row
+        below_header |= len(row.cells) > 1 and tables.is_header(row)
+    return None
 
 
 def _check_labels(path: Path, body: list[Row], labels: list[str]) -> None:

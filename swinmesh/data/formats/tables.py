@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from swinmesh.data.formats.names import TRAIN, VALIDATION, words
 from swinmesh.data.loading.decode import SUFFIXES
+from swinmesh.data.storage.files import open_regular
 from swinmesh.errors import UserError
 
+MOST_LIST_BYTES, MOST_LINE_BYTES = 2**31, 2**20
 PATH_THEN_REST = ""
 DELIMITERS = ("\t", ",", ";", "|", " ", PATH_THEN_REST)
 IMAGE_SUFFIX = re.compile("|".join(map(re.escape, sorted(SUFFIXES))), re.IGNORECASE)
@@ -39,8 +41,26 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
+class NotAList(UserError):
+    """A text file that names no image which is there."""
+
+
+def _read(path: Path) -> bytes:
+    file, size = open_regular(path)
+    with file:
+        if size > MOST_LIST_BYTES:
+            raise NotAList(f"{path} is too large for a list: over {MOST_LIST_BYTES >> 30} GiB.")
+        line = 1
+        while part := file.read(MOST_LINE_BYTES):
+            if len(part) == MOST_LINE_BYTES and b"\n" not in part and b"\r" not in part:
+                raise NotAList(f"{path}, line {line}: it is over {MOST_LINE_BYTES >> 20} MiB long.")
+            line += part.count(b"\n")
+        file.seek(0)
+        return file.read()
+
+
 def read_text(path: Path) -> str:
-    raw = path.read_bytes()
+    raw = _read(path)
     encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), "utf-8")
     if encoding == "utf-8" and b"\0" in raw[:2]:
         encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
@@ -80,7 +100,7 @@ def find_columns(
 ) -> tuple[int | None, int | None]:
     """The columns of the labels and of the splits, given that of the paths."""
     headed = [row for row in above if len(row.cells) > 1 and row.cell(paths)]
-    known = [row for row in headed if any(_head(cell) in _LABEL_HEADS for cell in row.cells)]
+    known = [row for row in headed if is_header(row)]
     header = (known or headed or [Row(0, [])])[-1]
     width = len(header.cells) if known else max(len(header.cells), len(body[0].cells))
     values = {
@@ -123,6 +143,10 @@ def find_columns(
             "Give the file a header in which one column alone is named label."
         )
     return (options[0] if options else None), split
+
+
+def is_header(row: Row) -> bool:
+    return any(_head(cell) in _LABEL_HEADS for cell in row.cells)
 
 
 def _head(cell: str) -> str:

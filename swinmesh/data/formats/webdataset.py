@@ -1,6 +1,7 @@
 """WebDataset: an image and its `.cls` share a name up to the first dot."""
 
-from swinmesh.data.storage.entries import Entry, Scan, read_entry
+from swinmesh.data.storage.entries import Entry, Scan, Storage, read_entry
+from swinmesh.data.storage.files import patiently
 from swinmesh.data.storage.index import Listing, numbered_listing
 from swinmesh.errors import UserError
 
@@ -14,7 +15,7 @@ def shard_listing(scan: Scan, images: list[Entry], label_files: list[Entry]) -> 
     labels = []
     for image in images:
         entry = by_key.pop(_key(image), None)
-        text = read_entry(str(scan.root), entry).decode(errors="replace").strip() if entry else ""
+        text = _label(scan, entry) if entry else ""
         if not text:
             raise UserError(
                 f"{image.path} has no label. In a WebDataset shard, "
@@ -26,6 +27,13 @@ def shard_listing(scan: Scan, images: list[Entry], label_files: list[Entry]) -> 
         stray = next(iter(by_key.values()))
         scan.warnings.append(f"{len(by_key)} .cls files have no image, such as {stray.path}.")
     return numbered_listing(Listing("WebDataset shards", images, labels))
+
+
+def _label(scan: Scan, entry: Entry) -> str:
+    if entry.storage == Storage.FILE:
+        scan.watch(scan.root / entry.path)
+    content = patiently(lambda: read_entry(str(scan.root), entry), lambda: entry.path)
+    return content.decode(errors="replace").strip()
 
 
 def _key(entry: Entry) -> tuple[str, str, str]:

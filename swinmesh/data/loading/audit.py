@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from PIL import Image
@@ -11,6 +12,7 @@ from PIL import Image
 from swinmesh.data.loading.decode import BadImage, decode, oddity, orientation, read_header
 from swinmesh.data.loading.readers import read
 from swinmesh.data.settings import DataSettings
+from swinmesh.data.storage.files import patiently
 from swinmesh.data.storage.source import Source
 
 _TINY = 8
@@ -32,7 +34,10 @@ class Auditor:
     data: DataSettings
 
     def __call__(self, samples: range) -> list[Finding]:
-        return [self._examine(sample) for sample in samples]
+        return [
+            patiently(partial(self._examine, sample), partial(self.source.name, sample))
+            for sample in samples
+        ]
 
     def _examine(self, sample: int) -> Finding:
         remarks: tuple[str, ...] = ()

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from swinmesh.data.settings import DataSettings
+from swinmesh.data.storage.files import may_pass
 from swinmesh.data.storage.source import Pixels
 
 SUFFIXES = frozenset(
@@ -54,6 +55,8 @@ def _as_bad_image() -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's parsers raise many types for damaged input.
+        if may_pass(error):
+            raise
         raise BadImage(str(error) or type(error).__name__) from error
 
 

@@ -23,7 +23,7 @@ class FilePool:
         try:
             return self._spare.pop()
         except IndexError:
-            return _new_file()
+            return new_file()
 
     def give_back(self, file: IO[bytes]) -> None:
         if self._closed:
@@ -37,7 +37,7 @@ class FilePool:
             self._spare.pop().close()
 
 
-def _new_file() -> IO[bytes]:
+def new_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):  # Not on macOS, nor in some conda builds of Python for Linux.
         return os.fdopen(os.memfd_create("swinmesh-loader"), "w+b")
     return tempfile.TemporaryFile()
@@ -63,7 +63,7 @@ def pack(message: Any, file: IO[bytes], dumps: Callable[..., bytes] = pickle.dum
 
 def packed(message: Any, dumps: Callable[..., bytes] = pickle.dumps) -> IO[bytes]:
     """A new file with the message."""
-    file = _new_file()
+    file = new_file()
     try:
         pack(message, file, dumps)
     except BaseException:

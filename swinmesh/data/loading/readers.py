@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,13 @@ from swinmesh.data.augment.transform import Transform, apply_transform
 from swinmesh.data.loading.decode import BadImage
 from swinmesh.data.loading.sampler import ClassIndex, substitute
 from swinmesh.data.settings import AugmentSettings, DataSettings
+from swinmesh.data.storage.files import may_pass, patiently
 from swinmesh.data.storage.source import Pixels, Source
-from swinmesh.errors import UserError
+from swinmesh.errors import UserError, needing_memory
+from swinmesh.text import one_line
 
 _SUBSTITUTES = 200
+_MEMORY_ADVICE = "Lower data.workers, data.max_pixels, data.image_size or train.batch_size."
 
 
 class Request(NamedTuple):
@@ -69,6 +72,10 @@ class Reader(ABC):
         """Those results in a few large arrays, which reach the main process without a copy."""
 
     def __call__(self, request: Request) -> Batch:
+        with needing_memory("loading a batch", _MEMORY_ADVICE):
+            return self._load(request)
+
+    def _load(self, request: Request) -> Batch:
         epoch, keys = request.epoch, request.keys
         if self.augment is None:
             plans = [Plan()] * len(keys)
@@ -81,15 +88,16 @@ class Reader(ABC):
             for attempt in range(_SUBSTITUTES):
                 try:
                     if sample not in bad:
-                        prepared.append(self.prepare(sample, self._read(sample, epoch, key), plan))
+                        work = partial(self._prepared, sample, epoch, key, plan)
+                        prepared.append(patiently(work, partial(self.source.name, sample)))
                         loaded.append(sample)
                         break
                 except BadImage as error:
                     bad[sample] = str(error)
                 if self.data.bad_files == "error":
                     raise UserError(
-                        f"Cannot use {self.source.name(sample)}: {bad[sample]}. Mend or remove "
-                        "the file, or set data.bad_files=skip to go on without it."
+                        f"Cannot use {one_line(self.source.name(sample))}: {bad[sample]}. "
+                        "Mend or remove the file, or set data.bad_files=skip to go on without it."
                     )
                 if self.augment is None:
                     break
@@ -101,6 +109,9 @@ class Reader(ABC):
                     "`swinmesh check-data` lists the damaged files under data.root."
                 )
         return Batch(request, np.array(loaded, dtype=np.int64), bad, self.collate(prepared))
+
+    def _prepared(self, sample: int, epoch: int, key: int, plan: Plan) -> Any:
+        return self.prepare(sample, self._read(sample, epoch, key), plan)
 
     def _read(self, sample: int, epoch: int, key: int) -> bytes | Pixels:
         content = read(self.source, sample)
@@ -122,10 +133,12 @@ class Reader(ABC):
 
 
 def read(source: Source, sample: int) -> bytes | Pixels:
-    """A sample's content. Raises BadImage."""
+    """A sample's content. Raises BadImage, or an OSError that may pass."""
     try:
         return source.read(sample)
     except FileNotFoundError:
         raise BadImage("it is missing") from None
     except OSError as error:
+        if may_pass(error):
+            raise
         raise BadImage(f"it cannot be read ({error.strerror or error})") from error

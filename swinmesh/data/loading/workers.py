@@ -6,6 +6,7 @@ CUDA and threads. Arrays cross in anonymous shared memory, which no kill can lea
 thread of the main process talks to each worker.
 """
 
+import mmap
 import os
 import signal
 import socket
@@ -22,9 +23,11 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import IO, Any
 
-from swinmesh.data.loading.messages import FilePool, pack, packed, unpack
+from swinmesh import heartbeat
+from swinmesh.data.loading.messages import FilePool, new_file, pack, packed, unpack
 from swinmesh.data.loading.pickling import dump_job
-from swinmesh.errors import UserError
+from swinmesh.data.storage.files import may_pass
+from swinmesh.errors import InputFailed, UserError, first_few
 
 _STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _ENVIRONMENT = {
@@ -61,6 +64,8 @@ class Workers:
         self._start, self._cleanup = start, cleanup
         self._files = FilePool()
         self._children: list[tuple[subprocess.Popen, socket.socket]] = []
+        self._at_work: dict[int, mmap.mmap] = {}
+        """For each worker that has a request, its note of the file that it reads."""
         self._threads = ThreadPoolExecutor(max(count, 1), "swinmesh-loader")
         self._finisher = ThreadPoolExecutor(1, "swinmesh-finisher")
         self._own = threading.local()
@@ -72,7 +77,7 @@ class Workers:
     def map(self, requests: Iterable[Any]) -> Generator[Any, None, None]:
         """The results in order, computed a few requests ahead."""
         if not self._count:
-            jobs = map(self._job, requests)
+            jobs = map(self._run_here, requests)
             yield from map(self._finish, map(self._start, jobs) if self._start else jobs)
             return
         # Each future holds a list, from which the next stage takes the value. So a worker's result
@@ -86,6 +91,8 @@ class Workers:
                 results = stages.enter_context(closing(self._then(results, self._start, 1)))
             finished = self._then(results, self._finish, _FINISHED_AHEAD)
             for result in stages.enter_context(closing(finished)):
+                with heartbeat.Wait("the loader", self._describe):
+                    result.result()
                 yield result.result().pop()
 
     def close(self) -> None:
@@ -109,16 +116,28 @@ class Workers:
 
         return _ahead((self._finisher.submit(run, future) for future in futures), ahead)
 
+    def _run_here(self, request: Any) -> Any:
+        heartbeat.reading("")
+        with heartbeat.Wait("data", heartbeat.last_read):
+            return self._job(request)
+
+    def _describe(self) -> str:
+        return first_few(
+            f"whose worker {pid} is {heartbeat.last_read(note) or 'at no file'}"
+            for pid, note in sorted(self._at_work.copy().items())
+        )
+
     def _run(self, request: Any) -> Any:
+        if not hasattr(self._own, "process"):
+            self._launch()
+        process, note = self._own.process, self._own.note
+        note[0], self._at_work[process.pid] = 0, note
         try:
-            if not hasattr(self._own, "channel"):
-                self._launch()
             result = self._ask(self._own.channel, request)
         except (EOFError, ConnectionError):
-            raise UserError(
-                f"A loader worker ended with status {self._own.process.wait()}. If the system "
-                "killed it (-9), memory ran out: lower data.workers or data.max_pixels."
-            ) from None
+            raise InputFailed(_obituary(process.wait(), heartbeat.last_read(note))) from None
+        finally:
+            del self._at_work[process.pid]
         if isinstance(result, Exception):
             raise result
         return result
@@ -147,9 +166,11 @@ class Workers:
             self._own.channel, theirs = socket.socketpair()
             self._own.channel.settimeout(None)
             theirs.settimeout(None)
-            inherited = theirs.fileno(), self._packed_job.fileno()
-            serve = f"from {__name__} import serve; serve({os.getpid()}, *{inherited})"
-            with theirs:
+            with theirs, new_file() as note:
+                note.truncate(heartbeat.NOTE_BYTES)
+                self._own.note = mmap.mmap(note.fileno(), 0)
+                inherited = theirs.fileno(), self._packed_job.fileno(), note.fileno()
+                serve = f"from {__name__} import serve; serve({os.getpid()}, *{inherited})"
                 self._own.process = subprocess.Popen(
                     [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {serve}"]
                     + [str(entry) for entry in sys.path],
@@ -160,12 +181,26 @@ class Workers:
             self._children.append((self._own.process, self._own.channel))
 
 
+def _obituary(status: int, where: str) -> str:
+    if status >= 0:
+        how, advice = f"exited with status {status}", "Its own output is above, if it had any."
+    else:
+        how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        advice = "A library crashed in it. If it always does so there, remove that image."
+        if status == -signal.SIGKILL:
+            advice = (
+                "If you did not kill it, the system did, for lack of memory: lower data.workers or "
+                "data.max_pixels."
+            )
+    return f"A loader worker {how}{where and f', {where}'}. {advice}"
+
+
 def _pack_job(job: Callable[[Any], Any]) -> IO[bytes]:
     try:
         return packed(job, dump_job)
-    except MemoryError:
-        raise
     except Exception as error:  # An object's own pickling may raise anything.
+        if isinstance(error, MemoryError) or may_pass(error):
+            raise
         raise UserError(
             "The dataset or the transform cannot be pickled for the loader's workers "
             f"({type(error).__name__}: {error}). Open files, locks and connections on first use "
@@ -195,8 +230,9 @@ def _end(children: list[tuple[subprocess.Popen, socket.socket]]) -> None:
         process.wait()
 
 
-def serve(parent: int, channel_fd: int, job_fd: int) -> None:
+def serve(parent: int, channel_fd: int, job_fd: int, note_fd: int) -> None:
     """A worker's life."""
+    heartbeat.note = mmap.mmap(note_fd, 0)
     threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
     with open(job_fd, "r+b") as file:
         job = _unpack_job(file)

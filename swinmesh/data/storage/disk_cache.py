@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from lzma import LZMAError
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
+from swinmesh import heartbeat
 from swinmesh.cache import cache_dir
 from swinmesh.data.storage.entries import damaged_archive, on_disk, stamp, zip_name
+from swinmesh.data.storage.files import open_regular
 from swinmesh.data.storage.source import digest_of
 from swinmesh.errors import UserError
 from swinmesh.terminal import progress
@@ -22,6 +24,9 @@ log = logging.getLogger(__name__)
 
 COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVES = (".tar", ".zip", *COMPRESSED_TARS)
+
+MOST_GROWTH, ALWAYS_UNPACKED = 100, 2**28
+"""An archive may unpack to this many times its size, or to this many bytes."""
 
 
 @contextmanager
@@ -42,7 +47,13 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder.with_name(f"{folder.name}.lock"))
     with writing(folder.parent):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        try:
+            lock.acquire(timeout=2)
+        except Timeout:
+            log.info("Waiting for the process that holds %s.", lock.lock_file)
+            # That process has a watchdog of its own.
+            with heartbeat.Wait(lock.lock_file, is_progress=True):
+                lock.acquire()
     try:
         yield
     finally:
@@ -72,7 +83,7 @@ def once(folder: Path, write: Callable[[Path], None]) -> Path:
 
 def unpacked(archive: Path) -> Path:
     """The folder in the cache that holds this archive's files."""
-    key = digest_of(str(archive.resolve()), str(stamp(archive)))
+    key = digest_of(str(archive.resolve()), str((stamp(archive) or [])[:2]))
     folder = cache_dir() / "unpacked" / f"{archive.name}-{key}"
     return once(folder, lambda target: _unpack(archive, target))
 
@@ -80,25 +91,34 @@ def unpacked(archive: Path) -> Path:
 def _unpack(archive: Path, target: Path) -> None:
     log.info("Unpacking %s into %s, once.", archive, target.parent)
     try:
-        file = archive.open("rb")
+        file, size = open_regular(archive)
     except OSError as error:
         raise UserError(f"Cannot read {archive}: {error.strerror}.") from error
-    with file, progress() as bar:
-        task = bar.add_task(f"Unpacking {archive.name}", total=archive.stat().st_size)
+    room = max(MOST_GROWTH * size, ALWAYS_UNPACKED)
+
+    def reserve(count: int, what: str) -> None:
+        nonlocal room
+        bar.update(task, completed=file.tell())
+        if (room := room - count - tarfile.BLOCKSIZE) < 0:
+            raise RuntimeError(f"with {what}, it grows to over {MOST_GROWTH} times its size")
+
+    # One member may be a whole split.
+    with file, heartbeat.Wait("unpacking", is_progress=True), progress() as bar:
+        task = bar.add_task(f"Unpacking {archive.name}", total=size)
         try:
             if archive.suffix.lower() == ".zip":
                 with zipfile.ZipFile(file) as zipped:
                     for info in zipped.infolist():
                         info.filename = on_disk(zip_name(info)).replace("\\", "/")
+                        reserve(info.file_size, info.filename)
                         zipped.extract(info, target)
-                        bar.update(task, completed=file.tell())
                 return
             with tarfile.open(fileobj=file) as tar:
                 for member in tar:
+                    reserve(member.size, member.name)
                     tar.extract(member, target, set_attrs=False, filter="data")
-                    bar.update(task, completed=file.tell())
-                while tar.fileobj.read(1 << 20):  # The checksum comes after the last member.
-                    pass
+                while rest := tar.fileobj.read(1 << 20):  # The checksum is after the last member.
+                    reserve(len(rest), "what follows its files")
         except (tarfile.FilterError, RuntimeError) as error:
             raise UserError(
                 f"Will not unpack {archive}: {error}. Unpack it yourself if you trust it, and "

@@ -11,11 +11,14 @@ from enum import IntEnum
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from swinmesh import heartbeat
 from swinmesh.data.loading.decode import SUFFIXES
+from swinmesh.data.storage.files import MOST_FILE_BYTES, TOO_LARGE, patiently, read_file
 from swinmesh.errors import UserError
 
 _LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
 _ZIP_HEADER = struct.Struct("<26xHH")
+_PART_BYTES = 2**24
 
 
 class Storage(IntEnum):
@@ -60,28 +63,41 @@ def on_disk(name: str) -> str:
 
 def read_entry(root: str, entry: Entry) -> bytes:
     if entry.storage == Storage.FILE:
-        with open(os.path.join(root, entry.path), "rb", buffering=0) as file:
-            return file.readall()
+        return read_file(os.path.join(root, entry.path))
+    heartbeat.reading(os.path.join(root, entry.path))
+    if entry.length > MOST_FILE_BYTES:
+        raise OSError(TOO_LARGE)
     with open(os.path.join(root, entry.container), "rb") as archive:
         archive.seek(entry.offset)
         try:
             if entry.storage != Storage.TAR:
                 archive.seek(sum(_ZIP_HEADER.unpack(archive.read(_ZIP_HEADER.size))), os.SEEK_CUR)
             content = archive.read(entry.length)
-            return (
-                zlib.decompress(content, -15) if entry.storage == Storage.DEFLATED_ZIP else content
-            )
+            return _inflate(content) if entry.storage == Storage.DEFLATED_ZIP else content
         except (struct.error, zlib.error) as error:
             raise OSError(f"its archive is damaged: {error}") from error
 
 
+def _inflate(content: bytes) -> bytes:
+    """In parts, since the size that a zip states may be untrue."""
+    stream, parts = zlib.decompressobj(-15), list[bytes]()
+    while not stream.eof:
+        if len(parts) * _PART_BYTES > MOST_FILE_BYTES:
+            raise OSError(TOO_LARGE)
+        parts.append(stream.decompress(content, _PART_BYTES))
+        content = stream.unconsumed_tail
+        if not (parts[-1] or stream.eof):
+            raise zlib.error("it ends early")
+    return b"".join(parts)
+
+
 def stamp(path: str | Path) -> list[int] | None:
-    """The size and time by which a change is noticed; None for a path that is not there."""
+    """The size and times by which a change is noticed; None for a path that is not there."""
     try:
-        status = os.stat(path)
+        status = patiently(lambda: os.stat(path), lambda: path)
     except OSError:
         return None
-    return [status.st_size, status.st_mtime_ns]
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 class Scan:
@@ -89,11 +105,16 @@ class Scan:
 
     def __init__(self, root: Path, tick: Callable[[], None] = lambda: None) -> None:
         self.root = root
-        self.tick = tick
+        self._tick = tick
         self.stamps: dict[str, list[int] | None] = {}
         self.warnings: list[str] = []
 
+    def tick(self) -> None:
+        heartbeat.beat()
+        self._tick()
+
     def watch(self, path: Path) -> Path:
+        heartbeat.reading(str(path))
         self.stamps.setdefault(str(path), stamp(path))
         return path
 
@@ -111,8 +132,10 @@ class Scan:
         try:
             if path.is_dir():
                 found = self._walk(path, container, "", frozenset())
+            elif path.exists() and not path.is_file():
+                raise UserError(f"{path} is not a regular file. Remove it.")
             elif path.suffix.lower() == ".zip":
-                found = _zip_entries(self.watch(path), container)
+                found = _zip_entries(self.watch(path), container, self.warnings)
             else:
                 found = _tar_entries(self.watch(path), container)
             # An archive may hold a name many times. As in unpacking, the last one stays.
@@ -168,7 +191,10 @@ def _tar_members(
 ) -> Iterator[Entry]:
     file.seek(start)
     with tarfile.open(fileobj=file, mode="r:") as archive:
-        members = archive.getmembers()
+        members = []
+        for member in archive:
+            heartbeat.beat()
+            members.append(member)
         # tarfile takes a file that is cut short between two members for a whole one.
         file.seek(archive.offset)
         if archive.offset >= stop or any(file.read(tarfile.BLOCKSIZE)):
@@ -188,7 +214,7 @@ def _tar_members(
             yield Entry(container, prefix + name, size, first, Storage.TAR)
 
 
-def _zip_entries(path: Path, container: str) -> Iterator[Entry]:
+def _zip_entries(path: Path, container: str, warnings: list[str]) -> Iterator[Entry]:
     storages = {zipfile.ZIP_STORED: Storage.ZIP, zipfile.ZIP_DEFLATED: Storage.DEFLATED_ZIP}
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
@@ -201,6 +227,8 @@ def _zip_entries(path: Path, container: str) -> Iterator[Entry]:
                 f"{path} is encrypted, or compressed by another method than deflate. "
                 "Unpack it, and point data.root at the result."
             )
+        if member.file_size > MOST_FILE_BYTES and is_image(name):
+            warnings.append(f"{name} in {path} counts as damaged: {TOO_LARGE}.")
         storage = storages[member.compress_type]
         yield Entry(container, name, member.compress_size, member.header_offset, storage)
 

@@ -1,5 +1,6 @@
 """The index of a dataset's files: flat arrays in the cache, which every process maps."""
 
+import hashlib
 import json
 import logging
 import os
@@ -8,23 +9,27 @@ import time
 import unicodedata
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from rich.progress import TextColumn
 
-from swinmesh import ranks
+from swinmesh import heartbeat, ranks
 from swinmesh.cache import cache_dir
 from swinmesh.data.storage.disk_cache import fill, locked
 from swinmesh.data.storage.entries import Entry, Scan, Storage, read_entry, stamp
+from swinmesh.data.storage.files import patiently
 from swinmesh.data.storage.source import Source, Split, Splits, class_order, digest_of
-from swinmesh.errors import UserError
+from swinmesh.errors import InputFailed, UserError
 from swinmesh.terminal import progress
+from swinmesh.text import as_unicode, one_line
 
 log = logging.getLogger(__name__)
 
-_FORMAT = "2"
+_FORMAT = "3"
 MOST_CLASSES = 1_000_000
 _COLUMNS = {
     "container": np.int32,
@@ -32,6 +37,8 @@ _COLUMNS = {
     "offset": np.int64,
     "storage": np.int8,
 }
+_SIZES_CHECKED, _CONTENTS_CHECKED = 10_000, 64
+"""Of a split's files, as a launch starts. Every file's size is checked as it is read."""
 # A run that is still going may yet start workers on an index that has been replaced.
 _KEEP_STALE_SECONDS = 7 * 24 * 3600
 
@@ -83,11 +90,46 @@ class FileSource(Source):
         return FileSource, (self._root, self._folder)
 
     def name(self, index: int) -> str:
-        # A name that is not UTF-8 must still be fit to print and to write as JSON.
-        return os.fsencode(self._entry(index).path).decode(errors="replace")
+        return as_unicode(self._entry(index).path)
 
     def read(self, index: int) -> bytes:
-        return read_entry(self._root, self._entry(index))
+        entry = self._entry(index)
+        if entry.storage == Storage.FILE:
+            content = read_entry(self._root, entry)
+            self._check_size(entry.path, len(content), entry.length)
+            return content
+        size = os.stat(os.path.join(self._root, entry.container)).st_size
+        self._check_size(entry.container, size, self.facts["archives"][entry.container])
+        return read_entry(self._root, entry)
+
+    def _check_size(self, name: str, size: int, indexed: int) -> None:
+        if size != indexed:
+            with suppress(OSError):
+                (self._folder.parent / "stale").touch()
+            raise InputFailed(
+                f"{one_line(name)} has changed since {self._root} was indexed, from {indexed:,} "
+                f"bytes to {size:,}. The next launch indexes it again."
+            )
+
+    def is_current(self) -> bool:
+        """Overwriting a file leaves no mark on its folder."""
+        for entry in map(self._entry, self._spread(_SIZES_CHECKED)):
+            heartbeat.beat()
+            if entry.storage == Storage.FILE:
+                size, *_ = stamp(os.path.join(self._root, entry.path)) or [0]
+                if size != entry.length:
+                    return False
+        return True
+
+    def spot_check(self) -> str:
+        digest = hashlib.sha256()
+        for index in self._spread(_CONTENTS_CHECKED):
+            with suppress(OSError):
+                digest.update(patiently(partial(self.read, index), partial(self.name, index)))
+        return digest.hexdigest()
+
+    def _spread(self, count: int) -> range:
+        return range(0, len(self), -(-len(self) // count))
 
     def digest(self) -> str:
         return self.facts["digest"]
@@ -108,7 +150,8 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
         if found := _load(root, home):
             return found
         log.info("Indexing %s, once.", root)
-        with progress(TextColumn("{task.completed:,} files")) as bar:
+        waiting = heartbeat.Wait(f"the files in {root}", heartbeat.last_read)
+        with waiting, progress(TextColumn("{task.completed:,} files")) as bar:
             task = bar.add_task(f"Indexing {root.name}", total=None)
             scan = Scan(root, lambda: bar.advance(task))
             try:
@@ -120,19 +163,29 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
             if time.time() - stale.stat().st_mtime > _KEEP_STALE_SECONDS:
                 shutil.rmtree(stale, ignore_errors=True)
         version = home / f"{time.time_ns():020}-{uuid.uuid4().hex[:8]}"
-        fill(version, lambda folder: _write(folder, scan, listings))
-        return _open(root, version, json.loads((version / "scan.json").read_text()))
+        with heartbeat.Wait("the index to be written", is_progress=True):
+            fill(version, lambda folder: _write(folder, scan, listings))
+        record = json.loads((version / "scan.json").read_text())
+        _warn(record["warnings"])
+        return _open(root, version, record)
 
 
 def _load(root: Path, home: Path) -> Splits | None:
     try:
         version = max(path for path in home.iterdir() if not path.suffix)
         record = json.loads((version / "scan.json").read_text())
-        if any(stamp(path) != then for path, then in record["stamps"].items()):
-            return None
         splits = _open(root, version, record)
     except (OSError, ValueError, EOFError):  # There is none, or a part of it has been lost.
         return None
+    with heartbeat.Wait(f"the files in {root}"):
+        for path, then in record["stamps"].items():
+            heartbeat.beat()
+            if stamp(path) != then:
+                return None
+        sources = [cast(FileSource, split.source) for split in (splits.train, splits.val) if split]
+        if (version / "stale").exists() or not all(source.is_current() for source in sources):
+            return None
+    _warn(record["warnings"])
     if os.access(version, os.W_OK):
         os.utime(version)
     return splits
@@ -144,7 +197,6 @@ def _open(root: Path, version: Path, record: dict[str, Any]) -> Splits:
         source = FileSource(str(root), version / name)
         splits[name] = Split(source, tuple(source.facts["classes"]), source.facts["numbered"])
         formats[name] = source.facts["layout"]
-    _warn(record["warnings"])
     return Splits(
         "; ".join(dict.fromkeys(formats.values())), splits.get("train"), splits.get("val")
     )
@@ -160,18 +212,17 @@ def _write(folder: Path, scan: Scan, listings: Listings) -> None:
     splits = {name: listing for name, listing in listings._asdict().items() if listing}
     for name, listing in splits.items():
         (folder / name).mkdir()
-        _write_split(folder / name, listing)
+        _write_split(folder / name, listing, scan.root)
     record = {"splits": list(splits), "stamps": scan.stamps, "warnings": scan.warnings}
     (folder / "scan.json").write_text(json.dumps(record))
 
 
 def _class_name(name: str) -> str:
     """One printable spelling, whatever the locale, and however macOS or a list writes accents."""
-    text = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-    return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", as_unicode(name))
 
 
-def _write_split(folder: Path, listing: Listing) -> None:
+def _write_split(folder: Path, listing: Listing, root: Path) -> None:
     spelling = {name: _class_name(name) for name in set(listing.labels)}
     if listing.classes is None:
         classes = class_order(set(spelling.values()))
@@ -198,11 +249,13 @@ def _write_split(folder: Path, listing: Listing) -> None:
         )
     for name, array in arrays.items():
         np.save(folder / f"{name}.npy", array)
+    archives = {entry.container for entry in entries if entry.storage != Storage.FILE}
     facts = {
         "layout": listing.format,
         "classes": classes,
         "numbered": listing.numbered,
         "containers": list(containers),
+        "archives": {name: (root / name).stat().st_size for name in archives},
         "digest": digest_of(*classes, arrays["names"], arrays["label"], arrays["length"]),
     }
     (folder / "facts.json").write_text(json.dumps(facts))

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 from PIL import Image
 
+from swinmesh import heartbeat
 from swinmesh.data.loading.convert import as_pixels, checked_image
 from swinmesh.data.settings import DataSettings
+from swinmesh.data.storage.files import patiently, read_file
 from swinmesh.data.storage.source import Integers, Pixels, Source
-from swinmesh.errors import UserError
+from swinmesh.errors import InputFailed, UserError
+from swinmesh.text import as_unicode
 
 Label = int | str
 
@@ -31,7 +34,7 @@ class Item(NamedTuple):
     def content(self, data: DataSettings) -> bytes | Pixels:
         """Raises OSError or BadImage if the image is damaged."""
         if isinstance(self.image, Path):
-            return self.image.read_bytes()
+            return read_file(self.image)
         return self.image if isinstance(self.image, bytes) else as_pixels(self.image, data)
 
 
@@ -50,9 +53,10 @@ def as_label(value: Any) -> Label | None:
 def read_item(dataset: MapDataset, title: str, index: int) -> Item:
     """One item, checked. `title` is the dataset's name in messages."""
     name = f"{title}[{index}]"
+    heartbeat.reading(name)
     try:
-        item = dataset[index]
-    except MemoryError:
+        item = patiently(lambda: dataset[index], lambda: name)
+    except (MemoryError, InputFailed):
         raise
     except Exception as error:
         advice = ""
@@ -103,7 +107,7 @@ class PythonSource(Source):
         if self.has_paths:
             image = read_item(self.dataset, self.title, index).image
             if isinstance(image, Path):
-                return os.fsencode(image).decode(errors="replace")
+                return as_unicode(str(image))
         return f"{self.title}[{index}]"
 
     def read(self, index: int) -> bytes | Pixels:

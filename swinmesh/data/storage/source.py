@@ -34,6 +34,10 @@ class Source(ABC):
     def digest(self) -> str:
         """A hash of the samples and labels that does not depend on where they are kept."""
 
+    def spot_check(self) -> str:
+        """A hash of a few samples' bytes, if `digest` covers none."""
+        return ""
+
 
 class ArraySource(Source):
     """Small images that fit in memory as one [count, height, width, 3] array."""
@@ -73,6 +77,9 @@ class View(Source):
     def digest(self) -> str:
         rows = "all" if self.rows is None else self.rows
         return digest_of(self.base.digest(), self.labels.astype(np.int32), rows)
+
+    def spot_check(self) -> str:
+        return self.base.spot_check()
 
     def _row(self, index: int) -> int:
         return index if self.rows is None else int(self.rows[index])

@@ -16,9 +16,10 @@ import torch.distributed.checkpoint as dcp
 
 from swinmesh import __version__, checkpoint_format
 from swinmesh.engine.hooks.base import BuiltIn
-from swinmesh.engine.run_dir import sync, write_file
+from swinmesh.engine.run_dir import REPLACED, sync, write_file
 from swinmesh.engine.trainer import Trainer
-from swinmesh.errors import UserError, explain
+from swinmesh.errors import UserError, explain, needing_memory
+from swinmesh.heartbeat import Wait
 from swinmesh.parallel.sbp import local, whole_norms
 from swinmesh.parallel.world import host_group
 
@@ -73,6 +74,9 @@ class Checkpoints(BuiltIn):
         self.folder, self.info, self.best_step = run_dir / "checkpoints", info, best_step
         self._pending: Any = None
         self._is_first = True
+        self.is_outdated = False
+        """Whether the checkpoint that the run resumes from has another `info`, which must not stay
+        the last word."""
 
     def after_start(self, trainer: Trainer) -> None:
         self._keep = trainer.settings.keep_checkpoints
@@ -99,7 +103,7 @@ class Checkpoints(BuiltIn):
             trainer.save_requested = True
 
     def save_last(self, trainer: Trainer) -> None:
-        if trainer.step != self._saved_step:
+        if trainer.step != self._saved_step or self.is_outdated:
             self._save(trainer)
         self._wait()
         if self._group is not None:
@@ -111,6 +115,7 @@ class Checkpoints(BuiltIn):
 
     def _save(self, trainer: Trainer) -> None:
         self._wait()
+        trainer.call_built_in("before_save")
         weights = [parameter.detach() for parameter in trainer.model.parameters.values()]
         if not whole_norms([local(weight) for weight in weights], weights).isfinite().all():
             raise UserError(
@@ -131,22 +136,29 @@ class Checkpoints(BuiltIn):
                 draft / checkpoint_format.MANIFEST,
                 json.dumps(checkpoint_format.manifest(draft), indent=1),
             )
+            replaced = final.with_suffix(REPLACED)
+            if final.exists():
+                final.rename(replaced)
             draft.rename(final)
             sync(self.folder)
+            if replaced.exists():
+                _remove(replaced)
             self._link(best)
             if first:
                 # Before pruning, so that a checkpoint that cannot be read replaces no other.
                 _read_back(final)
-            if healthy:
+            if healthy and self._keep:
                 self._prune(best)
 
-        self._pending = dcp.async_save(
-            tensors,
-            storage_writer=_Writer(draft, commit),
-            process_group=self._group,
-            no_dist=self._group is None,
-        )
-        self._draft = draft
+        advice = "Each rank copies its part to the host's memory. Free some, or use more hosts."
+        with needing_memory("a checkpoint", advice):
+            self._pending = dcp.async_save(
+                tensors,
+                storage_writer=_Writer(draft, commit),
+                process_group=self._group,
+                no_dist=self._group is None,
+            )
+        self._draft, self.is_outdated = draft, False
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
         trainer.save_requested = False
 
@@ -155,7 +167,8 @@ class Checkpoints(BuiltIn):
         if pending is None:
             return
         try:
-            pending.result()
+            with Wait(f"the checkpoint in {self._draft} to be written"):
+                pending.result()
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             if isinstance(cause, checkpoint_format.Unreadable):
@@ -172,6 +185,8 @@ class Checkpoints(BuiltIn):
         self.folder.mkdir(exist_ok=True)
         for leftover in self.folder.glob(".step-*"):
             shutil.rmtree(leftover)
+        for replaced in self.folder.glob(f"step-*{REPLACED}"):
+            _remove(replaced)
         self._link(self.best_step())
 
     def _link(self, best: int) -> None:
@@ -196,7 +211,23 @@ class Checkpoints(BuiltIn):
                 os.replace(draft, link)
 
     def _prune(self, best: int) -> None:
-        for old in checkpoint_format.saved(self.folder.parent)[: -self._keep] if self._keep else []:
-            if old.name != checkpoint_format.folder_name(best):
-                # Renamed first, so that a kill never leaves part of it under its name.
-                shutil.rmtree(old.rename(old.with_name(f".{old.name}")))
+        """A run may go back to any checkpoint that stays, and then needs the best of that time."""
+        folders = checkpoint_format.saved(self.folder.parent)
+        kept = folders[-self._keep :]
+        needed = set(map(checkpoint_format.folder_name, [best, *map(_best_then, kept[:-1])]))
+        for old in folders[: -len(kept)]:
+            if old.name not in needed:
+                _remove(old)
+
+
+def _best_then(folder: Path) -> int:
+    try:
+        state = json.loads((folder / checkpoint_format.STATE).read_bytes())["state"]
+        return int(state["hooks"]["validation"]["best_step"])
+    except (OSError, ValueError, KeyError, TypeError):  # Then it cannot be resumed either.
+        return 0
+
+
+def _remove(folder: Path) -> None:
+    """Renamed first, so that a kill never leaves part of it under its name."""
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}")))

@@ -73,8 +73,7 @@ class _Tracker(Hook):
         if self._is_open and trainer.result:
             with self._errors_explained("log the result"):
                 self._log_result(_flattened(trainer.result, "result/"), trainer.step)
-        if trainer.failure is None:
-            self._status = "finished" if trainer.result else "stopped"
+        self._status = "finished" if trainer.result else "stopped"
 
     def close(self) -> None:
         if not self._is_open:

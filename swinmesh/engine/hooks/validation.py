@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
+from swinmesh.checkpoint_format import folder_name
 from swinmesh.engine.evaluation import Feed, Interrupted, evaluate
 from swinmesh.engine.hooks.base import BuiltIn, Record
 from swinmesh.engine.hooks.ema import Ema
@@ -28,11 +30,19 @@ class Validation(BuiltIn):
     """Scores `whole` at the end, and `sample`, which may be the same feed, along the way.
 
     `basis` stands for what a score depends on, beside the weights. Saved scores of another basis
-    are dropped.
+    are dropped. `check_skipped` raises UserError if too many images were left out.
     """
 
-    def __init__(self, whole: Feed, sample: Feed, ema: Ema | None, basis: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        whole: Feed,
+        sample: Feed,
+        ema: Ema | None,
+        basis: dict[str, Any],
+        check_skipped: Callable[[list[str]], None] = lambda skipped: None,
+    ) -> None:
         self.whole, self.sample, self.ema, self.basis = whole, sample, ema, basis
+        self.check_skipped = check_skipped
         self.scored_step = 0
         self.best_step = 0
         self.best_score: float | None = None
@@ -40,6 +50,14 @@ class Validation(BuiltIn):
         """Evaluations in a row without a new best."""
         self.result: dict[str, Any] = {}
         """The latest score on the whole split."""
+
+    def after_start(self, trainer: Trainer) -> None:
+        if not (self.best_step and trainer.run_dir) or trainer.finished:
+            return
+        best = trainer.run_dir / "checkpoints" / folder_name(self.best_step)
+        if not trainer.world.on_main(best.is_dir):
+            log.warning(f"The best checkpoint so far, {best}, is gone. The best is chosen anew.")
+            self.best_step, self.best_score, self.since_best = 0, None, 0
 
     def validate(self, trainer: Trainer) -> None:
         """At a launch's start too, to make up for an evaluation that a signal cut short."""
@@ -59,7 +77,6 @@ class Validation(BuiltIn):
             return
         if record:
             trainer.report_evaluation(record)
-        patience = trainer.settings.patience
         if trainer.finished:
             trainer.result = self.result | {
                 "best_metric": trainer.settings.best_metric,
@@ -67,9 +84,12 @@ class Validation(BuiltIn):
                 "best_step": self.best_step or None,
                 "finished_early": trainer.step < trainer.length,
             }
-        elif patience and self.since_best >= patience:
+        elif self.is_out_of_patience(trainer):
             log.info(f"No new best in {self.since_best} evaluations, so the run finishes here.")
             trainer.finished_early = True
+
+    def is_out_of_patience(self, trainer: Trainer) -> bool:
+        return self.since_best >= (trainer.settings.patience or math.inf)
 
     def _evaluate(self, trainer: Trainer) -> Record:
         feed = self.whole if trainer.finished else self.sample
@@ -95,6 +115,7 @@ class Validation(BuiltIn):
             ).fields()
 
         fields = score()
+        self.check_skipped(fields["skipped"])
         if self.ema:
             with self.ema.applied():
                 averaged = score()

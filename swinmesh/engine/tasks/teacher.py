@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from swinmesh.engine.tasks.classify import Run
 from swinmesh.errors import UserError, first_few
+from swinmesh.heartbeat import Wait
 from swinmesh.swin.edits import digest
 from swinmesh.swin.weights.class_names import Classes, classes_of, imagenet
 from swinmesh.swin.weights.metadata import usual
@@ -83,9 +84,10 @@ def _from_timm(name: str) -> _Loaded:
     import timm
 
     try:
-        module: Any = timm.create_model(
-            f"hf-hub:{name}" if name.startswith("timm/") else name, pretrained=True
-        )
+        with Wait(name, is_progress=True):  # It may be a download.
+            module: Any = timm.create_model(
+                f"hf-hub:{name}" if name.startswith("timm/") else name, pretrained=True
+            )
     except Exception as error:  # Each way of downloading fails with types of its own.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(

@@ -10,6 +10,7 @@ import torch
 import triton
 from torch import Tensor, nn
 
+from swinmesh import heartbeat
 from swinmesh.swin import drop_path, model, stock
 from swinmesh.swin.compiling import call, compile_module
 from swinmesh.swin.fused import candidates, operator
@@ -169,6 +170,7 @@ def _gap(ours: Tensor, theirs: Tensor) -> Tensor:
 
 def best_time(work: Callable[[], object], device: torch.device) -> float:
     """The device's time for one call, without the host's, which CUDA graphs remove too."""
+    heartbeat.beat()
     work()
     start = time.perf_counter()
     work()

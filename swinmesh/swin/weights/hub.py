@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swinmesh.errors import UserError
+from swinmesh.heartbeat import Wait
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar", ".onnx")
@@ -15,6 +16,10 @@ _NAME = re.compile(r"(?P<scheme>hf-hub:|hf://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?
 
 Find = Callable[[str], Path | None]
 """Gives a repository's file of that name, or None if it has none."""
+
+
+class OutOfReach(Exception):
+    """A config file that the cache lacks, while the hub cannot be asked for it."""
 
 
 def in_folder(folder: Path) -> Find:
@@ -32,11 +37,17 @@ def on_hub(name: str) -> Find | None:
 
 
 def _download(repo: str, revision: str | None, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        return Path(hf_hub_download(repo, name, revision=revision))
-    except errors.EntryNotFoundError:  # Also when the hub is out of reach and it is not cached.
+        with Wait(f"{repo}/{name}", is_progress=True):  # The library has time-outs of its own.
+            return Path(hf_hub_download(repo, name, revision=revision))
+    except errors.LocalEntryNotFoundError:
+        # The cache also remembers which files a repository does not have.
+        if name.endswith(".json") and not try_to_load_from_cache(repo, name, revision=revision):
+            raise OutOfReach(name) from None
+        return None
+    except errors.EntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
         raise UserError(

@@ -16,6 +16,7 @@ from swinmesh.swin.geometry import Size
 from swinmesh.swin.settings import ModelSettings
 from swinmesh.swin.weights.load import load_weights
 from swinmesh.swin.weights.sources import Weights
+from swinmesh.text import shell
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def fill(model: nn.Module, weights: Weights) -> None:
     if not weights.metadata.edits and (own := edits.edits_of(model)):
         raise UserError(
             f"{weights.source} holds a stock Swin, and this model is changed: "
-            f"{edits.in_words(own)}. Train it first, with model.weights={weights.source}."
+            f"{edits.in_words(own)}. Train it first, with model.weights={shell(weights.source)}."
         )
     if (built_for := edits.find_swin(model)[1].num_classes) != weights.num_classes:
         raise UserError(

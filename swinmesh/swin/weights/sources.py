@@ -1,5 +1,6 @@
 """Opening weights from wherever they are: a state dict, a file, a folder, a run or the hub."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,8 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.swin.weights import hub, metadata, state_dicts
 from swinmesh.swin.weights.key_names import KEY_NAMES, detect_naming
 from swinmesh.swin.weights.metadata import Metadata
+
+log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -90,8 +93,14 @@ def _from_repository(
     find: hub.Find, source: str, ema: bool, candidates: tuple[str, ...] = hub.WEIGHT_FILES
 ) -> Weights:
     # The config comes first, so that another kind of model is refused before it is downloaded.
-    config = hub.read_json(find, "config.json")
-    processor = hub.read_json(find, "preprocessor_config.json") if "model_type" in config else {}
+    config: dict[str, Any] = {}
+    processor, lacking = {}, None
+    try:
+        config = hub.read_json(find, "config.json")
+        if "model_type" in config:
+            processor = hub.read_json(find, "preprocessor_config.json")
+    except hub.OutOfReach as error:
+        lacking = error
     with _reading_metadata(source):
         stated = metadata.of_repository(config, processor, source)
     path = next(filter(None, map(find, candidates)), None)
@@ -100,6 +109,13 @@ def _from_repository(
             f"{source} is no file or folder here, and neither the Hugging Face Hub nor its local "
             f"cache gave {' or '.join(candidates)} for it. Check the name, the connection and "
             "HF_HUB_OFFLINE, or give a local file as checkpoint= or, to train, model.weights=."
+        )
+    if lacking:
+        log.warning(
+            f"The weights of {source} are cached, but its {lacking} is not, and the hub is out of "
+            f"reach. So its preprocessing {'is' if config else 'and class names are'} unknown, and "
+            "a guess can cost accuracy. Run once with a connection, or set data.image_size, "
+            "data.crop_pct, data.crop_mode, data.mean and data.std."
         )
     weights = _from_content(state_dicts.read(path), source, ema)
     return (

@@ -15,11 +15,12 @@ from swinmesh.engine.settings import TaskSettings
 from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.world import World, join
+from swinmesh.text import shell
 from swinmesh.tools.align import twins
 from swinmesh.tools.align.ours import Watched
 from swinmesh.tools.align.reference import Reference
 from swinmesh.tools.align.traces import Gap, Trace, compare
-from swinmesh.tools.wiring import build, initial
+from swinmesh.tools.wiring import agreement, build, initial
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def preflight(config: Config, ranks: int) -> Layout:
     if config.checkpoint is not None:
         raise UserError(
             "align does not read checkpoint=. To start both sides from these weights, use "
-            f"model.weights={config.checkpoint}."
+            f"model.weights={shell(config.checkpoint)}."
         )
     own = {
         "model.modify": config.model.modify,
@@ -51,6 +52,7 @@ def preflight(config: Config, ranks: int) -> Layout:
 def run(config: Config) -> None:
     folder = Path(config.run.dir)
     with join() as world:
+        agreement.check_launch(config, "align", world)
         layout = preflight(config, world.size)
         precision = Precision.choose(config.train.precision, world.device).name
         tolerance = config.align.tolerance
@@ -87,6 +89,7 @@ def run(config: Config) -> None:
 def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, Trace, list[Gap]]]:
     """Train on every rank. Rank 0 also runs the reference, and yields each step's gaps."""
     dataset = open_dataset(config.data, seed=config.seed)
+    agreement.check_data(dataset, world)
     with ExitStack() as stack:
 
         def closed(resource: Any) -> Any:
@@ -95,6 +98,7 @@ def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, 
         feed = closed(build.train_feed(config, dataset, layout, world))
         schedule = build.schedule(config, feed.steps_per_epoch)
         module = initial.initial_model(config, dataset.classes)
+        agreement.check_model(module, None, world)
         weights = {name: weight.detach().clone() for name, weight in module.named_parameters()}
         train_step = build.train_step(config, module, layout, world)
         ours = Watched(train_step, world)

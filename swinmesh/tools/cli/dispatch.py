@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from swinmesh import __version__, cache, ranks
-from swinmesh.errors import UserError, explain, suggest
+from swinmesh.errors import UserError, explain, print_error, suggest
 from swinmesh.tools.cli.commands import COMMANDS
 
 INTERRUPTED = 130
@@ -37,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if ranks.local_rank():
             # Local rank 0 has the same error, and torchrun ends this rank once that has said it.
             time.sleep(10)
-        sys.stdout.flush()
-        print(f"Error: {message}", file=sys.stderr)
+        print_error(message)
         return 1
 
 
@@ -80,8 +79,7 @@ def _dispatch(argv: list[str]) -> int | None:
         print(command_help(name, args.config_dir))
         return 0
 
-    import yaml
-
+    from swinmesh.configs import yaml_files
     from swinmesh.configs.compose import load
     from swinmesh.tools.cli import launch, logs
 
@@ -95,11 +93,12 @@ def _dispatch(argv: list[str]) -> int | None:
     if name == "sweep" and not args.cfg:
         return import_module(module).run(args.overrides, **source)
     config = load(args.overrides, command=name, **source)
-    if args.cfg:
-        print(yaml.safe_dump(config.plain(), sort_keys=False), end="")
-        return 0
-    if COMMANDS[name].on_ranks and launch.is_needed(config):
+    if not args.cfg and COMMANDS[name].on_ranks and launch.is_needed(config):
         if preflight := getattr(import_module(module), "preflight", None):
             preflight(config, config.nproc)
         return launch.torchrun(config.nproc, argv)
+    logs.remark_on(config)
+    if args.cfg:
+        print(yaml_files.dump(config.plain()), end="")
+        return 0
     return launch.tell_launcher(import_module(module).run(config) or 0)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -61,9 +62,10 @@ def torchrun(nproc: int, argv: list[str], module: str = "swinmesh") -> int:
         if (status := max(failure.exitcode for failure in error.failures.values())) > 0:
             return status
         rank, failure = error.get_first_failure()
+        memory = " If the system did that for lack of memory, lower train.micro_batch_size."
         raise UserError(
             f"Rank {rank} was killed by {failure.signal_name()}. Run the same command again to "
-            "resume. If the system ran out of memory, lower train.micro_batch_size."
+            f"resume.{memory if failure.exitcode == -signal.SIGKILL else ''}"
         ) from None
     finally:
         del os.environ[_STATUS_FILE]

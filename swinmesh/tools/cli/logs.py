@@ -9,9 +9,19 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Self
 
-from swinmesh import ranks
+from swinmesh import ranks, text
+from swinmesh.configs.schema import Config
+from swinmesh.heartbeat import Stalled
 
 _root = logging.getLogger("swinmesh")
+
+
+def _as_text(record: logging.LogRecord) -> str:
+    """A message's own line breaks stay, and those of its arguments do not."""
+    if isinstance(record.args, tuple) and record.args:
+        args = tuple(text.one_line(a) if isinstance(a, str | Path) else a for a in record.args)
+        return text.lines(record.msg % args)
+    return text.lines(record.getMessage())
 
 
 class _Console(logging.Handler):
@@ -25,13 +35,16 @@ class _Console(logging.Handler):
         # The streams are looked up now, because a progress bar replaces them while it shows.
         stream = sys.stderr if warns else sys.stdout
         try:
-            print(("Warning: " if warns else "") + record.getMessage(), file=stream, flush=True)
+            print(("Warning: " if warns else "") + _as_text(record), file=stream, flush=True)
         except OSError:
             # The reader is gone, as `tee` is after Ctrl-C. The run still has to save.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _File(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{logging.Formatter().formatTime(record)} {record.levelname} {_as_text(record)}"
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by the write that the run depends on."""
 
@@ -44,7 +57,14 @@ class _Forward(logging.Handler):
         self._theirs.parent = _root.parent
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._theirs.callHandlers(record)
+        shown = logging.makeLogRecord(vars(record) | {"msg": _as_text(record), "args": ()})
+        self._theirs.callHandlers(shown)
+
+
+def remark_on(config: Config) -> None:
+    if ranks.rank() == 0:
+        for remark in config.remarks:
+            _root.warning(remark)
 
 
 def to_console() -> None:
@@ -81,9 +101,7 @@ class Transcript(MemoryHandler):
         super().__init__(capacity=1)
 
     def write_to(self, path: Path) -> None:
-        file = _File(path, encoding="utf-8")
-        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        self.setTarget(file)
+        self.setTarget(_File(path, encoding="utf-8"))
         self.flush()
 
     def __enter__(self) -> Self:
@@ -91,7 +109,7 @@ class Transcript(MemoryHandler):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
+        if isinstance(error, Exception | Stalled):
             self.handle(_root.makeRecord(_root.name, logging.ERROR, "", 0, "%s", (error,), None))
         _root.removeHandler(self)
         if self.target:

@@ -18,10 +18,10 @@ from swinmesh.errors import UserError
 from swinmesh.parallel.edited import fit_layout
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
-from swinmesh.parallel.world import World, join
+from swinmesh.parallel.world import World, join, leave_to_watchdog
 from swinmesh.tools.eval.data import open_validation
 from swinmesh.tools.eval.reports import Predictions, write_csv, write_reports
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import agreement, build, memory
 from swinmesh.tools.wiring.objects import Objects
 from swinmesh.tools.wiring.pretrained import Restored, chooses_data, preprocessing, restore
 
@@ -29,13 +29,14 @@ log = logging.getLogger(__name__)
 
 
 def run(config: Config) -> int:
-    with join() as world:
+    with join(build.watch(config)) as world:
         score(config, Objects(), world)
     return 0
 
 
 def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     """What `result.json` holds: with several checkpoints, the last one's result."""
+    agreement.check_launch(config, "eval", world)
     sources = world.on_main(lambda: _sources(config))
     restored = restore(config, sources[0], objects.model)
     has_data = objects.val_data is not None or chooses_data(config)
@@ -50,10 +51,11 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
             "swinmesh.evaluate as val_data=, or name files instead: data=folder data.root=DIR."
         )
     settled, task = restored.config, _task(config, objects, restored, world)
+    agreement.check_keys(settled, "eval", world)
     layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
     layout = fit_layout(restored.model, layout, auto=settled.parallel.stages == "auto")
     dataset = open_validation(restored, "data.holdout" in config.given, objects.val_data)
-    build.check_same_data(dataset, world)
+    agreement.check_data(dataset, world)
     folder = world.on_main(lambda: _folder(config))
     log.info(f"Data: {dataset.format}; {len(dataset.val):,} validation images")
 
@@ -66,8 +68,12 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
         for index, source in enumerate(sources):
             restored = restore(config, source, objects.model) if index else restored
             place = folder / Path(source).name if config.eval.all_checkpoints else folder
-            model = ParallelModel(restored.model, layout, world.device)
-            results.append(_score(restored, model, task, dataset, feed, world, place))
+            agreement.check_model(restored.model, None, world)
+            with memory.for_scoring():
+                model = ParallelModel(restored.model, layout, world.device)
+                if world.size > 1:
+                    leave_to_watchdog(model.mesh)
+                results.append(_score(restored, model, task, dataset, feed, world, place))
     if world.is_main and config.eval.all_checkpoints:
         _tabulate(results, folder)
     log.info(f"The results are in {folder}.")
@@ -125,6 +131,7 @@ def _score(
     predictions = Predictions()
     on_batch = predictions.add if wanted else None
     fields = evaluate(model, feed, world, precision, task=task, on_batch=on_batch).fields()
+    build.check_skipped(config, dataset)(fields["skipped"])
     rows = sorted(row for part in world.gather(predictions.rows) for row in part)
 
     result = fields | {

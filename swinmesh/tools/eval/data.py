@@ -13,6 +13,7 @@ from swinmesh.data.storage.python_source import MapDataset
 from swinmesh.data.storage.source import View
 from swinmesh.errors import UserError, first_few
 from swinmesh.swin.weights.class_names import imagenet
+from swinmesh.text import shell
 from swinmesh.tools.wiring.pretrained import Restored
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
             f"{source} has {len(held.names)} classes ({first_few(held.names, 3)}), but the data "
             f"has {len(found)} ({first_few(strays or found, 3)}). Score it on its own classes, or "
             "fine-tune it first: swinmesh train experiment=finetune_folder "
-            f"model={config.model.name} model.weights={source} data.root=..."
+            f"model={shell(config.model.name)} model.weights={shell(source)} data.root=..."
         )
     unrelated = invented or (len(strays) == len(found) and (any(numbers) or not held.stated))
     if not by_position and not unrelated:

@@ -1,6 +1,5 @@
 """What `eval` writes on request: predictions, accuracy by class, and the confusion matrix."""
 
-import csv
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from swinmesh import text
 from swinmesh.configs.command_keys import EvalSettings
 from swinmesh.data.batches import EvalBatch
 from swinmesh.data.dataset import Dataset
@@ -17,6 +17,8 @@ from swinmesh.engine.metrics import verdicts
 from swinmesh.swin.weights.class_names import readable
 
 _MOST_TICKS = 50
+_MOST_CELLS = 1000
+"""On a side of the plot, which has about as many pixels."""
 
 
 class Prediction(NamedTuple):
@@ -41,8 +43,7 @@ class Predictions:
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-        csv.writer(file).writerows([columns, *rows])
+    path.write_text(text.table(columns, rows), encoding="utf-8", newline="")
 
 
 def write_reports(
@@ -84,24 +85,30 @@ def write_reports(
 
 
 def _plot_confusion(pairs: Counter[tuple[int, int]], names: Sequence[str], path: Path) -> None:
-    """A row for each class in the data. Predictions of all other classes share a last column."""
+    """A row for each class in the data. Predictions of all other classes share a last column.
+
+    Very many classes are drawn in groups of neighbours.
+    """
     from matplotlib.figure import Figure
 
     present = sorted({label for label, _ in pairs})
-    place = {label: index for index, label in enumerate(present)}
+    group = -(-len(present) // _MOST_CELLS)
+    place = {label: index // group for index, label in enumerate(present)}
+    size = place[present[-1]] + 1
     outside = any(predicted not in place for _, predicted in pairs)
-    counts = np.zeros((len(present), len(present) + outside), np.int32)
+    counts = np.zeros((size, size + outside), np.int32)
     for (label, predicted), count in pairs.items():
         counts[place[label], place.get(predicted, -1)] += count
     shares = np.divide(100 * counts, counts.sum(1, keepdims=True), dtype=np.float32)
 
     side = min(14, 4 + 0.35 * len(present))
     figure = Figure((side + 1, side), dpi=120, layout="constrained")
-    axes = figure.add_subplot(xlabel="Predicted", ylabel="Label")
+    unit = f", in groups of {group} classes" if group > 1 else ""
+    axes = figure.add_subplot(xlabel=f"Predicted{unit}", ylabel=f"Label{unit}")
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     figure.colorbar(image, label="% of the label's images", shrink=0.7)
     if len(present) <= _MOST_TICKS:
-        ticks = [names[label].split(",")[0][:24] for label in present]
+        ticks = [text.one_line(names[label].split(",")[0][:24]) for label in present]
         columns = [*ticks, "(other)"] if outside else ticks
         axes.set_yticks(range(len(ticks)), ticks, parse_math=False)
         axes.set_xticks(range(len(columns)), columns, rotation=90, parse_math=False)

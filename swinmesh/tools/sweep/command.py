@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 import signal
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from swinmesh.data.dataset import open_dataset
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.world import World
+from swinmesh.text import shell
 from swinmesh.tools import train
 from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep import grid, processes, report
@@ -28,6 +28,8 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
     root, gpus = trials[0].folder.parent, processes.visible_gpus()
     if (root / "config.yaml").exists():
         raise UserError(f"run.dir={root} holds a training run. Choose another run.dir.")
+    for remark in dict.fromkeys(remark for trial in trials for remark in trial.config.remarks):
+        log.warning(remark)
     for trial in trials:
         try:
             _check(trial, len(gpus))
@@ -55,7 +57,7 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
             log.info(f"Data: {open_dataset(first.data, seed=first.seed)}")
         runner.run(waiting)
         flags = [word for word in trials[0].arguments if word.startswith("--")]
-        command = shlex.join(["swinmesh", "sweep", *flags, *overrides])
+        command = shell("swinmesh", "sweep", *flags, *overrides)
         report.write(root, list(results.values()), command)
     report.show(list(results.values()))
     return _conclude(root, list(results.values()), runner.stop.requested)
@@ -105,7 +107,7 @@ def _outcome(trial: Trial, code: int) -> Result:
 def _conclude(root: Path, results: list[Result], signalled: bool) -> int:
     log.info(
         f"\nThe results are in {root}: results.csv and report.md. For the curves side by side:\n"
-        f"  tensorboard --logdir {shlex.quote(str(root))}"
+        f"  tensorboard --logdir {shell(root)}"
     )
     failed = [result for result in results if result.status == "failed"]
     if failed and not signalled:

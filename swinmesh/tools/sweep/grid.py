@@ -21,6 +21,7 @@ from swinmesh.configs.overrides import Override, is_text, split
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
 
+FOLDER_KEYS = "run.dir", "hydra.run.dir"
 MOST_TRIALS = 10_000
 # File systems allow 255 bytes.
 LONGEST_NAME = 200
@@ -60,7 +61,7 @@ def folder_name(values: Mapping[str, str]) -> str:
 def choices(override: Override, groups: Mapping[str, list[str]]) -> list[str | None]:
     """The values that one override stands for, each spelled as `train` takes it."""
     _, key, value = override
-    if not value or key == "run.dir":
+    if not value or key in FOLDER_KEYS:
         return [value]
     if is_text(key) and not value.startswith("choice("):
         return [value] if os.path.exists(os.path.expanduser(value)) else _TEXT_VALUE.findall(value)
@@ -117,7 +118,9 @@ def expand(
     if (count := math.prod(map(len, axes))) > MOST_TRIALS:
         raise UserError(f"{', '.join(swept)} give over {MOST_TRIALS:,} trials. Sweep fewer values.")
 
-    def load(chosen: Sequence[Override], values: Mapping[str, str], command: str = "") -> Config:
+    def load(
+        chosen: Sequence[Override], values: Mapping[str, str], command: str = "sweep"
+    ) -> Config:
         words = [str(override) for override in chosen]
         try:
             return compose.load(
@@ -138,9 +141,10 @@ def expand(
     with terminal.progress() as bar:
         for combination in bar.track(itertools.product(*axes), count, description="Checking"):
             values = values_of(combination)
-            chosen = [override for override in combination if override.key != "run.dir"]
+            chosen = [override for override in combination if override.key not in FOLDER_KEYS]
             chosen.append(Override("", "run.dir", str(root / folder_name(values))))
-            trials.append(Trial(values, load(chosen, values), [*flags, *map(str, chosen)]))
+            words = [str(override) for override in chosen if not override.key.startswith("sweep.")]
+            trials.append(Trial(values, load(chosen, values), [*flags, *words]))
     _refuse_duplicates(trials)
     return trials
 

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from swinmesh.text import one_line
 from swinmesh.tools.sweep.grid import describe
 from swinmesh.tools.sweep.results import Result, by_setting
 
@@ -36,7 +37,7 @@ def _curve(result: Result, key: str) -> tuple[list[float], list[float]]:
 
 
 def _shorten(label: str) -> str:
-    half = LONGEST_LABEL // 2
+    label, half = one_line(label), LONGEST_LABEL // 2
     return label if len(label) <= LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
 
 

@@ -1,7 +1,5 @@
 """A sweep's output: tables on the terminal, `results.csv`, and `report.md` with its plots."""
 
-import csv
-import io
 import logging
 import re
 from collections.abc import Sequence
@@ -12,7 +10,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from swinmesh import terminal
+from swinmesh import terminal, text
 from swinmesh.engine.run_dir import write_file
 from swinmesh.tools.sweep import plots
 from swinmesh.tools.sweep.grid import describe
@@ -26,28 +24,19 @@ EFFECTS = (
 )
 
 
-def _cell(text: str) -> str:
-    """A spreadsheet takes text that starts like a formula for one, unless a ' comes first."""
-    number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not number else text
-
-
 def as_csv(results: Sequence[Result]) -> str:
-    keys, text = reported(results), io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*map(_cell, results[0].values), *keys, "status", "folder", "error"])
-    for result in results:
-        outcome = [result.status, _cell(result.folder.name), _cell(result.error)]
-        writer.writerow(
-            [*map(_cell, result.values.values()), *map(result.scores.get, keys), *outcome]
-        )
-    return text.getvalue()
+    keys = reported(results)
+    rows = (
+        [*r.values.values(), *map(r.scores.get, keys), r.status, r.folder.name, r.error]
+        for r in results
+    )
+    return text.table([*results[0].values, *keys, "status", "folder", "error"], rows, "\n")
 
 
 def _markdown(table: Table) -> str:
     def row(cells: list[str]) -> str:
         plain = [re.sub(r"[\\`*\[\]<>|$~&]|\b_|_\b", r"\\\g<0>", cell) for cell in cells]
-        return "| " + " | ".join(cell.replace("\n", " ") for cell in plain) + " |"
+        return "| " + " | ".join(plain) + " |"
 
     return "\n".join([row(table[0]), "|---" * len(table[0]) + "|", *map(row, table[1:])])
 
@@ -65,12 +54,16 @@ def _tables(results: Sequence[Result]) -> dict[str, Table]:
             results
         ),
     }
-    return {caption: table for caption, table in every.items() if len(table) > 1}
+    return {
+        caption: [list(map(text.one_line, row)) for row in table]
+        for caption, table in every.items()
+        if len(table) > 1
+    }
 
 
 def write(root: Path, results: Sequence[Result], command: str) -> None:
     write_file(root / "results.csv", as_csv(results))
-    blocks = ["# Sweep", "\n".join(f"    {line}" for line in command.splitlines())]
+    blocks = ["# Sweep", f"    {command}"]
     for caption, table in _tables(results).items():
         blocks += [caption, _markdown(table)]
     blocks += [f"![{title}]({name})" for name, title in plots.draw(root, results).items()]

@@ -1,6 +1,9 @@
 """Building the parts of a training run from a config."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from torch import nn
 
 from swinmesh.configs.compose import explain
 from swinmesh.configs.schema import Config
+from swinmesh.data import damage
 from swinmesh.data.augment.transform import Transform
 from swinmesh.data.batches import EvalFeed, TrainFeed
 from swinmesh.data.dataset import Dataset
@@ -22,10 +26,11 @@ from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.step import TrainStep
 from swinmesh.engine.tasks.classify import Classify, Run
 from swinmesh.engine.user_code import check_task
-from swinmesh.errors import UserError, first_few
+from swinmesh.errors import UserError
 from swinmesh.parallel.edited import check_whole_batches, fit_layout
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
+from swinmesh.parallel.watchdog import Watch
 from swinmesh.parallel.world import World
 from swinmesh.plugins import resolve
 from swinmesh.settings import Plugin
@@ -136,13 +141,12 @@ def train_step(
     )
 
 
-def check_same_data(dataset: Dataset, world: World) -> None:
-    fingerprints = world.gather(dataset.fingerprint)
-    if others := [rank for rank, own in enumerate(fingerprints) if own != fingerprints[0]]:
-        raise UserError(
-            f"The data of rank {first_few(others)} is not that of rank 0. Every rank needs the "
-            "whole dataset, in the same order: seed any random split, and leave sharding to us."
-        )
+def watch(config: Config) -> Watch:
+    return Watch(config.train.timeout_minutes, Path(config.run.dir))
+
+
+def check_skipped(config: Config, dataset: Dataset) -> Callable[[list[str]], None]:
+    return partial(damage.check_validation, len(dataset.val), config.data.max_bad_share)
 
 
 def _loader_settings(config: Config, world: World) -> DataSettings:

@@ -1,6 +1,6 @@
 """The hooks of a run: ours, and the user's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.engine.evaluation import Feed
 from swinmesh.engine.hooks.base import Hook
 from swinmesh.engine.hooks.checkpoints import Checkpoints
+from swinmesh.engine.hooks.damage import DamagedImages
 from swinmesh.engine.hooks.ema import Ema
 from swinmesh.engine.hooks.history import History
 from swinmesh.engine.hooks.profiling import Profile
@@ -23,18 +24,22 @@ def built_in(
     sample: Feed = (),
     basis: dict[str, Any] | None = None,
     info: dict[str, Any] | None = None,
+    *,
+    damaged: DamagedImages | None = None,
+    check_skipped: Callable[[list[str]], None] = lambda skipped: None,
 ) -> dict[str, Hook | None]:
     """Under the names that checkpoints know them by; None for one that is off.
 
     They do nothing until a trainer runs them. Without `info`, no checkpoint is saved.
     """
     folder, ema = Path(config.run.dir), Ema(config.ema.decay) if config.ema.enabled else None
-    validation = Validation(whole, sample, ema, basis or {})
+    validation = Validation(whole, sample, ema, basis or {}, check_skipped)
     return {
         "history": History(folder, config.data.mean, config.data.std),
         "console": Console(),
         "ema": ema,
         "profile": Profile(folder / "profile") if config.train.profile else None,
+        "damaged images": damaged,
         "steps": StepRecords(),
         "validation": validation,
         "checkpoints": Checkpoints(folder, info, lambda: validation.best_step) if info else None,

@@ -11,7 +11,7 @@ import yaml
 from torch import nn
 
 from swinmesh.checkpoint_format import Checkpoint
-from swinmesh.configs import compose
+from swinmesh.configs import compose, yaml_files
 from swinmesh.configs.schema import Config, flatten, in_recipe, role
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine.run_dir import newest_whole, set_aside
@@ -20,9 +20,17 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
 from swinmesh.swin import edits
+from swinmesh.text import shell
 from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
+
+_FINGERPRINTS = "dataset", "spot_check", "task"
+_ONLY_IN_STEPS = (
+    *("seed", "model.", "augment.", "mixup.", "optim.", "schedule.", "data.sampler", "ema.decay"),
+    *("train.batch_size", "train.clip_grad", "train.label_smoothing"),
+    *("task.class_weights", "task.teacher", "task.alpha", "task.temperature", "task.mode"),
+)
 
 
 def describe(
@@ -36,6 +44,7 @@ def describe(
         "classes": list(dataset.classes),
         "counts": build.class_counts(dataset),
         "dataset": dataset.fingerprint,
+        "spot_check": dataset.spot_check,
         "task": task.fingerprint,
         "root": root and os.path.abspath(os.path.expanduser(root)),
         "held_out": held_out if dataset.held_out else None,
@@ -51,6 +60,7 @@ def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
     limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
     return keys | {
         "dataset": dataset.fingerprint,
+        "spot_check": dataset.spot_check,
         "limit": limit,
         "best_metric": config.train.best_metric,
     }
@@ -79,7 +89,7 @@ def stored_config(folder: Path) -> Config | None:
     if not file.exists():
         return None
     try:
-        return compose.recipe_of(upgrade(yaml.safe_load(file.read_text(encoding="utf-8"))))
+        return compose.recipe_of(upgrade(yaml_files.load(file)))
     except (AttributeError, ValueError, TypeError, yaml.YAMLError):
         raise UserError(
             f"{file} is not the config of a run, and would be overwritten. Choose another run.dir."
@@ -107,6 +117,8 @@ def find_start(
         )
     elif checkpoint and checkpoint.info["dataset"] != dataset.fingerprint:
         differences["dataset"] = "the dataset's files or labels differ"
+    elif checkpoint and checkpoint.info.get("spot_check") not in (None, dataset.spot_check):
+        differences["dataset"] = "some of the dataset's images have other content"
     if checkpoint and checkpoint.info.get("task") not in (None, task.fingerprint):
         differences["teacher"] = "the teacher's weights differ"
     held_out = checkpoint and (checkpoint.info.get("held_out") or {}).get("digest")
@@ -129,6 +141,26 @@ def find_start(
         if (was := recorded.get(key, now)) != now:
             log.warning(f"The {key} was {was}, and is now {now}, so the rounding differs.")
     return start
+
+
+def is_changed(checkpoint: Checkpoint, config: Config, info: dict[str, Any]) -> bool:
+    """Whether the run goes on under a change that `run.accept` has let through."""
+    before = checkpoint.info
+    others = any(before.get(key) not in (None, info[key]) for key in _FINGERPRINTS)
+    return others or bool(changes(compose.recipe_of(before["config"]), config))
+
+
+def check_no_step_is_needed(checkpoint: Checkpoint, config: Config, info: dict[str, Any]) -> None:
+    """For a run that has no step left. Its record must not claim what no step has used."""
+    changed = changes(compose.recipe_of(checkpoint.info["config"]), config)
+    idle = [key for key in changed if key.startswith(_ONLY_IN_STEPS)]
+    if checkpoint.info.get("task") not in (None, info["task"]):
+        idle.append("the teacher")
+    if idle:
+        raise UserError(
+            f"The run in {config.run.dir} has no step left that would use the change to "
+            f"{first_few(idle)}. Lengthen the run as well, or choose another run.dir."
+        )
 
 
 def module_origin(module: nn.Module, start: Path | None) -> str:
@@ -160,11 +192,11 @@ def check_accepted(config: Config, differences: dict[str, str], *, has_weights: 
         return
     folder, ways = config.run.dir, ["For a new run, choose another run.dir"]
     if has_weights and ("held_out" not in differences or "classes" in differences):
-        ways[0] += f", with model.weights={folder} to start from these weights"
+        ways[0] += f", with model.weights={shell(folder)} to start from these weights"
     if not fixed:
         ways.append(
             "To go on with this run under the change, such as for more epochs, add "
-            f"'run.accept=[{','.join(differences)}]'"
+            + shell(f"run.accept=[{','.join(differences)}]")
         )
     raise UserError(
         f"run.dir={folder} holds another run: {'; '.join(differences.values())}. {'. '.join(ways)}."

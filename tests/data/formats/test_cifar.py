@@ -141,6 +141,27 @@ def test_a_failed_download_is_a_message_and_is_not_kept(served):
     assert len(opened(None, kind="cifar10").val) == 4
 
 
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_a_download_goes_on_where_it_broke_off(served, monkeypatch, takes_ranges):
+    whole, asked = served.read_bytes(), []
+    third = len(whole) // 3
+    lengths = [third, 0, third, len(whole), len(whole)]
+
+    def answer(handler):
+        asked.append(int(handler.headers["Range"].removeprefix("bytes=").rstrip("-")))
+        rest = whole[asked[-1] * takes_ranges :]
+        handler.send_response(206 if takes_ranges else 200)
+        handler.send_header("Content-Length", len(rest))
+        handler.end_headers()
+        handler.wfile.write(rest[: lengths.pop(0)])
+
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "do_GET", answer)
+    with pytest.raises(UserError, match="ended early"):
+        opened(None, kind="cifar10")
+    assert len(opened(None, kind="cifar10").train) == 20
+    assert asked == ([0, third, third, 2 * third] if takes_ranges else [0, third, 0, third])
+
+
 @pytest.mark.parametrize(("name", "cause"), [("absent", "does not exist"), ("empty", "no images")])
 def test_a_root_without_cifar_says_how_to_get_it(served, tmp_path, name, cause):
     (tmp_path / "empty").mkdir()

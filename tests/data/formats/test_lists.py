@@ -140,3 +140,17 @@ def test_a_competitions_format(tmp_path):
 def test_a_file_in_both_splits_is_a_warning(tmp_path, caplog):
     opened(write(tmp_path, IMAGES | {"train.csv": CLEAN, "val.csv": "pics/a.jpg,tabby cat"}))
     assert "1 files are in both splits" in caplog.text
+
+
+@pytest.mark.parametrize("header", ["", "id,label\n", "My photos\nBild,Tier\n"])
+@pytest.mark.parametrize("lost", [1, 4])
+@pytest.mark.parametrize("pattern", ["{}/{:04}", "img{1}"])
+def test_first_rows_whose_files_are_missing_do_not_pass_for_titles(tmp_path, header, lost, pattern):
+    labels = ["cat"] * 4 + ["dog"] * 4
+    rows = [(pattern.format(label, n), label) for n, label in enumerate(labels)]
+    table = header + "".join(f"{name},{label}\n" for name, label in rows)
+    images = {f"val/{name}.jpg": name for name, _ in rows}
+    assert len(read(tmp_path / "whole", table, images)) == 8
+    line = header.count("\n") + 1
+    with pytest.raises(UserError, match=f"line {line}: '{rows[0][0]}' is not an image"):
+        read(tmp_path / "lost", table, dict(list(images.items())[lost:]))

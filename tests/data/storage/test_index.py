@@ -4,9 +4,11 @@ import pickle
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
+from swinmesh.data.storage import index
 from swinmesh.errors import UserError
 from tests.data.samples import class_folders, contents, jpeg, opened, tar, write
 
@@ -98,3 +100,39 @@ def test_an_imagenet_sample_costs_under_100_bytes_and_workers_get_a_path(tmp_pat
     source = opened(write(tmp_path / "root", files)).train
     assert sum(path.stat().st_size for path in cache.rglob("*.npy")) < 100 * 2000
     assert len(pickle.dumps(source)) < 1000
+
+
+def test_a_label_file_that_is_edited_in_place_is_read_again(tmp_path):
+    files = {f"val/{n}.jpg": jpeg(n) for n in range(4)}
+    root = write(tmp_path / "root", files | {f"val/{n}.cls": str(n % 2) for n in range(4)})
+    assert opened(root, train=False).val.labels.tolist() == [0, 0, 1, 1]
+    label, times = root / "val/1.cls", (root / "val/1.cls").stat()
+    time.sleep(0.02)  # A tick of the file system's clock.
+    label.write_text("0")
+    os.utime(label, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert opened(root, train=False).val.labels.tolist() == [0, 0, 0, 1]
+
+
+def test_an_image_that_is_overwritten_changes_the_fingerprint_at_once(root):
+    before = opened(root).fingerprint
+    (root / "train/bee/bee1.jpg").write_bytes(jpeg(99, 90, 90))
+    after = opened(root).fingerprint
+    (root / ".DS_Store").touch()
+    assert before != after == opened(root).fingerprint
+
+
+def test_one_that_a_launch_does_not_look_at_is_found_as_it_is_read(root, monkeypatch):
+    monkeypatch.setattr(index, "_SIZES_CHECKED", 1)
+    before = opened(root).fingerprint
+    (root / "train/bee/bee1.jpg").write_bytes(jpeg(99, 90, 90))
+    with pytest.raises(UserError, match=r"train/bee/bee1\.jpg has changed"):
+        contents(opened(root), "train")
+    assert opened(root).fingerprint != before
+
+
+def test_an_archive_that_changes_under_a_run_is_not_read_at_the_old_places(tmp_path):
+    archive = write(tmp_path / "root", {"all.tar": tar(FOLDERS)}) / "all.tar"
+    dataset = opened(archive)
+    archive.write_bytes(tar(class_folders(train=9)))
+    with pytest.raises(UserError, match=r"all\.tar has changed"):
+        contents(dataset, "val")

@@ -15,9 +15,11 @@ from unittest import mock
 import pytest
 import torch
 
+import swinmesh
 from swinmesh import UserError, checkpoint_format
 from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs.compose import load
+from swinmesh.engine import Classify, Hook
 from swinmesh.engine.hooks import checkpoints
 from swinmesh.tools import train
 from swinmesh.tools.cli import main
@@ -227,3 +229,59 @@ def test_a_file_system_without_links_only_warns(runs, tmp_path, capsys, monkeypa
     jobs.train(tmp_path, *KEYS, "train.stop_at=3")
     jobs.assert_same_run(jobs.train(tmp_path, *KEYS), runs / "whole", 0)
     assert "It would be step-00000006" in capsys.readouterr().err
+
+
+class Scores(Classify):
+    """Its metric follows a script, one value for each evaluation of this launch."""
+
+    def __init__(self, *script):
+        super().__init__()
+        self.script = list(script)
+
+    def metrics(self, logits, labels, images):
+        return {"scripted": torch.full((len(labels),), float(self.script.pop(0)))}
+
+
+def _scripted(folder, steps, *script):
+    keys = ["train.eval_every=1", "train.checkpoint_every=4", "train.best_metric=scripted"]
+    keys += ["train.max_steps=20", f"train.stop_at={steps}", f"run.dir={folder}"]
+    swinmesh.train(*jobs.SMALL, *keys, task=Scores(*script))
+    return Checkpoint.open(folder / "checkpoints/best").step
+
+
+def test_going_back_to_a_kept_checkpoint_finds_the_best_of_that_time(tmp_path):
+    assert _scripted(tmp_path / "run", 16, 5, 1, 1, 9) == 16
+    saved(tmp_path / "run")[-1].rename(tmp_path / "moved out")
+    assert _scripted(tmp_path / "run", 16, 2) == 4
+
+
+def test_a_best_that_is_gone_is_chosen_anew(tmp_path, caplog):
+    assert _scripted(tmp_path, 8, 5, 1) == 4
+    shutil.rmtree(saved(tmp_path)[0])
+    assert _scripted(tmp_path, 12, 2) == 12
+    assert "step-00000004, is gone" in (tmp_path / "train.log").read_text()
+
+
+class Alike(Hook):
+    """Keeps tensors under keys whose paths could be spelled alike."""
+
+    def state_dict(self):
+        keys = {"a/b": 1, "a%2Fb": 2, 3: 3, "3": 4}
+        return {"a": {"b": torch.tensor(0)}} | {k: torch.tensor(v) for k, v in keys.items()}
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+def test_hook_state_under_keys_that_look_alike_comes_back_whole(tmp_path):
+    hook, keys = Alike(), [*jobs.SMALL, f"run.dir={tmp_path}"]
+    for stop in (1, 2):
+        swinmesh.train(*keys, f"train.stop_at={stop}", hooks={"mine": hook})
+    assert hook.loaded == hook.state_dict()
+
+
+@pytest.mark.slow
+def test_a_short_soak_of_kills_on_changing_layouts():
+    soak = [sys.executable, "scripts/soak.py", "--kills=6"]
+    report = subprocess.check_output(soak, cwd=jobs.ROOT, text=True)
+    assert "2 of one rank, 2 of a worker, 2 of all ranks" in report

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from huggingface_hub import constants
+from safetensors.torch import save_file
 
 from swinmesh import UserError, create_model, load_weights
 from swinmesh.swin.weights.class_names import classes_of, readable
@@ -98,3 +99,15 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
         assert on_hub(path) is None
     assert on_hub("hf-hub:runs/typo")
     assert on_hub("timm/swin_tiny_patch4_window7_224.ms_in1k")
+
+
+def test_weights_that_are_cached_without_their_config_give_a_warning(snapshot, caplog):
+    save_file(randomised(timm_swin(NANO)).state_dict(), snapshot / "model.safetensors")
+    open_weights("lab/swin")
+    assert "config.json is not, and the hub is out of reach" in caplog.text
+    caplog.clear()
+    absent = snapshot.parent.parent / ".no_exist" / snapshot.name
+    absent.mkdir(parents=True)
+    (absent / "config.json").touch()
+    open_weights("lab/swin")
+    assert "out of reach" not in caplog.text

@@ -127,3 +127,37 @@ def test_the_precision_may_change_on_the_way(tmp_path, original, before, after):
     jobs.train(tmp_path, *KEYS, f"train.precision={after}")
     assert jobs.result(tmp_path)["loss"] == pytest.approx(jobs.result(original)["loss"], abs=1e-4)
     assert f"precision was {before}, and is now {after}" in (tmp_path / "train.log").read_text()
+
+
+def test_images_that_are_overwritten_in_place_are_another_dataset(tmp_path, photos, capsys):
+    keys, file = [*FOLDER, f"data.root={photos}"], photos / "train/a/0.png"
+    run = jobs.train(tmp_path / "run", *keys, "train.stop_at=1")
+    other = (photos / "train/b/1.png").read_bytes()
+    assert len(other) == file.stat().st_size
+    file.write_bytes(other)
+    assert "images have other content" in jobs.refusal(capsys, run, *keys)
+    Image.new("RGB", (30, 30)).save(file)
+    assert "files or labels differ" in jobs.refusal(capsys, run, *keys)
+
+
+def test_a_change_to_a_finished_runs_scoring_reaches_its_checkpoint(finished, original, tmp_path):
+    jobs.train(finished, *KEYS, "data.crop_pct=0.4", "run.accept=[data.crop_pct]")
+    assert jobs.result(finished)["loss"] != jobs.result(original)["loss"]
+    assert Checkpoint.open(finished).info["config"]["data"]["crop_pct"] == 0.4
+    assert main(["eval", f"checkpoint={finished}", f"run.dir={tmp_path}/e"]) == 0
+    assert jobs.result(tmp_path / "e")["loss"] == pytest.approx(jobs.result(finished)["loss"])
+    jobs.train(finished, *KEYS, "data.crop_pct=0.4")
+
+
+def test_a_change_that_no_step_would_use_is_refused(finished, capsys):
+    before = content(finished)
+    message = jobs.refusal(capsys, finished, *KEYS, "optim.lr=0.5", "run.accept=[optim.lr]")
+    assert "no step left that would use the change to optim.lr" in message
+    assert content(finished) == before
+
+
+def test_a_kill_as_a_checkpoint_is_replaced_loses_nothing(finished, original):
+    path = Checkpoint.open(finished).path
+    path.rename(path.with_suffix(".replaced"))
+    assert jobs.result(jobs.train(finished, *KEYS)) == jobs.result(original)
+    assert Checkpoint.open(finished).path == path

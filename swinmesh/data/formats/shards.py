@@ -1,0 +1,50 @@
+"""Archives whose names differ only in a number."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from swinmesh.errors import first_few
+
+_TOTAL = re.compile(r"(\d+)[-_]?of[-_]?(\d+)")
+
+
+def series(names: Iterable[str]) -> list[list[str]]:
+    """The names in their series, the plainest first."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        found.setdefault(re.sub(r"\d+", "", name), []).append(name)
+    return [found[stem] for stem in sorted(found, key=len)]
+
+
+def gaps(names: Iterable[str]) -> Iterator[str]:
+    """A warning for each series that lacks a number."""
+    for members in series(names):
+        if missing := _missing(members):
+            yield (
+                f"The shards {first_few(sorted(members), 3)} lack the number"
+                f"{'' if missing.isdecimal() else 's'} {missing}. If those exist, their images are "
+                "left out, and a score is not that of the whole split."
+            )
+
+
+def _missing(names: list[str]) -> str:
+    totals = [found for name in names if (found := _TOTAL.search(name))]
+    if len(totals) == len(names):
+        digits = [found[1] for found in totals]
+    else:
+        columns = zip(*(re.findall(r"\d+", name) for name in names), strict=False)
+        varying = [column for column in columns if len(set(column)) > 1]
+        if len(varying) != 1:
+            return ""
+        digits = list(varying[0])
+    numbers = sorted(set(map(int, digits)))
+    first = min(numbers[0], 1)
+    # Numbers that are not padded, such as years, may start anywhere.
+    before = [first - 1] if totals or any(text.startswith("0") for text in digits) else []
+    after = [first + int(totals[0][2])] if totals else []
+    return first_few(
+        low + 1 if high - low == 2 else f"{low + 1} to {high - 1}"
+        for low, high in pairwise([*before, *numbers, *after])
+        if high - low > 1
+    )

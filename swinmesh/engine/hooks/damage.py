@@ -1,0 +1,43 @@
+"""Pooling the damaged images that the ranks have met, and keeping them across launches."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any, Protocol
+
+from swinmesh.engine.hooks.base import BuiltIn
+from swinmesh.engine.trainer import Trainer
+
+
+class Ledger(Protocol):
+    met: dict[int, int]
+    """Each sample, with the first step that met it."""
+
+    def add(self, found: Mapping[int, int]) -> None: ...
+
+
+class DamagedImages(BuiltIn):
+    """`dataset` is the fingerprint of the data in which the samples have their numbers."""
+
+    def __init__(self, ledger: Ledger, dataset: str) -> None:
+        self._ledger, self._dataset = ledger, dataset
+        self._pooled = 0
+
+    def log_step(self, trainer: Trainer) -> None:
+        if trainer.logs:
+            self.before_save(trainer)
+
+    def before_save(self, trainer: Trainer) -> None:
+        met = self._ledger.met
+        news = dict(islice(reversed(met.items()), len(met) - self._pooled))
+        found = sorted(pair for rank in trainer.world.gather(news) for pair in rank.items())
+        self._ledger.add(dict(reversed(found)))
+        self._pooled = len(met)
+
+    def state_dict(self) -> dict[str, Any]:
+        met = sorted(map(list, self._ledger.met.items()))
+        return {"dataset": self._dataset, "met": met} if met else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("dataset") == self._dataset:
+            self._ledger.add(dict(state["met"]))
+            self._pooled = len(self._ledger.met)

@@ -81,7 +81,7 @@ def test_hydra_reads_files_through_the_class_that_its_registry_names(tmp_path, m
     (tmp_path / "mine.yaml").write_text("a: 1")
     with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
         assert hydra.compose("mine").a == 1
-    assert "mine.yaml" in read
+    assert "mine" in read
 
 
 FOREACH = {

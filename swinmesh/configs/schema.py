@@ -69,7 +69,7 @@ class Config(Settings):
     data: Annotated[
         DataSettings,
         Role.RECIPE,
-        ReadBy(*TRAINS, "align", "eval", "predict", "bench", "check-data", "doctor"),
+        ReadBy(*TRAINS, "align", "eval", "predict", "bench", "check-data"),
     ]
     augment: Annotated[
         AugmentSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "bench", "check-data")

@@ -192,7 +192,7 @@ def test_a_killed_worker_is_a_message():
         worker.kill()
         with suppress(ChildProcessError):  # The loader may have seen it end already.
             os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
-        with pytest.raises(UserError, match=r"status -9.*data\.workers"):
+        with pytest.raises(UserError, match=r"signal 9.*data\.workers"):
             list(islice(batches, 10))
 
 

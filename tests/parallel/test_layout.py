@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +20,7 @@ def test_shares_cover_the_batch_once_or_the_advice_works(dp, tp, batch, pairs):
     try:
         layout.shares(batch, 0, pairs=pairs)
     except UserError as error:
-        batch = int(str(error).partition("such as ")[2].split()[0].rstrip(".,"))
+        batch = int(re.search(r"(?:such as|Use) (\d+)", str(error))[1])
     shares = [layout.shares(batch, rank, pairs=pairs)[rank % tp] for rank in range(dp * tp)]
     assert [position for share in shares for position in share] == list(range(batch))
     assert all(shares)

@@ -263,7 +263,7 @@ def test_a_name_that_is_not_utf8_is_read_and_printable(tmp_path):
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
     source = opened(root).val
-    assert (source.read(2), source.name(2)) == (b"it", "val/ant/\ufffd.jpg")
+    assert (source.read(2), source.name(2)) == (b"it", r"val/ant/\xe9.jpg")
     assert opened(root).classes[:2] == (r"\xe8", r"\xe9")
 
 

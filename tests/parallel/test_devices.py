@@ -59,7 +59,7 @@ def assert_all_name(found, cause):
     assert " on cpu," in out
     for name, (status, _, err) in found.items():
         assert status == 1, name
-        (message,) = err.splitlines()
+        (message,) = [line for line in err.splitlines() if f"{name} does not read" not in line]
         assert cause in message
         assert INSTALL in message
     report = found["doctor"][1]

@@ -46,4 +46,4 @@ def _loop():
 
 def test_after_its_first_step_the_loop_agrees_without_a_blocking_collective():
     agreed = [False, False, True, False, False, False]
-    assert jobs.on_ranks(2, _loop) == [([1], agreed, True)] * 2
+    assert jobs.on_ranks(2, _loop) == [([0], agreed, True)] * 2

@@ -8,7 +8,7 @@ JOBS ?= 2
 # Where `make test-oldest` installs the oldest releases that pyproject.toml allows.
 OLDEST ?= .venv-oldest
 
-.PHONY: demo test test-slow test-oldest lint check-wheel
+.PHONY: demo test test-slow test-exhaustive test-oldest lint check-wheel
 
 demo: $(VENV)/.demo
 	$(BIN)/swinmesh train experiment=digits run.dir=runs/demo
@@ -19,7 +19,10 @@ test: $(VENV)/.all
 	$(BIN)/python -m pytest -q -m gpu
 
 test-slow: $(VENV)/.all
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m slow
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m 'slow and not exhaustive'
+
+test-exhaustive: $(VENV)/.all
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m exhaustive
 
 test-oldest: $(OLDEST)/floors.txt
 	$(MAKE) test VENV=$(OLDEST) PIP_FLAGS='--constraint $<'

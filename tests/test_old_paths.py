@@ -41,11 +41,12 @@ def python(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_every_released_module_imports_as_the_module_that_it_has_become():
     python("-c", f"{IMPORT}\nfor old in sys.argv[1:]: check(old)", *RELEASED)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_released_module_can_be_the_first_that_is_imported():
     # Forks share the slow imports of other packages, and start without any of ours.
     script = """

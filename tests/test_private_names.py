@@ -363,6 +363,7 @@ def _functional_collectives():
     return own.tolist(), total.tolist()
 
 
+@pytest.mark.slow
 @guards(
     "torch.distributed._functional_collectives.all_reduce",
     "torch.distributed._functional_collectives.wait_tensor",
@@ -419,6 +420,7 @@ def _a_pool_is_left_and_released():
     return bool(held) and not in_pool()
 
 
+@pytest.mark.slow
 @guards(
     "torch._C._cuda_getCurrentRawStream",
     "torch._C._cuda_clearCublasWorkspaces",

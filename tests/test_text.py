@@ -69,6 +69,7 @@ def test_every_command_shows_odd_names_as_text(tmp_path, monkeypatch, capsys):
         assert "=1+1" not in cells
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a${b}", r"a\${b}", NOT_UTF8])
 def test_a_run_lives_in_a_folder_of_any_name(tmp_path, name):
     # In a process of its own, since pytest cannot pass such a name between its workers.

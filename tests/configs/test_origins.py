@@ -33,6 +33,7 @@ def test_eval_follows_an_experiment_and_a_primary_config_as_it_does_typed_keys(r
     assert score(config_dir=tmp_path, config_name="mine") == typed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["experiment=crop"], ["--config-name=mine"]])
 def test_a_file_that_names_no_dataset_leaves_the_runs_own(tmp_path, words):
     run = jobs.train(tmp_path / "run", "data=digits", "train.max_steps=1")

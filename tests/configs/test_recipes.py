@@ -74,6 +74,7 @@ def load(*overrides):
     return compose.load(overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_config_builds(choice):
     config = load(choice)

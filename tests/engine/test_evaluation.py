@@ -40,6 +40,7 @@ def by_hand(count):
     return top1, top5, pytest.approx(F.cross_entropy(logits, labels).item(), abs=1e-12), count, []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [

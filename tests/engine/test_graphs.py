@@ -79,6 +79,7 @@ def test_in_fp16_the_same_steps_are_skipped_and_the_scale_falls_alike():
     assert 0 < step.scaler.skipped < 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "said"),
     [
@@ -96,6 +97,7 @@ def test_what_a_hook_changes_is_never_bypassed(tmp_path, what, said):
     assert f"WARNING No CUDA graphs: {said} after step 2." in printed
 
 
+@pytest.mark.slow
 def test_a_hooks_own_backward_between_replays_leaves_nothing_behind(tmp_path):
     assert "No CUDA" not in with_and_without(
         tmp_path, *SHORT, *plug("Meddle", what="probe"), ranks=2
@@ -114,6 +116,7 @@ def test_a_parameter_that_is_thawed_after_the_capture_is_refused_on_several_rank
         assert "would not be averaged" in printed
 
 
+@pytest.mark.slow
 def test_one_rank_may_fall_out_of_its_graphs(tmp_path):
     keys = [*SHORT, "train.micro_batch_size=3", *plug("Meddle", what="hook", rank=1)]
     jobs.train(tmp_path / "ordinary", *keys, ranks=2)
@@ -141,6 +144,7 @@ def _refused(*_):
     raise RuntimeError("operation not permitted when stream is capturing\nand more")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "said"),
     [

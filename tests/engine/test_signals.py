@@ -16,6 +16,7 @@ def unbroken(tmp_path_factory):
     return jobs.train(tmp_path_factory.mktemp("unbroken"), *KEYS, ranks=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "step", "stops_at", "scored"),
     [

@@ -48,7 +48,7 @@ def test_on_the_same_ranks_a_resume_is_exact_to_the_bit(tmp_path, loader, ranks)
     jobs.assert_same_run(tmp_path / "cut", tmp_path / "whole", 0, (*STATE, "optimizer"))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_optimizer_gives_one_run_on_the_mesh_and_through_resumes(tmp_path):
     runs = {
         name: [f"optim={name}", "train.precision=fp64", *recipe("torch")] for name in OPTIMIZERS
@@ -63,6 +63,7 @@ def test_every_optimizer_gives_one_run_on_the_mesh_and_through_resumes(tmp_path)
         jobs.assert_same_run(tmp_path / f"{name}-mesh", tmp_path / name, parts=STATE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [[f"optim={name}"] for name in OPTIMIZERS[1:]]
@@ -78,7 +79,7 @@ def test_optimizer_state_and_loss_scale_resume_exactly(tmp_path, keys):
     torch.testing.assert_close(ours.tensors("model"), theirs.tensors("model"), rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_memory_and_open_files_stay_flat_over_5000_steps(tmp_path):
     keys = ["model.depths=[2]", "model.heads=[4]", "data.image_size=8", "train.batch_size=4"]
     keys += ["train.max_steps=5000", "train.log_every=100", "train.checkpoint_every=130"]

@@ -73,6 +73,7 @@ def with_driver(environment, function, *args):
     return json.loads(subprocess.check_output(command, env=environment, cwd=jobs.ROOT))
 
 
+@pytest.mark.slow
 @nullgpu.required
 def test_every_command_names_the_wheel_for_an_old_driver(old_driver, tmp_path):
     found = with_driver(old_driver, every_command, str(tmp_path))
@@ -80,8 +81,8 @@ def test_every_command_names_the_wheel_for_an_old_driver(old_driver, tmp_path):
     assert not list(tmp_path.glob("run/seed=*"))
 
 
+@pytest.mark.exhaustive
 @nullgpu.required
-@pytest.mark.slow
 def test_every_command_names_the_wheel_for_an_old_gpu(tmp_path):
     found = nullgpu.run(every_command, tmp_path, capability=70, gpus=2)
     assert_all_name(found, "Null H100 is sm_70")
@@ -105,8 +106,8 @@ def on_other_hosts():
     return found
 
 
+@pytest.mark.exhaustive
 @nullgpu.required
-@pytest.mark.slow
 def test_the_advice_fits_the_driver_and_the_gpu(old_driver, tmp_path):
     found = with_driver(old_driver | {"RUN": str(tmp_path)}, on_other_hosts)
     for name, status, words, installs in [
@@ -120,8 +121,8 @@ def test_the_advice_fits_the_driver_and_the_gpu(old_driver, tmp_path):
         assert (code, words in err, INSTALL in err) == (status, True, installs), (name, err)
 
 
+@pytest.mark.exhaustive
 @nullgpu.required
-@pytest.mark.slow
 def test_two_ranks_say_it_once(old_driver, tmp_path):
     # With this, torch calls CUDA available without trying it.
     environment = old_driver | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}

@@ -62,15 +62,13 @@ LAYOUTS = {
         [TP2, "parallel.stages=[batch,heads]", "train.micro_batch_size=8"],
     ),
 }
+QUICK = ["accumulation", "plain", "graphs", "dp 2", "tp 2", "fsdp 2 x tp 2, full recompute"]
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     jobs.train(folder / "reference", *PROOF)
-    for size in (1, 2, 3, 4):
-        chosen = {folder / name: PROOF + keys for name, (n, keys) in LAYOUTS.items() if n == size}
-        jobs.train_all(chosen, size)
     return folder
 
 
@@ -80,16 +78,15 @@ def test_the_proof_has_ten_steps_that_are_all_clipped(runs):
     assert min(norms) > 0.5
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_gives_the_one_process_run(runs, name):
-    jobs.assert_same_run(runs / name, runs / "reference")
-
-
-def test_graphs_are_taken_where_the_layout_allows_them(runs):
-    for name, (_, keys) in LAYOUTS.items():
-        log = (runs / name / "train.log").read_text()
-        assert ("CUDA graphs: the whole step" in log) == (GRAPHS in keys and FSDP not in keys)
-        assert ("No CUDA graphs: the layout fsdp 2" in log) == (GRAPHS in keys and FSDP in keys)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in LAYOUTS]
+)
+def test_a_layout_gives_the_one_process_run(runs, tmp_path, name):
+    ranks, keys = LAYOUTS[name]
+    jobs.assert_same_run(jobs.train(tmp_path, *PROOF, *keys, ranks=ranks), runs / "reference")
+    log = (tmp_path / "train.log").read_text()
+    assert ("CUDA graphs: the whole step" in log) == (GRAPHS in keys and FSDP not in keys)
+    assert ("No CUDA graphs: the layout fsdp 2" in log) == (GRAPHS in keys and FSDP in keys)
 
 
 def test_the_first_release_gave_this_run(runs):
@@ -119,6 +116,7 @@ def test_copies_of_a_weight_stay_identical_though_ranks_round_differently(tmp_pa
     assert [name for name in copies if not first[name].equal(second[name])] == []
 
 
+@pytest.mark.slow
 def test_in_fp16_every_layout_skips_the_same_steps(tmp_path):
     keys = ["train.precision=fp16", "train.batch_size=8", "mixup.enabled=false", "optim.lr=1e-2"]
     keys += ["model.depths=[2]", "model.heads=[4]", "train.max_steps=8", *plug("HighScale")]
@@ -173,12 +171,13 @@ def test_uneven_shares_padded_windows_and_frozen_stages(tmp_path):
     jobs.assert_same_run(tmp_path / "tp", reference)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_uneven_fsdp_shards_of_tensor_parallel_shards(runs, tmp_path):
     jobs.train(tmp_path, *PROOF, TP2, HEADS, FSDP, ranks=6)
     jobs.assert_same_run(tmp_path, runs / "reference")
 
 
+@pytest.mark.sampled("bf16-fsdp", "dali-ddp")
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 @pytest.mark.parametrize(
@@ -201,7 +200,7 @@ def test_half_precision_and_dali_on_the_mesh(tmp_path, mode, keys, tolerance):
         assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=tolerance)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("mode", "kernels"), [("ddp", "plain"), ("fsdp", "plain"), ("fsdp", "auto")]
 )
@@ -230,6 +229,7 @@ def _held_after_a_step(overrides):
     return held / whole, str(signature(step.model.parameters["stages.2.blocks.0.mlp.fc2.weight"]))
 
 
+@pytest.mark.sampled("2-overrides0-0.5-0.55-[B, S(1)]")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "overrides", "least", "most", "sbp"),

@@ -91,6 +91,7 @@ def test_a_stop_signal_saves_a_run_whose_worker_is_stuck(tmp_path, photos, unbro
     jobs.assert_same_run(jobs.train(tmp_path, *KEYS, photos), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "cause", "of_memory"), [(1, signal.SIGKILL, True), (2, signal.SIGSEGV, False)]
 )

@@ -46,6 +46,7 @@ def test_new_layers_train_and_frozen_ones_do_not(adapted):
     assert before["stages.0.blocks.1.attn.qkv.down.weight"].shape == (3, 16)
 
 
+@pytest.mark.slow
 def test_the_commands_rebuild_it_or_say_why_not(adapted, tmp_path, capsys):
     assert score(adapted) == pytest.approx(jobs.result(adapted)["loss"], abs=1e-12)
     images = photos(tmp_path / "photos", ["a"], 2)
@@ -187,6 +188,7 @@ def test_a_change_that_would_go_wrong_silently_is_refused(tmp_path, objects, wor
         train(tmp_path, "train.micro_batch_size=6", **objects)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modify", [batch_norm, dropout])
 def test_buffers_and_random_draws_come_back_after_a_resume(tmp_path, modify):
     train(tmp_path / "whole", model=modify)
@@ -207,6 +209,7 @@ def _in_bf16_under_fsdp(folder):
     return train(folder, *keys, model=frozen_batch_norm)["count"]
 
 
+@pytest.mark.slow
 def test_a_layer_with_buffers_trains_under_fsdp_in_half_precision(tmp_path):
     assert jobs.on_ranks(2, _in_bf16_under_fsdp, tmp_path) == [13, 13]
     assert "only on the same layout" not in (tmp_path / "train.log").read_text()

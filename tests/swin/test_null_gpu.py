@@ -70,7 +70,7 @@ def _graphs_after_each_count():
     return graphs
 
 
+@pytest.mark.exhaustive
 @nullgpu.required
-@pytest.mark.slow
 def test_no_kept_count_compiles_a_block_again():
     assert nullgpu.run(_graphs_after_each_count, timeout=800) == [2] * 5

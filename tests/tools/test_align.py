@@ -80,6 +80,7 @@ def test_it_trains_as_train_does_and_shows_each_step(tmp_path, capsys):
     assert "Not compared" not in printed.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -249,7 +250,7 @@ def test_a_fault_on_one_rank_fails_all(tmp_path):
     assert steps(tmp_path)[0]["parts_at"] == "the output of stages.0.blocks.0.mlp"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_compiled_step_aligns(tmp_path):
     one_stage = ("model.depths=[2]", "model.heads=[2]", "model.kernels=plain")
     assert main(arguments(tmp_path, *one_stage, "train.compile=true")) == 0

@@ -69,10 +69,9 @@ def runs(tmp_path_factory):
     return root, dict(zip(names, _run_cases(root / "alone", teacher, names), strict=True))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(c, marks=[] if "own" in c else pytest.mark.slow) for c in _cases("teacher")],
-)
+@pytest.mark.slow
+@pytest.mark.sampled("own loss and model", "soft")
+@pytest.mark.parametrize("case", _cases("teacher"))
 def test_one_run_on_one_process_on_fsdp_x_tp_and_across_a_resume(runs, case):
     root, alone = runs
     for whole, scored in jobs.on_ranks(4, _on_the_mesh, root, root / "teacher", case):
@@ -162,6 +161,7 @@ def _module(seed):
     return swinmesh.create_model("micro", 3, 16, 0.4, seed=seed, **SHAPE)
 
 
+@pytest.mark.slow
 def test_another_module_is_not_taken_for_the_one_that_was_trained(tmp_path, caplog):
     train(tmp_path, "train.stop_at=1", model=_module(0))
     result = train(tmp_path, model=(model := _module(1)))
@@ -207,6 +207,7 @@ def _one_rank_has_a_batch_of_one(folder):
     return Checkpoint.open(folder).step
 
 
+@pytest.mark.slow
 def test_a_metric_that_fails_on_one_rank_saves_the_run_and_raises_on_all(tmp_path):
     assert jobs.on_ranks(2, _one_rank_has_a_batch_of_one, tmp_path, timeout=120) == [3, 3]
 
@@ -294,7 +295,9 @@ def test_inside_another_hydra_app(tmp_path):
 
 
 def _shuffled_by_rank(folder):
-    with pytest.raises(UserError, match=r"rank 1 differs from .* rank 0: the dataset's fingerprint"):
+    with pytest.raises(
+        UserError, match=r"rank 1 differs from .* rank 0: the dataset's fingerprint"
+    ):
         train(folder, train_data=Blobs(36, seed=torch.distributed.get_rank()))
     model = swinmesh.create_model("micro", 3, 16, 0.4, seed=torch.distributed.get_rank(), **SHAPE)
     result = train(folder, model=model, hooks={"finish": FinishAt(2, rank=1)})
@@ -303,6 +306,7 @@ def _shuffled_by_rank(folder):
     return result["step"], result["loss"]
 
 
+@pytest.mark.slow
 def test_ranks_that_disagree_are_refused_or_brought_in_line(tmp_path):
     first, second = jobs.on_ranks(2, _shuffled_by_rank, tmp_path / "two")
     alone = train(tmp_path / "one", hooks={"finish": FinishAt(2)})
@@ -338,6 +342,7 @@ print("ended", result["step"], flush=True)
 """
 
 
+@pytest.mark.sampled("launcher1-keys1-1")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "keys", "processes"),

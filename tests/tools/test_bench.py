@@ -105,7 +105,7 @@ def test_ddp_is_reported(tmp_path):
     assert rows[0]["images_per_second"] == pytest.approx(8 / np.median(rows[0]["seconds"]))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compiled_contenders_are_reported(tmp_path):
     train = by_name(bench(tmp_path, "bench.parts=[train]")["train"])
     for name in (OURS, *PEERS):

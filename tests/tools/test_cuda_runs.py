@@ -56,6 +56,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled("default")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_run_trains_resumes_and_is_scored_on_two_gpus(tmp_path, layout):
     (keys, said), folder, logs = LAYOUTS[layout], tmp_path / "run", tmp_path / "logs"
@@ -88,6 +89,7 @@ def _doctor():
         return dispatch.main(["doctor"]), report.getvalue()
 
 
+@pytest.mark.exhaustive
 def test_doctor_reports_every_check_and_fails_only_on_dali():
     """DALI carries a CUDA runtime of its own, which finds no GPU here."""
     status, report = nullgpu.run(_doctor, gpus=2, zero_reads=True, true_flags=True, timeout=880)
@@ -142,6 +144,7 @@ def _reserved():
     return steps.captured is not None, torch.cuda.max_memory_reserved() / ordinary
 
 
+@pytest.mark.exhaustive
 def test_capturing_and_checking_never_hold_the_memory_of_two_passes():
     captured, growth = nullgpu.run(_reserved, zero_reads=True)
     assert captured
@@ -171,6 +174,7 @@ def _gibibytes(recipes):
     return found
 
 
+@pytest.mark.exhaustive
 def test_the_recipes_micro_batches_fill_more_than_half_of_a_40_gb_card_and_fit():
     recipes = ["imagenet_tiny", "imagenet_small", "imagenet_base", "cifar100_base", "finetune_384"]
     found = nullgpu.run(_gibibytes, recipes, zero_reads=True)
@@ -201,6 +205,7 @@ def _decisions():
     return messages.seen, torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
+@pytest.mark.exhaustive
 def test_auto_captures_only_where_that_is_faster_and_outlives_a_failed_capture():
     (*decided, (level, failed)), on_default_stream = nullgpu.run(_decisions, zero_reads=True)
     assert decided == [

@@ -52,7 +52,7 @@ def test_a_gap_or_a_crash_fails_and_the_other_checks_go_on(monkeypatch, capsys):
     assert "failed: DALI against the torch loader; Triton against SDPA." in printed.err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_check_of_compiled_blocks_in_its_cpu_form(tmp_path):
     (finding,) = checks.compiled(torch.device("cpu"), tmp_path)
     assert finding.gap <= finding.limit

@@ -35,6 +35,7 @@ def found(cases):
     return nullgpu.run(cases.eager)
 
 
+@pytest.mark.slow
 def test_launches_copies_and_syncs_are_counted(found):
     assert found["name"] == "Null H100"
     assert found["product"] == Counters(launches=3, blas_launches=1, copies_to_host=1, syncs=1)
@@ -100,12 +101,13 @@ def test_a_triton_launch_is_reported_with_its_arguments_by_name(found):
     assert found["arguments"] == [(["source", "target", "SIZE"], 16)]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compiled_code_is_counted(cases):
     products, in_place = (A + B + C, A + B + C, FLOPS), (C, 2 * C, 0)
     assert nullgpu.run(cases.compiled) == {"products": products, "inductor": in_place}
 
 
+@pytest.mark.slow
 def test_each_rank_logs_its_collectives_and_its_gpu(cases, tmp_path):
     assert nullgpu.on_ranks(2, cases.collectives, log_dir=tmp_path) == [2, 3]
     shared = "comm0 init 2\ncomm0 all_reduce 6 float32\ncomm0 all_gather 5 bfloat16\n"
@@ -199,7 +201,7 @@ def block_flops(batch):
     return 2 * embed + 3 * (linears + head), attention
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("compiled", [False, True])
 def test_bench_counts_ours_beside_timm(tmp_path, capsys, compiled):
     ours, timm = bench(tmp_path, f"bench.compile={compiled}")

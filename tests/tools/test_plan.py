@@ -121,6 +121,7 @@ def measured():
     return jobs.on_ranks(4, _measure_all)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the state of threads from /proc")
 @pytest.mark.parametrize("case", CASES)
 def test_plan_agrees_with_four_real_ranks(measured, case):

@@ -183,6 +183,7 @@ def test_more_ranks_than_gpus_are_refused(tmp_path, capsys, monkeypatch):
     assert "nproc=4 needs a GPU for each rank, and there are 2." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_finished_trials_are_reported_and_never_taken_for_another_recipe(tmp_path, capsys):
     swept = ("optim.lr=0,1e-2", "seed=0,1", "data.synthetic_train=8", "train.eval_every=1")
     train_here(tmp_path, *swept)
@@ -232,6 +233,7 @@ def test_a_trials_error_outranks_what_torchrun_adds(tmp_path):
     assert processes.last_line(trial) == "Error: Why."
 
 
+@pytest.mark.slow
 def test_a_failed_trial_is_reported_and_the_others_go_on(tmp_path, capsys):
     photos = tmp_path / "my photos"
     for index in range(8):
@@ -268,6 +270,7 @@ class SignalsTheSweep(Hook):
             wait_until(lambda: trainer.stop.requested)
 
 
+@pytest.mark.sampled("9--9")
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 75)])
 def test_a_sweep_that_is_killed_and_run_again_gives_the_same_table(tmp_path, number, status):
@@ -341,8 +344,8 @@ class NotesCores(Hook):
         trainer.report({"cores": found})
 
 
+@pytest.mark.exhaustive
 @on_linux
-@pytest.mark.slow
 @pytest.mark.parametrize("threads", [None, "2"])
 def test_trials_side_by_side_get_cores_of_their_own_and_the_same_numbers(tmp_path, threads):
     if len(pair := sorted(os.sched_getaffinity(0))[:2]) < 2:

@@ -384,6 +384,7 @@ print(json.dumps([all(same), dataset.fingerprint]))
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_own_class_and_transform_work_in_workers_and_resume(tmp_path, pytestconfig):
     script = write(tmp_path, {"script.py": SCRIPT}) / "script.py"
     done = subprocess.run(

@@ -56,6 +56,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_kept_aside_and_the_one_before_is_used(
     runs, stopped, capsys, damage
@@ -129,6 +130,7 @@ def _train_with_another_torch(folder, change):
     return str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "ranks"), [("metadata", 1), ("tensors", 1), ("metadata", 2)])
 def test_a_checkpoint_that_cannot_be_read_back_stops_the_run_and_replaces_none(
     runs, stopped, change, ranks
@@ -207,6 +209,7 @@ def _kill_at(ranks, command, event, pattern):
     assert status == -signal.SIGKILL, (event, pattern)
 
 
+@pytest.mark.sampled("1")
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_kill_at_each_stage_of_a_save_changes_nothing(tmp_path, ranks):

@@ -33,6 +33,7 @@ class Busy(Hook):
         return {"seen": self.seen}
 
 
+@pytest.mark.slow
 def test_the_order_of_the_hooks_changes_nothing(tmp_path, monkeypatch):
     keys, active = ["ema.enabled=true", "ema.decay=0.5", "train.stop_at=4"], hooks.active
     train(tmp_path / "usual", *keys, hooks={"busy": (busy := Busy())})

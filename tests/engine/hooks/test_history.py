@@ -25,6 +25,7 @@ def test_cutting_keeps_exactly_the_whole_earlier_lines(tmp_path_factory, steps, 
     assert path.read_text() == "".join(json.dumps({"step": n}) + "\n" for n in whole if n < step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mishap", ["torn line", "half a new line", "steps past the checkpoint"])
 def test_metrics_and_tensorboard_go_on_with_no_step_twice_or_missing(tmp_path, mishap):
     keys = ["train.max_steps=7", "train.checkpoint_every=2", "train.eval_every=1"]

@@ -162,6 +162,7 @@ def process_state():
     }
 
 
+@pytest.mark.slow
 def test_a_stopped_and_a_failed_launch_are_continued_in_one_run(tracker, tmp_path):
     finished, stopped, failed = tracker.statuses
     folder = tmp_path / "my run"
@@ -243,6 +244,7 @@ def test_a_tracker_that_cannot_start_is_named(tmp_path, capsys):
     assert "WANDB_SERVICE" not in os.environ
 
 
+@pytest.mark.sampled("wandb")
 @pytest.mark.slow
 def test_two_ranks_log_once_and_one_rank_continues_their_run(tracker, tmp_path):
     keys = [*KEYS, *tracker.keys]
@@ -254,7 +256,7 @@ def test_two_ranks_log_once_and_one_rank_continues_their_run(tracker, tmp_path):
     assert_complete(stored, tmp_path / "run")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_no_step_is_lost_to_a_kill(tracker, tmp_path):
     kill = plug("Mishap", what="SIGKILL", step=4, once=tmp_path / "once")
     keys = [*KEYS, *tracker.keys, *kill, "train.checkpoint_every=1"]
@@ -265,7 +267,7 @@ def test_no_step_is_lost_to_a_kill(tracker, tmp_path):
     assert_complete(stored, tmp_path / "run")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_trial_of_a_sweep_has_a_run(tracker, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "shared")
     _, *keys = jobs.arguments(tmp_path / "sweep", *KEYS, *tracker.keys)

@@ -27,12 +27,14 @@ def assert_fits(launched, capability, *, tensor_cores=True, spills=False):
         assert spills or not kernel.spilled, kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["attention", "mlp"])
 def test_the_first_stage_of_tiny_builds_for_hopper(kind):
     only = "triton" if kind == "attention" else "on-chip"
     assert_fits(launches(kind, 96, torch.bfloat16, stream=torch.float32, only=only), 90)
 
 
+@pytest.mark.sampled("attention-384-7-89", "mlp-96-7-89", "merge-256-7-80")
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def test_bf16_builds_on_tensor_cores_without_spills(kind, width, window, capabil
     assert_fits(launches(kind, width, torch.bfloat16, window=window, stream=stream), capability)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["fp16", "tf32", "fp32"])
 @pytest.mark.parametrize(
     ("kind", "width", "window"), [("attention", 256, 12), ("mlp", 64, 7), ("mlp", 384, 7)]
@@ -63,7 +65,7 @@ def test_the_other_formats_fit_the_smallest_card(name, kind, width, window, requ
     assert_fits(launched, 89, tensor_cores=name != "fp32", spills=True)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_largest_window_and_head_build_in_fp32(capability):
     launched = launches("attention", 64, torch.float32, window=16, depth=64, only="cublas")

@@ -34,8 +34,8 @@ def test_under_the_interpreter():
     assert interpreter.passed_when_interpreted(__file__) == 77
 
 
+@pytest.mark.exhaustive
 @outside
-@pytest.mark.slow
 def test_the_long_ones_under_the_interpreter():
     assert interpreter.passed_when_interpreted(__file__, "slow") == 10
 
@@ -224,6 +224,7 @@ def test_a_fused_model_matches_plain_to_the_second_order(half, tolerance):
         assert (ours - theirs).norm() <= 2 * tolerance * theirs.norm()
 
 
+@pytest.mark.sampled("tp")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",

@@ -58,6 +58,7 @@ def test_an_export_loads_strictly_and_gives_our_logits(nano, naming, suffix, tmp
     assert os.listdir(out.parent) == [out.name]
 
 
+@pytest.mark.sampled("timm-224")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("naming", "size"), [*itertools.product(PEERS, [224]), ("torchvision", 256), ("hf", 256)]
@@ -73,6 +74,7 @@ def test_tiny_goes_in_and_out(naming, size, tmp_path):
     assert_same_logits(ours, theirs, size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("naming", PEERS)
 def test_a_size_is_refused_when_the_library_computes_something_else(naming):
     verdicts = set()

@@ -45,6 +45,7 @@ def gone(pid):
         return True
 
 
+@pytest.mark.slow
 def test_a_killed_rank_recovers_under_max_restarts(tmp_path, unbroken):
     kill = plug("Mishap", what="SIGKILL", step=6, rank=1, once=tmp_path / "once")
     command = jobs.arguments(tmp_path / "run", *KEYS, *kill)
@@ -72,6 +73,7 @@ class Stuck(Hook):
         threading.Event().wait()
 
 
+@pytest.mark.sampled("c10d-exits")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("rendezvous", "survivor"), [("c10d", "exits"), ("c10d", "is stuck"), ("static", "is stuck")]
@@ -101,6 +103,7 @@ def test_one_kill_takes_one_restart_on_two_hosts(tmp_path, unbroken, rendezvous,
     jobs.assert_same_run(tmp_path / "run", unbroken)
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_all_with_its_message_last(tmp_path):
     fail = plug("Mishap", what="error", step=2, rank=1, once=tmp_path / "once")
     command = jobs.arguments(tmp_path / "run", "nproc=2", "data.workers=1", *fail)
@@ -123,6 +126,7 @@ def test_a_mistake_under_torchrun_is_said_once(tmp_path):
         assert str(jobs.ROOT / "swinmesh") not in output
 
 
+@pytest.mark.sampled("SIGTERM-None")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "torchrun"),

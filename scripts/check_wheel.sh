@@ -14,7 +14,7 @@ packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 env/bin/python -m pip install --quiet --no-deps dist/*.whl
 packages "$python" >"$(packages env/bin/python)/borrowed.pth"
 # The base install has none of these, so they must not be importable.
-extras='["mlflow", "nvidia.dali", "onnx", "transformers", "wandb"]'
+extras='["mlflow", "nvidia.dali", "onnx", "pyarrow", "transformers", "wandb"]'
 echo "import sys; sys.modules.update(dict.fromkeys($extras))" \
     >>"$(packages env/bin/python)/borrowed.pth"
 

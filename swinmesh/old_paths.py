@@ -83,6 +83,11 @@ MODULES = {
 """Each old path, and the module that it stands for."""
 
 NAMES = {
+    "data.formats.detect": {
+        "NoImages": "data.formats.refusals:NoImages",
+        "find_splits": "data.formats.splits:find_splits",
+        "starting_point": "data.formats.splits:starting_point",
+    },
     "data.loading.dali.reader": {
         "FLOOR": "data.loading.dali.operations:FLOOR",
         "LUMA": "data.loading.dali.operations:LUMA",

@@ -10,6 +10,10 @@ from swinmesh.settings import ReadBy, Settings
 class EvalSettings(Settings):
     ema: Annotated[bool, ReadBy("predict", "export")] = False
     """Take the checkpoint's EMA weights. `predict` and `export` follow this key too."""
+    split: Literal["val", "test"] = "val"
+    """The split to score. A run's test result goes into its own folder, unless run.dir is set."""
+    restrict_classes: bool = False
+    """Let only the classes that the split has compete, as ImageNet-A and ImageNet-R are scored."""
     all_checkpoints: bool = False
     """Score every checkpoint of the run, into one table and `checkpoints.csv`."""
     by_position: bool = False

@@ -14,11 +14,13 @@ from swinmesh.configs import remarks
 from swinmesh.configs.composer import SHIPPED, compose_tree
 from swinmesh.configs.overrides import Override, for_hydra, split, unknown_key
 from swinmesh.configs.schema import Config, fields, role, sections
+from swinmesh.data.settings import DESCRIPTION
 from swinmesh.errors import UserError, suggest
 from swinmesh.settings import Role, not_valid
 
+_LOCATION = [f"data.{key}" for key in ("root", *DESCRIPTION)]
 # Outside the recipe, but they say where a run's data was, its default size, and when it was scored.
-_STILL_MATTER = "data.root", "model.native_size", "train.eval_every", "train.eval_batches"
+_STILL_MATTER = *_LOCATION, "model.native_size", "train.eval_every", "train.eval_batches"
 
 Adapt = Callable[[dict[str, Any], frozenset[str]], dict[str, Any]]
 """Takes the composed keys and `Config.given`, and changes the keys in place. It returns what else
@@ -137,7 +139,7 @@ def _default_dir(
         # A sweep's table must not mix two kinds of arithmetic.
         unnamed = [Role.EXECUTION, Role.ARITHMETIC] if command == "train" else [Role.EXECUTION]
         roles = {key: role(stored_config.RENAMED.get(key, key)) for key in typed}
-        typed = {k: v for k, v in typed.items() if k == "data.root" or roles[k] not in unnamed}
+        typed = {k: v for k, v in typed.items() if k in _LOCATION or roles[k] not in unnamed}
         # A dataset that has moved keeps its name.
         typed["data.root"] = Path(typed.get("data.root") or "").name
     identity = json.dumps([name, sorted((typed | extra).items())])

@@ -1,5 +1,6 @@
-"""Open a dataset: find its splits, and give both the same classes."""
+"""Open a dataset: find its splits, and give them the same classes."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +10,23 @@ from pathlib import Path
 import numpy as np
 
 from swinmesh import randomness
-from swinmesh.data.formats import builtin, cifar
-from swinmesh.data.formats.detect import NoImages, find_splits, starting_point
+from swinmesh.data.formats import builtin, cifar, imagenet
+from swinmesh.data.formats.refusals import NoImages
+from swinmesh.data.formats.splits import find_splits, starting_point
+from swinmesh.data.loading.pixel_checks import warn_about_pixels
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image, read_entry
 from swinmesh.data.storage.index import indexed
 from swinmesh.data.storage.python_source import MapDataset, PythonSource
 from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of
-from swinmesh.errors import UserError, first_few, needing_memory, suggest
+from swinmesh.errors import InputFailed, UserError, first_few, needing_memory, suggest
+
+log = logging.getLogger(__name__)
+
+_KEYS = (
+    "To say where each split is, set data.train, data.val and data.test; for a list, also "
+    "data.train_images, data.path_column, data.label_column and data.encoding."
+)
 
 
 class NoTrainingSplit(UserError):
@@ -36,6 +46,11 @@ class Dataset:
     """A digest of the validation images, if they were held out of the training split."""
     numbered: bool = False
     """The data names no class: its labels are positions, which fit any list of classes."""
+    test: Source | None = None
+    """Only if it was asked for. It is no part of the fingerprint."""
+    has_test: bool = False
+    keys: str = ""
+    """That describe the dataset as it was found, to paste into a shell."""
 
     @cached_property
     def spot_check(self) -> str:
@@ -59,19 +74,30 @@ def open_dataset(
     hold_out: bool = True,
     train_data: MapDataset | None = None,
     val_data: MapDataset | None = None,
+    scored: str = "val",
+    test: bool = False,
 ) -> Dataset:
     """The dataset that `data` describes. Every rank may call this at once.
 
     Labels are positions in `classes`, which by default are those of the training split. If there is
     no validation split, a part is held out; with `train` and `hold_out` both off, all is scored.
 
+    `scored` is the split that becomes `val`, and `test` asks for the test split beside it.
+
     `train_data` replaces the whole of the configured dataset, and `val_data` its validation split.
     Both are map-style datasets of (image, label).
     """
     if train_data is None and val_data is None:
-        format, training, validation = _find(data, train or classes is None)
+        wanted = *["train"] * (train or classes is None), scored, *["test"] * test
+        found = _find(data, wanted)
     else:
-        format, training, validation = _from_python(data, train, train_data, val_data)
+        found = _from_python(data, train, train_data, val_data)
+    format, training, validation = found[:3]
+    if scored == "test" and (validation := found.test) is None:
+        raise UserError(
+            "The dataset has no test split. Name one with data.test, such as data.test=. if "
+            "data.root is that split."
+        )
     if validation is None and not (train or hold_out):
         training, validation = None, training
         format += "; no validation split, so every image is scored"
@@ -82,18 +108,36 @@ def open_dataset(
         held_out = validation.source.digest()
         format += f"; {100 * data.holdout:g} % of each class held out for validation"
     if train and training is None:
+        way = "Add train/ with one folder per class, or point data.root at the folder that has it."
         raise NoTrainingSplit(
-            f"data.root={data.root} has a validation split but no training split. "
-            "Add train/ with one folder per class, or point data.root at the folder that has it."
+            f"The dataset has a validation split but no training split. "
+            f"{'Set data.train too.' if data.names_splits else f'{way} {_KEYS}'}"
         )
     owner = "the model" if classes is not None else "the training split"
     names = tuple(classes) if classes is not None else (training or validation).classes
     train_source = _relabel(training, names, "training", owner) if train and training else None
-    val_source = _relabel(validation, names, "validation", owner)
+    val_source = _relabel(validation, names, "test" if scored == "test" else "validation", owner)
+    test_source = None
+    if test and found.test:
+        try:
+            test_source = _relabel(found.test, names, "test", owner)
+        except UserError as error:
+            log.warning("The test split is not used. %s", error)
     digests = [source.digest() for source in (train_source, val_source) if source is not None]
     numbered = classes is None and (training or validation).numbered
     fingerprint = digest_of(*names, *digests)
-    return Dataset(train_source, val_source, names, format, fingerprint, held_out, numbered)
+    return Dataset(
+        train_source,
+        val_source,
+        names,
+        format,
+        fingerprint,
+        held_out,
+        numbered,
+        test_source,
+        found.has_test,
+        found.keys,
+    )
 
 
 def _from_python(
@@ -104,12 +148,12 @@ def _from_python(
 
     if train_data is not None or not train:
         return python_splits(data, train_data, val_data)
-    configured = _find(data, train)
+    configured = _find(data, ("train", "val"))
     given = python_splits(data, None, val_data)
     return Splits(f"{configured.format}; {given.format}", configured.train, given.val)
 
 
-def _find(data: DataSettings, train: bool) -> Splits:
+def _find(data: DataSettings, wanted: tuple[str, ...]) -> Splits:
     if data.kind == "python":
         raise UserError(
             "This run's data came from Python, and is not stored with it. Pass it again, as in "
@@ -117,14 +161,14 @@ def _find(data: DataSettings, train: bool) -> Splits:
             "name files instead: data=folder data.root=DIR."
         )
     if data.kind in ("synthetic", "digits"):
-        if data.root is not None:
+        if key := next(iter(data.location), None):
             raise UserError(
-                f"data.root is set, but data={data.kind} reads no files. Add data=folder "
-                "(or imagenet, cifar10, cifar100) to read it, or leave data.root out."
+                f"data.{key} is set, but data={data.kind} reads no files. Add data=folder "
+                f"(or imagenet, cifar10, cifar100) to read it, or leave data.{key} out."
             )
         return builtin.digits() if data.kind == "digits" else builtin.synthetic(data)
-    if data.root:
-        root = Path(os.path.expanduser(data.root))
+    if data.root or data.names_splits:
+        root = Path(os.path.expanduser(data.root or "."))
     elif data.kind in cifar.RELEASES:
         root = cifar.downloaded(data.kind)
     else:
@@ -136,24 +180,35 @@ def _find(data: DataSettings, train: bool) -> Splits:
                 f"data.root={data.root} does not exist.{near} Set it to the dataset's folder, "
                 f"archive or list file.{_download_advice(data)}"
             )
-        root = Path(os.path.abspath(root))
-        folder, file = starting_point(root)
-        if file is None and (found := cifar.find_cifar(folder, data.kind, train)):
-            return found
-        imagenet = data.kind == "imagenet"
-        find = partial(find_splits, given=root, file=file, train=train, imagenet=imagenet)
         advice = "It takes about 400 bytes an image, once. Free that much."
         with needing_memory(f"the index of {root}", advice):
-            return indexed(folder, f"{root} {train} {imagenet}", find)
+            return _in_files(Path(os.path.abspath(root)), data, wanted)
     except RecursionError:
         raise UserError(f"data.root={data.root} nests folders or archives too deeply.") from None
-    except NoImages as error:
-        raise UserError(f"{error}{_download_advice(data)}") from None
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or root}: {error.strerror or error}. "
             "Check data.root, and that you may read all that is under it."
         ) from error
+
+
+def _in_files(root: Path, data: DataSettings, wanted: tuple[str, ...]) -> Splits:
+    folder, file = starting_point(root)
+    may_be_cifar = file is None and not data.names_splits
+    if may_be_cifar and (found := cifar.find_cifar(folder, data.kind, "train" in wanted)):
+        return found if "val" in wanted else found._replace(test=found.val)
+    find = partial(find_splits, given=root, file=file, data=data, wanted=wanted)
+    try:
+        found = indexed(
+            folder, f"{root} {wanted} {data.kind} {data.location | {'root': bool(data.root)}}", find
+        )
+    except UserError as error:
+        if isinstance(error, InputFailed) or "data.train=" in str(error):
+            raise
+        download = _download_advice(data) if isinstance(error, NoImages) else ""
+        raise UserError(f"{error} {_KEYS}{download}") from error
+    warn_about_pixels([split.source for split in found.present()], data)
+    return found
 
 
 def _download_advice(data: DataSettings) -> str:
@@ -175,7 +230,8 @@ def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
     if not held.any():
         raise UserError(
             "The dataset has no validation split, and no class has a second image to hold out. "
-            "Add val/ with one folder per class (from Python, pass val_data), or more images."
+            "Add val/ with one folder per class (from Python, pass val_data), or more images. "
+            + _KEYS
         )
     train, val = (np.flatnonzero(side).astype(np.int32) for side in (~held, held))
     return (
@@ -192,7 +248,8 @@ def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> 
     if classes == numbers and foreign and _has_positions(split.source):
         # The owner knows its classes by position only, and this split has names for all of them.
         split = split._replace(classes=tuple(map(str, range(len(split.classes)))))
-    names = numbers if split.numbered else classes
+    by_position = split.numbered or imagenet.is_v2(split.classes, classes)
+    names = numbers if by_position else classes
     position = {name: label for label, name in enumerate(names)}
     table = np.array([position.get(name, -1) for name in split.classes], dtype=np.int32)
     labels = table[split.source.labels].astype(np.int32)
@@ -202,7 +259,7 @@ def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> 
         raise UserError(
             f"The {title} split has classes that {owner} does not: {first_few(unknown)} (see "
             f"{split.source.name(int(strays[0]))}).{suggest(unknown[0], classes)} Rename or remove "
-            f"them; the {len(classes)} known classes are {first_few(classes)}."
+            f"them; the {len(classes)} known classes are {first_few(classes)}. {_KEYS}"
         )
     return View(split.source, labels)
 

@@ -3,6 +3,8 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -18,6 +20,30 @@ Side = Annotated[PositiveInt, Field(le=MOST_SIDE)]
 _Samples = Annotated[PositiveInt, Field(le=10**8)]
 _PREPROCESSES = ReadBy("export")
 
+SPLITS = "train", "val", "test"
+DESCRIPTION = (
+    *SPLITS,
+    *(f"{split}_images" for split in SPLITS),
+    *("path_column", "label_column", "encoding"),
+)
+"""The keys that say how to read `data.root`. A resume compares what they lead to."""
+
+
+def _known_encoding(name: str | None) -> str | None:
+    try:
+        "".encode(name or "utf-8")
+    except LookupError:
+        raise ValueError(
+            f"data.encoding={name} is not an encoding. Write one such as shift_jis, gbk or cp1251"
+        ) from None
+    return name
+
+
+_Path = Annotated[str | None, Role.EXECUTION, Mark.PATH]
+_Column = Annotated[
+    str | None, BeforeValidator(lambda v: str(v) if type(v) is int else v), Role.EXECUTION
+]
+
 
 class DataSettings(Settings):
     """Where the images are, and how they are read."""
@@ -28,9 +54,28 @@ class DataSettings(Settings):
     ] = "synthetic"
     """Which dataset this is; `data=NAME` sets it. python marks a run whose data was passed to
     swinmesh.train."""
-    root: Annotated[str | None, Role.EXECUTION, Mark.PATH] = None
-    """The dataset's folder, archive or list file; its format is detected. Without one, CIFAR is
-    downloaded to the cache."""
+    root: _Path = None
+    """The dataset's folder, archive or list file. Its splits are detected, unless data.train,
+    data.val or data.test is set. Without one, CIFAR is downloaded to the cache."""
+    train: _Path = None
+    """The training split, from data.root: class folders, an archive, a list, a Parquet file, or a
+    pattern such as train-*.tar."""
+    val: _Path = None
+    """The validation split, likewise."""
+    test: _Path = None
+    """The test split, likewise. Only check-data and eval.split=test read it."""
+    train_images: _Path = None
+    """The folder or archive that the training list's paths start from. By default it is sought."""
+    val_images: _Path = None
+    """The same for the validation list."""
+    test_images: _Path = None
+    """The same for the test list."""
+    path_column: _Column = None
+    """The column that has the images or their paths: its header, or its number from 1."""
+    label_column: _Column = None
+    """The column that has the labels, likewise."""
+    encoding: Annotated[str | None, AfterValidator(_known_encoding), Role.EXECUTION] = None
+    """The lists' encoding, such as shift_jis or gbk. By default, UTF or Windows-1252."""
     image_size: Annotated[Side | tuple[Side, Side] | None, Role.FIXED, ReadBy("plan", "export")] = (
         None
     )
@@ -49,6 +94,9 @@ class DataSettings(Settings):
     """Divides each channel after that."""
     exif: bool = False
     """Turn each photo upright by its EXIF orientation. The published recipe does not."""
+    bit_depth: Annotated[int, Field(ge=1, le=32)] | None = None
+    """How many bits the images in 16- and 32-bit files use, such as 12. By default 16, and floats
+    go from 0 to 1 or to 255."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of each class that is held out, by the seed, if there is no validation split."""
     sampler: Literal["uniform", "balanced"] = "uniform"
@@ -75,6 +123,15 @@ class DataSettings(Settings):
     """The number of validation images of data=synthetic."""
     synthetic_classes: Annotated[PositiveInt, Field(le=10**6), ReadBy("plan")] = 10
     """The number of classes of data=synthetic."""
+
+    @property
+    def names_splits(self) -> bool:
+        return any(getattr(self, split) for split in SPLITS)
+
+    @property
+    def location(self) -> dict[str, str]:
+        """`root` and the keys of `DESCRIPTION`, those that are set."""
+        return {key: value for key in ("root", *DESCRIPTION) if (value := getattr(self, key))}
 
     @property
     def size(self) -> tuple[int, int]:

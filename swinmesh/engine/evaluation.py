@@ -44,10 +44,14 @@ def evaluate(
     precision: Precision,
     *,
     task: Classify | None = None,
+    ruled_out: Tensor | None = None,
     on_batch: Callable[[Any, Tensor], None] | None = None,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Score:
-    """Score the ranks' feeds together. `on_batch` sees this rank's batches and their logits."""
+    """Score the ranks' feeds together. `on_batch` sees this rank's batches and their logits.
+
+    `ruled_out` marks the classes that do not compete.
+    """
     task, classes = task or Classify(), model.swin.num_classes
     tally = Tally(classes, world.device)
     skipped: list[str] = []
@@ -79,6 +83,8 @@ def evaluate(
             with precision.autocast():
                 logits = module(pad(images, count))
             logits = check_logits(logits, count, classes)[: len(images)].to(precision.dtype)
+            if ruled_out is not None:
+                logits = logits.masked_fill(ruled_out.to(logits.device), -torch.inf)
             if batch is not None and len(images):
                 try:
                     tally.add(logits, batch.labels, task.metrics(logits, batch.labels, images))

@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -57,11 +58,11 @@ def _check(config: Config) -> None:
     if config.augment.transform is not None:  # A typo should not wait for the last image.
         plugins.resolve(config.augment.transform, "augment.transform")
     try:
-        dataset = open_dataset(config.data, seed=config.seed)
+        dataset = open_dataset(config.data, seed=config.seed, test=True)
     except NoTrainingSplit:
-        dataset = open_dataset(config.data, seed=config.seed, train=False)
+        dataset = open_dataset(config.data, seed=config.seed, train=False, test=True)
     folder = run_dir.make(Path(config.run.dir))
-    splits = {"train": dataset.train, "val": dataset.val}
+    splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
     audits = {name: _audit(name, s, config.data) for name, s in splits.items() if s is not None}
     classes = dataset.classes
     counts = {n: np.bincount(a.source.labels, minlength=len(classes)) for n, a in audits.items()}
@@ -72,12 +73,14 @@ def _check(config: Config) -> None:
     damaged = {a.source.name(n): why for a in audits.values() for n, why in a.damaged.items()}
     train, val = audits.get("train"), audits["val"]
     shared = [
-        [train.source.name(train.checksums[checksum]), val.source.name(sample)]
-        for checksum, sample in val.checksums.items()
-        if train and checksum in train.checksums
+        [first.source.name(first.checksums[checksum]), second.source.name(sample)]
+        for first, second in combinations(audits.values(), 2)
+        for checksum, sample in second.checksums.items()
+        if checksum in first.checksums
     ]
     report = {
         "layout": dataset.format,
+        "keys": dataset.keys,
         "counts": {name: dict(zip(classes, c.tolist(), strict=True)) for name, c in counts.items()},
         "odd": odd,
         "damaged": damaged,
@@ -86,6 +89,8 @@ def _check(config: Config) -> None:
     (folder / "data.json").write_text(json.dumps(report, indent=1, ensure_ascii=False), "utf-8")
 
     log.info("Format: %s", dataset.format)
+    if dataset.keys:
+        log.info("As keys: %s", dataset.keys)
     _print_counts(classes, counts)
     if config.data.sampler == "balanced" and "train" in counts:
         _print_balance(counts["train"])

@@ -211,6 +211,9 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
         trains = sum(p.numel() for p in trainer.model.parameters.values() if p.requires_grad)
         log.info(f"Changed: {edits.in_words(trainer.model.edits)}; {trains:,} parameters train")
     log.info(f"Data: {dataset}")
+    if dataset.has_test:
+        command = shell("swinmesh", "eval", f"checkpoint={config.run.dir}", "eval.split=test")
+        log.info(f"There is a test split too, which training does not read. To score it: {command}")
     log.info("Loader: {} ({})".format(*choose_loader(config.data.loader, device)))
     log.info(
         f"Layout: {trainer.model.layout} on {device.type}, {trainer.train_step.precision.name}, "

@@ -2,6 +2,8 @@
 
 import io
 import os
+import re
+import shlex
 import tarfile
 from contextlib import closing
 from importlib.util import find_spec
@@ -83,6 +85,20 @@ def opened(root, seed=0, train=True, classes=None, hold_out=True, **keys):
     return open_dataset(
         settings(root, **keys), seed=seed, train=train, classes=classes, hold_out=hold_out
     )
+
+
+def described(root, **keys):
+    """With the test split, as check-data opens it. Here `train` is the key."""
+    return open_dataset(settings(root, **keys), seed=0, test=True)
+
+
+def pasted(text, **options):
+    """The dataset that the keys at the end of a message give."""
+    words = shlex.split(
+        text[re.search(r"data=\w+ data\.root=|data=\w+ 'data", text).start() :].splitlines()[0]
+    )
+    keys = dict(word.removeprefix("data.").split("=", 1) for word in words)
+    return open_dataset(settings(kind=keys.pop("data"), **keys), seed=0, **options)
 
 
 def contents(dataset, split):

@@ -1,5 +1,6 @@
 import json
 import logging
+import shlex
 
 import numpy as np
 import pytest
@@ -79,3 +80,14 @@ def test_it_shows_the_transform_and_says_what_the_balanced_sampler_does(tmp_path
     )
     picture = np.asarray(Image.open(run / "samples.png").convert("RGB")).astype(int)
     assert (np.abs(picture - (255, 0, 255)).max(axis=2) < 3).mean() > 0.3
+
+
+def test_it_counts_the_test_split_and_prints_keys_that_read_the_same(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    files = FOLDERS | {"test/bee/1.jpg": FOLDERS["train/bee/bee0.jpg"]}
+    report = check(tmp_path / "my photos", files)
+    assert report["counts"]["test"] == {"ant": 0, "bee": 1, "cow": 0}
+    assert report["in_both_splits"] == [["train/bee/bee0.jpg", "test/bee/1.jpg"]]
+    assert f"As keys: {report['keys']}" in caplog.text
+    check_data.run(load([*shlex.split(report["keys"]), "model=micro", f"run.dir={tmp_path}/b"]))
+    assert json.loads((tmp_path / "b/data.json").read_text()) == report

@@ -10,6 +10,7 @@ from PIL import Image
 
 from swinmesh import UserError
 from swinmesh.configs.compose import load
+from swinmesh.swin.weights.class_names import imagenet
 from swinmesh.tools.cli import main
 from swinmesh.tools.eval import command as evaluation
 from tests.jobs import on_ranks
@@ -235,3 +236,51 @@ def test_any_layout_gives_the_same_score_and_predictions(run, ranks, layout, tmp
     assert [(r["image"], r["predicted"]) for r in many] == [
         (r["image"], r["predicted"]) for r in one
     ]
+
+
+def test_the_test_split_is_scored_into_the_runs_folder(tmp_path, caplog, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO)
+    test = photos(tmp_path / "photos/test", ["ant", "cat"], each=3, seed=7)
+    run = trained_run(tmp_path)
+    assert "There is a test split too" in caplog.text
+    before = result_of(run)
+    assert main(["eval", f"checkpoint={run}/checkpoints/latest", "eval.split=test"]) == 0
+    (place,) = run.glob("test-*")
+    assert_same_score(result_of(place), score(tmp_path / "out", run, *folder(test)))
+    assert (result_of(place)["split"], result_of(place)["count"]) == ("test", 6)
+    assert result_of(run) == before
+
+
+def test_a_run_that_keys_describe_is_scored_from_anywhere_and_on_other_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photos(tmp_path / "photos/dev", ["ant", "bee", "cat"], each=2, seed=7)
+    run = trained_run(tmp_path, "data.root=null", "data.train=photos/train", "data.val=photos/dev")
+    monkeypatch.chdir(tmp_path / "photos")
+    assert result_of(run)["count"] == 6
+    assert_same_score(score(tmp_path / "out", run), result_of(run))
+    assert score(tmp_path / "out", run, "data.root=val")["count"] == 12
+    assert score(tmp_path / "out", run, "data.test=photos/val", "eval.split=test")["count"] == 12
+
+
+@pytest.mark.parametrize("kind", ["imagenet", "folder"])
+def test_restricted_classes_are_the_published_rule_of_imagenet_r(tmp_path, caplog, kind):
+    rows = [3, 20, 400, 401, 650, 800, 999]
+    root = photos(tmp_path / "imagenet-r", [imagenet()[row] for row in rows], each=2)
+    model = foreign(weights := tmp_path / "weights.pth", 1000)
+    keys = f"data={kind}", f"data.root={root}", "data.image_size=16"
+    score(tmp_path / "out", weights, *keys)
+    assert "published scores are with eval.restrict_classes=true" in caplog.text
+    result = score(tmp_path / "out", weights, *keys, "eval.restrict_classes=true")
+    among = torch.nn.Sequential(model, torch.nn.Linear(1000, len(rows), bias=False))
+    among[1].weight.data = torch.eye(1000)[rows]
+    assert_timm_score(result, among, root, [imagenet()[row] for row in rows], crop_pct=0.9)
+
+
+@pytest.mark.parametrize("kind", ["imagenet", "folder"])
+def test_imagenet_v2s_folders_are_rows_of_the_head(tmp_path, caplog, kind):
+    root = photos(tmp_path / "v2", rows := list(map(str, range(1000))), each=1)
+    model = foreign(weights := tmp_path / "weights.pth", 1000)
+    keys = f"data={kind}", f"data.root={root}", "data.image_size=16"
+    assert_timm_score(score(tmp_path / "out", weights, *keys), model, root, rows, crop_pct=0.9)
+    assert "class_order" not in caplog.text

@@ -4,23 +4,28 @@ import re
 from pathlib import Path
 
 from swinmesh.data.formats import imagenet, shards, webdataset
-from swinmesh.data.formats.names import split_folders, split_word
+from swinmesh.data.formats.names import LISTS, TABLES, split_folders, split_word
+from swinmesh.data.formats.refusals import Unlabelled
 from swinmesh.data.storage.disk_cache import ARCHIVES, COMPRESSED_TARS, unpacked
 from swinmesh.data.storage.entries import Entry, Scan, is_image
 from swinmesh.data.storage.index import Listing
-from swinmesh.errors import UserError, first_few
+from swinmesh.errors import first_few
 
 _WRAPPERS = ("images", "imgs", "data")
 _WNID = re.compile(r"(n\d{8})_")
 _UNREAD = (".heic", ".heif", ".jp2", ".jxl", ".dng", ".cr2", ".nef", ".svg", ".dcm", ".psd")
 
 
-class Unlabelled(UserError):
-    """There are images, but nothing says what they show."""
-
-
 def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVES)
+
+
+def archive_of(path: Path) -> tuple[Path, str]:
+    """The archive that a path leads into and the rest of it, or else the path and ""."""
+    for above in path.parents:
+        if is_archive(above.name) and above.is_file():
+            return above, str(path.relative_to(above))
+    return path, ""
 
 
 def gather(scan: Scan, places: list[Path]) -> list[Entry]:
@@ -103,10 +108,19 @@ def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -
     return Listing(f"class folders{where}", inside, [folder for folder in folders if folder])
 
 
-def splits_within(entries: list[Entry]) -> tuple[dict[str, list[Entry]], int]:
-    """An archive's files by the word of their split ("" if none), and their classes' depth."""
-    images, depth = [entry for entry in entries if is_image(entry.name)], 0
+def is_to_be_unpacked(entries: list[Entry]) -> bool:
+    """Whether a whole dataset's tar holds lists or archives, which cannot be read in place."""
+    return any(
+        name.endswith((*TABLES, ".zip", ".tar.gz")) or (name.endswith(LISTS) and split_word(name))
+        for name in (entry.name.lower() for entry in entries if entry.name.count("/") < 2)
+    )
+
+
+def splits_within(entries: list[Entry]) -> dict[str, Path]:
+    """The folder of each split in an archive, by its word, which is "" if there are no splits."""
+    images, above = [entry for entry in entries if is_image(entry.name)], Path()
     while True:
+        depth = len(above.parts)
         top = {_folder(image, depth) for image in images}
         splits = split_folders(top)
         if len(splits) == 1 < len(top - {""}):
@@ -115,13 +129,10 @@ def splits_within(entries: list[Entry]) -> tuple[dict[str, list[Entry]], int]:
             if not any(_folder(e, depth + 1) for e in images if _folder(e, depth) == name):
                 splits = {}
         if splits:
-            return {
-                word: [entry for entry in entries if _folder(entry, depth) == name]
-                for word, name in splits.items()
-            }, depth + 1
+            return {word: above / name for word, name in splits.items()}
         if len(top) != 1 or not any(_folder(image, depth + 1) for image in images):
-            return {"": entries}, depth
-        depth += 1
+            return {"": above}
+        above /= top.pop()
 
 
 def _folder(entry: Entry, depth: int) -> str:

@@ -1,18 +1,45 @@
-"""Labels for ImageNet's validation images, which come in one flat folder or tar."""
+"""ImageNet's classes, and the labels of its validation images, which come in one flat folder."""
 
 import csv
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from swinmesh.data.formats.refusals import Unlabelled
 from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.data.storage.entries import Entry, Scan
 from swinmesh.data.storage.index import Listing
 from swinmesh.errors import UserError, first_few
 
 VALIDATION_IMAGE = re.compile(r"(?:.*/)?(ILSVRC2012_val_\d{8})\.\w+")
+KAGGLE = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
+"""Where Kaggle's copy has its splits."""
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _SOLUTION = "LOC_val_solution.csv"
 _LEVELS = 5  # Kaggle's solution file is beside ILSVRC/Data/CLS-LOC/val.
+
+
+def is_v2(found: Sequence[str], classes: Sequence[str]) -> bool:
+    """ImageNet-V2's folders are 0 to 999: positions among ImageNet's sorted wnids."""
+    are_wnids = len(classes) == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in classes)
+    return (
+        are_wnids
+        and list(classes) == sorted(classes)
+        and list(found) == list(map(str, range(1000)))
+    )
+
+
+def with_wnids(classes: list[str]) -> list[str]:
+    """Hugging Face names ImageNet's classes in English, in the order of their wnids."""
+    if len(classes) != 1000 or not classes[0].startswith("tench") or "toilet" not in classes[-1]:
+        return classes
+    from timm.data import ImageNetInfo
+
+    return ImageNetInfo().label_names()
+
+
+def is_label_file(path: Path) -> bool:
+    return any(part.startswith((_DEVKIT, "LOC_")) for part in path.parts)
 
 
 def validation_listing(scan: Scan, place: Path, images: list[Entry]) -> Listing:
@@ -20,7 +47,7 @@ def validation_listing(scan: Scan, place: Path, images: list[Entry]) -> Listing:
         for name in (_DEVKIT, f"{_DEVKIT}.tar.gz", f"{_DEVKIT}.tar", _SOLUTION):
             if (folder / name).exists():
                 return _labelled(scan, place, images, scan.watch(folder / name))
-    raise UserError(
+    raise Unlabelled(
         f"{place} holds ImageNet's validation images, but nothing gives their labels. "
         f"Put {_DEVKIT}.tar.gz (or Kaggle's {_SOLUTION}) in {place.parent}."
     )

@@ -1,4 +1,4 @@
-"""A CSV or text list of paths and labels."""
+"""A list of paths and labels: which images it names, and where they are."""
 
 import csv
 import posixpath
@@ -7,24 +7,27 @@ import stat
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from swinmesh.data.formats import tables
-from swinmesh.data.formats.folders import Unlabelled, gather
-from swinmesh.data.formats.names import TRAIN, VALIDATION
-from swinmesh.data.formats.tables import NotAList, Row
+from swinmesh.data.formats import columns, tables
+from swinmesh.data.formats.description import Origin
+from swinmesh.data.formats.folders import gather
+from swinmesh.data.formats.names import TRAIN, VALIDATION, split_folders
+from swinmesh.data.formats.refusals import NotAList, Unlabelled
+from swinmesh.data.formats.tables import Row, Table, read_table
+from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image, is_litter, on_disk
 from swinmesh.data.storage.files import patiently
 from swinmesh.data.storage.index import Listing, numbered_listing
 from swinmesh.errors import InputFailed, UserError
 
-LISTS = (".csv", ".tsv", ".txt")
+METADATA = "metadata"
+"""What Hugging Face calls its lists."""
 _SAMPLE_ROWS = 60
 _MOST_COLUMNS = 50
 _LEFT_OFF_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".JPG", ".tif")
-_NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "-"})
 
 
 class _Place(NamedTuple):
@@ -45,15 +48,31 @@ class _Reading(NamedTuple):
     column: int
 
 
-def read_list(scan: Scan, path: Path, near: list[Path], far: list[Path]) -> dict[str, Listing]:
-    """A listing for each word in the list's split column, or one under "" if it has none.
-
-    Its paths start from the first of `near` that fits best, or else from one of `far`.
-    """
-    text = tables.read_text(scan.watch(path))
-    *_, place, delimiter, column = _how_to_read(scan, path, text, near, far)
+def read_list(scan: Scan, origin: Origin, data: DataSettings) -> tuple[dict[str, Listing], Path]:
+    """A listing for each word in the list's split column, or one under "" if it has none; and the
+    place that its paths start from."""
+    table = read_table(scan.watch(origin.paths[0]), data.encoding)
     try:
-        rows = list(tables.rows(text, delimiter))
+        found = _read(scan, table, origin, data)
+    except UserError as error:
+        raise type(error)(f"{error} {table.doubt}".rstrip()) from None
+    scan.warnings += filter(None, [table.doubt])
+    return found
+
+
+def start_of(scan: Scan, origin: Origin, data: DataSettings) -> Path:
+    """Only the place, from the first rows."""
+    table = read_table(origin.paths[0], data.encoding)
+    return _how_to_read(scan, table, origin, data.path_column).place.path
+
+
+def _read(
+    scan: Scan, table: Table, origin: Origin, data: DataSettings
+) -> tuple[dict[str, Listing], Path]:
+    path = table.path
+    *_, place, delimiter, column = _how_to_read(scan, table, origin, data.path_column)
+    try:
+        rows = list(table.rows(delimiter))
     except csv.Error as error:
         raise UserError(
             f"Cannot read {path}: {error}. Look for a quote that is not closed."
@@ -63,25 +82,42 @@ def read_list(scan: Scan, path: Path, near: list[Path], far: list[Path]) -> dict
         if any(tables.IMAGE_SUFFIX.search(cell.partition("\n")[2]) for cell in row.cells):
             raise UserError(f"{path}, line {row.line}: a quote is not closed. Close or remove it.")
     above, body, entries = _locate(scan, path, rows, column, place)
-    label_column, split_column = tables.find_columns(path, above, body, column)
-    if label_column is None:
+    wanted = data.label_column or origin.label_column
+    labels, splits = columns.find_columns(path, above, body, column, wanted)
+    if labels is None:
         labels = [posixpath.basename(posixpath.dirname(entry.name)) for entry in entries]
         if not all(labels) or len(set(labels)) < 2:
             raise Unlabelled(f"{path} has no labels. Add a column with each image's class.")
-        scan.warnings.append(f"{path} has no labels, so each image's folder is taken as its class.")
-    else:
-        labels = [tables.label_text(row.cell(label_column)) for row in body]
-        if cut := next((row for row in body if "\n" in row.cell(label_column)), None):
-            raise UserError(
-                f"{path}, line {cut.line}: the label has a line break. Mend its quotes."
+        if not origin.by_folder:
+            scan.warnings.append(
+                f"{path} has no labels, so each image's folder is taken as its class."
             )
-    _check_labels(path, body, labels)
+    columns.check_labels(path, body, labels)
+    scan.warnings += columns.tags(path, labels)
+    if splits is None and path.stem == METADATA:
+        splits = _by_top_folder(entries)
+    return _listings(scan, path, body, entries, labels, splits), place.path
 
+
+def _by_top_folder(entries: list[Entry]) -> list[str] | None:
+    """Hugging Face lets one list beside train/ and test/ serve both."""
+    tops = [entry.name.partition("/")[0] for entry in entries]
+    words = {name: word for word, name in split_folders(set(tops)).items()}
+    return [words[top] for top in tops] if 1 < len(words) == len(set(tops)) else None
+
+
+def _listings(
+    scan: Scan,
+    path: Path,
+    body: list[Row],
+    entries: list[Entry],
+    labels: list[str],
+    splits: list[str] | None,
+) -> dict[str, Listing]:
     listings: dict[str, Listing] = {}
     seen: dict[tuple[str, str], tuple[int, str]] = {}
-    for row, entry, label in zip(body, entries, labels, strict=True):
-        split = "" if split_column is None else row.cell(split_column).lower()
-        if split_column is not None and split not in TRAIN + VALIDATION:
+    for row, entry, label, split in zip(body, entries, labels, splits or repeat(""), strict=False):
+        if splits and split not in TRAIN + VALIDATION:
             raise UserError(f"{path}, line {row.line}: the split is {split!r}. Write train or val.")
         line, first = seen.setdefault((split, entry.name), (row.line, label))
         if first != label:
@@ -111,46 +147,64 @@ def by_position(listing: Listing, train: bool) -> Listing:
     return Listing(listing.format, listing.entries, folders, [names[n] for n in listing.classes])
 
 
-def _how_to_read(scan: Scan, path: Path, text: str, near: list[Path], far: list[Path]) -> _Reading:
+def _how_to_read(scan: Scan, table: Table, origin: Origin, wanted: str | None) -> _Reading:
     """The place, delimiter and column that lead to the most files."""
-    samples = {}
-    for delimiter in tables.DELIMITERS:
+    path, samples = table.path, {}
+    for delimiter in table.delimiters:
         with suppress(csv.Error):
-            samples[delimiter] = list(islice(tables.rows(text, delimiter), _SAMPLE_ROWS))
+            samples[delimiter] = list(islice(table.rows(delimiter), _SAMPLE_ROWS))
 
-    for paths in (near, far):
+    choices = {delimiter: _path_columns(rows, wanted) for delimiter, rows in samples.items()}
+    if wanted and not any(choices.values()):
+        heads = table.first_row().cells
+        raise NotAList(columns.no_such_column(path, "data.path_column", wanted, heads))
+
+    for paths in (origin.images, origin.elsewhere):
         places = [_place(scan, where) for where in paths]
-        readings = [reading for place in places for reading in _readings(place, samples)]
+        readings = [reading for place in places for reading in _readings(place, samples, choices)]
         if not readings:
             continue
         best = max(readings, key=lambda reading: reading[:3])
         for other in readings:
             if other.delimiter != best.delimiter or other.suffixed != best.suffixed:
                 continue
-            if other.place != best.place and other.files == best.files and paths is far:
+            if (
+                other.place != best.place
+                and other.files == best.files
+                and paths is origin.elsewhere
+            ):
                 raise UserError(
                     f"The paths in {path} fit both {best.place.path} and {other.place.path}. "
-                    "Write them from the list's own folder."
+                    "Set data.train_images, data.val_images or data.test_images to the right one."
                 )
             close = other.files > max(1, 0.9 * best.files)
             if other.place == best.place and other.column != best.column and close:
                 raise UserError(
                     f"Columns {best.column + 1} and {other.column + 1} of {path} both name images. "
-                    "Keep one column of paths, and write them with their extensions."
+                    "Set data.path_column to the right one."
                 )
         return best
-    rows = samples.get(tables.PATH_THEN_REST, [])
+    rows = samples.get(table.delimiters[-1], [])
     example = next((row for row in rows if "." in "".join(row.cells)), None)
     line = f" Line {example.line} is {' '.join(example.cells)[:120]!r}." if example else ""
     raise NotAList(
         f"{path} names no image that is there.{line} "
-        f"Each line needs a label, and a path that is absolute or starts from {path.parent}."
+        f"Each line needs a label, and a path that is absolute or starts from {origin.images[-1]}."
     )
 
 
-def _readings(place: _Place, samples: dict[str, list[Row]]) -> Iterator[_Reading]:
+def _path_columns(rows: list[Row], wanted: str | None) -> list[int]:
+    if wanted is None:
+        return list(range(min(_MOST_COLUMNS, max((len(row.cells) for row in rows), default=0))))
+    found = (columns.position(wanted, row.cells) for row in rows)
+    return list(islice((column for column in found if column is not None), 1))
+
+
+def _readings(
+    place: _Place, samples: dict[str, list[Row]], choices: dict[str, list[int]]
+) -> Iterator[_Reading]:
     for delimiter, rows in samples.items():
-        for column in range(min(_MOST_COLUMNS, max((len(row.cells) for row in rows), default=0))):
+        for column in choices[delimiter]:
             if hits := [row for row in rows if _find(place, row.cell(column))]:
                 names = {row.cell(column) for row in hits}
                 # Spaces separate columns only if no path or label has one of its own.
@@ -187,7 +241,9 @@ def _spelt(cell: str, folder: Path) -> str:
 
 def _find(place: _Place, cell: str) -> Entry | None:
     name = _spelt(cell, place.path)
-    spellings = dict.fromkeys([name, *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))])
+    forms = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+    # Competitions write /train/1.jpg for a path from the dataset's folder.
+    spellings = dict.fromkeys([*forms, *(form.lstrip("/") for form in forms)])
     for suffix in ("",) if is_image(name) else _LEFT_OFF_SUFFIXES:
         for spelling in spellings:
             if entry := place.find(on_disk(spelling + suffix)):
@@ -262,25 +318,7 @@ def _lost_row(above: list[Row], body: list[Row], column: int) -> Row | None:
         if row.cells[0].startswith("#") or not row.cell(column):
             continue
         fits = len(row.cells) == len(body[0].cells) and (below_header or pattern(row) in patterns)
-        if (fits and not tables.is_header(row)) or values & set(enumerate(row.cells)):
+        if (fits and not columns.is_header(row)) or values & set(enumerate(row.cells)):
             return row
-        below_header |= len(row.cells) > 1 and tables.is_header(row)
+        below_header |= len(row.cells) > 1 and columns.is_header(row)
     return None
-
-
-def _check_labels(path: Path, body: list[Row], labels: list[str]) -> None:
-    spellings: dict[str, tuple[int, str]] = {}
-    for row, label in zip(body, labels, strict=True):
-        if label.lower() in _NO_VALUE:
-            raise UserError(
-                f"{path}, line {row.line}: {label!r} is no label. Write the image's class, "
-                "or remove the line. A class of that very name needs another."
-            )
-        key = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
-        key = str(int(key)) if key.isdecimal() else key.casefold().rstrip(".")
-        line, first = spellings.setdefault(key, (row.line, label))
-        if first != label:
-            raise UserError(
-                f"{path}, line {row.line}: is {label!r} the class {first!r} of line {line}? "
-                "Spell them the same way, or give them clearly different names."
-            )

@@ -1,11 +1,26 @@
-"""What the name of a folder or file says about its split."""
+"""What the name of a folder or file says about it."""
 
 import re
 from collections.abc import Iterable
 
 TRAIN = ("train", "training")
-VALIDATION = ("val", "valid", "validation", "test", "testing")
+TEST = ("test", "testing")
+VALIDATION = ("val", "valid", "validation", *TEST)
 """In order of preference."""
+WORDS = {"train": TRAIN, "val": VALIDATION, "test": TEST}
+"""The words that each split may go by."""
+
+TABLES = (".csv", ".tsv")
+LISTS = (*TABLES, ".txt")
+JSON_LINES, PARQUET = ".jsonl", ".parquet"
+
+
+def is_list(name: str) -> bool:
+    return name.lower().endswith((*LISTS, JSON_LINES))
+
+
+def is_parquet(name: str) -> bool:
+    return name.lower().endswith(PARQUET)
 
 
 def words(name: str) -> list[str]:
@@ -36,7 +51,8 @@ def split_folders(names: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def is_validation(name: str) -> bool:
-    """Whether `data.root` itself is named as a validation split."""
+def own_word(name: str) -> str:
+    """The split that `data.root` itself is, if it has none inside."""
     stem = name.partition(".")[0].removesuffix("_map")
-    return any(word in VALIDATION for word in split_folders([stem]))
+    of_shard = re.sub(r"-\d+-of-\d+.*", "", stem) if is_parquet(name) else stem
+    return next(iter(split_folders([of_shard])), "train")

@@ -1,13 +1,16 @@
 """From a file's bytes to 8-bit RGB, whatever the file turns out to hold."""
 
 import io
+import re
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.files import may_pass
@@ -33,6 +36,7 @@ SUFFIXES = frozenset(
 )
 # Pillow also reads formats such as EPS, for which it starts other programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF")
+_DEEP_COLOUR = re.compile(r"\b(RGB[AX]?|[RGBA]);16[BLN]\b")
 _TURNED = range(2, 9)
 _limit_lock = threading.RLock()
 
@@ -100,20 +104,56 @@ def orientation(image: Image.Image) -> int:
     return int(value) if value is not None and value in _TURNED else 1
 
 
-def decode(image: Image.Image, data: DataSettings) -> Image.Image:
-    """The picture in RGB: deep grey scaled to 8 bits, and anything transparent laid over white."""
+def loaded(image: Image.Image, data: DataSettings) -> Image.Image:
     with pixel_limit(data), _as_bad_image():
         image.load()
-        if data.exif and (turn := orientation(image)) != 1:
+    return image
+
+
+def deep_values(image: Image.Image, data: DataSettings) -> np.ndarray | None:
+    """The values of an image with over 8 bits to a band. Of colour, only before it is loaded."""
+    if image.mode.startswith(("I", "F")):
+        return np.nan_to_num(np.asarray(loaded(image, data), dtype=np.float32))
+    if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None:
+        return None
+    if not all(_DEEP_COLOUR.search(str(tile.args)) for tile in image.tile):
+        return None
+    # Pillow keeps the high byte of deep colour. In the other byte order, that is the low one.
+    image.fp.seek(0)
+    low: Any = read_header(image.fp.read(), data)
+    low.tile = [tile._replace(args=_swapped(tile.args)) for tile in low.tile]
+    return 256 * np.asarray(loaded(image, data), dtype=np.float32) + np.asarray(loaded(low, data))
+
+
+def _swapped(arguments: Any) -> Any:
+    if not isinstance(arguments, str):
+        return _swapped(arguments[0]), *arguments[1:]
+    is_big = arguments.endswith("B") or (arguments.endswith("N") and sys.byteorder == "big")
+    return arguments[:-1] + ("L" if is_big else "B")
+
+
+def white_level(image: Image.Image, values: np.ndarray, data: DataSettings) -> float:
+    if data.bit_depth:
+        return 2**data.bit_depth - 1
+    return 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+
+
+def decode(image: Image.Image, data: DataSettings) -> Image.Image:
+    """The picture in RGB: deep values scaled to 8 bits, and what is transparent over white."""
+    with pixel_limit(data), _as_bad_image():
+        is_deep = data.bit_depth or image.mode.startswith(("I", "F"))
+        values = deep_values(image, data) if is_deep else None
+        image.load()
+        turn = orientation(image) if data.exif else 1
+        if values is not None:
+            scale = 255 / white_level(image, values, data)
+            image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
+        if turn != 1:
             # Pillow rewrites the metadata as it turns an image, which fails if any of it is broken.
             image = image.copy()
             image.info = {k: v for k, v in image.info.items() if k == "transparency"}
             image.getexif()[ExifTags.Base.Orientation] = turn
             image = ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):
-            values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-            scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
-            image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
         if image.mode == "La":  # Pillow converts premultiplied grey to nothing else.
             image = image.convert("LA")
         if image.has_transparency_data:

@@ -7,6 +7,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -112,6 +113,15 @@ class Scan:
     def tick(self) -> None:
         heartbeat.beat()
         self._tick()
+
+    @contextmanager
+    def holding_warnings(self) -> Iterator[list[str]]:
+        """Collect them apart, for something that may not be used. An error drops them."""
+        before, self.warnings = self.warnings, []
+        try:
+            yield self.warnings
+        finally:
+            self.warnings = before
 
     def watch(self, path: Path) -> Path:
         heartbeat.reading(str(path))

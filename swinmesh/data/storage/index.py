@@ -29,7 +29,7 @@ from swinmesh.text import as_unicode, one_line
 
 log = logging.getLogger(__name__)
 
-_FORMAT = "3"
+_FORMAT = "4"
 MOST_CLASSES = 1_000_000
 _COLUMNS = {
     "container": np.int32,
@@ -57,6 +57,9 @@ class Listing(NamedTuple):
 class Listings(NamedTuple):
     train: Listing | None
     val: Listing | None
+    test: Listing | None = None
+    keys: str = ""
+    has_test: bool = False
 
 
 def numbered_listing(listing: Listing) -> Listing:
@@ -182,7 +185,7 @@ def _load(root: Path, home: Path) -> Splits | None:
             heartbeat.beat()
             if stamp(path) != then:
                 return None
-        sources = [cast(FileSource, split.source) for split in (splits.train, splits.val) if split]
+        sources = [cast(FileSource, split.source) for split in splits.present()]
         if (version / "stale").exists() or not all(source.is_current() for source in sources):
             return None
     _warn(record["warnings"])
@@ -197,23 +200,36 @@ def _open(root: Path, version: Path, record: dict[str, Any]) -> Splits:
         source = FileSource(str(root), version / name)
         splits[name] = Split(source, tuple(source.facts["classes"]), source.facts["numbered"])
         formats[name] = source.facts["layout"]
+    format = "; ".join(dict.fromkeys(formats.values()))
     return Splits(
-        "; ".join(dict.fromkeys(formats.values())), splits.get("train"), splits.get("val")
+        format,
+        splits.get("train"),
+        splits.get("val"),
+        splits.get("test"),
+        record["keys"],
+        record["has_test"],
     )
 
 
 def _warn(warnings: list[str]) -> None:
     if ranks.rank() == 0:  # Every rank has the same ones.
-        for warning in warnings:
+        for warning in dict.fromkeys(warnings):
             log.warning("%s", warning)
 
 
 def _write(folder: Path, scan: Scan, listings: Listings) -> None:
-    splits = {name: listing for name, listing in listings._asdict().items() if listing}
+    splits = {
+        name: found for name, found in listings._asdict().items() if isinstance(found, Listing)
+    }
     for name, listing in splits.items():
         (folder / name).mkdir()
         _write_split(folder / name, listing, scan.root)
-    record = {"splits": list(splits), "stamps": scan.stamps, "warnings": scan.warnings}
+    record: dict[str, Any] = {
+        "splits": list(splits),
+        "stamps": scan.stamps,
+        "warnings": scan.warnings,
+    }
+    record |= {"keys": listings.keys, "has_test": listings.has_test}
     (folder / "scan.json").write_text(json.dumps(record))
 
 

@@ -98,6 +98,14 @@ class Splits(NamedTuple):
     format: str
     train: Split | None
     val: Split | None
+    test: Split | None = None
+    keys: str = ""
+    """That describe the dataset as it was found."""
+    has_test: bool = False
+    """Whether there is a test split beside the validation split, read or not."""
+
+    def present(self) -> list[Split]:
+        return [split for split in (self.train, self.val, self.test) if split]
 
 
 def digest_of(*parts: str | np.ndarray) -> str:

@@ -6,6 +6,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from swinmesh.checkpoint_format import is_ours, saved
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
@@ -45,7 +48,9 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
             f"{config.checkpoint} does not say what to score it on. Add data=imagenet (or "
             f"folder, cifar10, cifar100){'' if config.data.root else ' and data.root=DIR'}."
         )
-    if restored.weights.metadata.val_from_python and not (has_data or config.data.root):
+    if restored.weights.metadata.val_from_python and not (
+        has_data or config.data.location or config.eval.split == "test"
+    ):
         raise UserError(
             "This run's validation data came from Python, and is not stored with it. Pass it to "
             "swinmesh.evaluate as val_data=, or name files instead: data=folder data.root=DIR."
@@ -57,7 +62,8 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     dataset = open_validation(restored, "data.holdout" in config.given, objects.val_data)
     agreement.check_data(dataset, world)
     folder = world.on_main(lambda: _folder(config))
-    log.info(f"Data: {dataset.format}; {len(dataset.val):,} validation images")
+    title = "test" if config.eval.split == "test" else "validation"
+    log.info(f"Data: {dataset.format}; {len(dataset.val):,} {title} images")
 
     results = []
     with closing(build.eval_feed(settled, dataset, layout, world)) as feed:
@@ -108,6 +114,10 @@ def _sources(config: Config) -> list[str]:
 
 def _folder(config: Config) -> Path:
     folder = Path(config.run.dir)
+    if config.eval.split == "test" and not config.given & {"run.dir", "hydra.run.dir"}:
+        source = Path(config.checkpoint or "").expanduser()
+        if home := next((p for p in (source, *source.parents[:2]) if saved(p)), None):
+            folder = home / folder.name.replace("eval", "test")
     # A training run's own result stays as it is, and its checkpoints may be pruned.
     inside = (above.parent for above in (folder, *folder.parents) if above.name == "checkpoints")
     folder = next((above for above in inside if (above / "metrics.jsonl").exists()), folder)
@@ -130,7 +140,11 @@ def _score(
     wanted = config.eval.per_class or config.eval.confusion or config.eval.predictions
     predictions = Predictions()
     on_batch = predictions.add if wanted else None
-    fields = evaluate(model, feed, world, precision, task=task, on_batch=on_batch).fields()
+    absent = np.bincount(dataset.val.labels, minlength=len(dataset.classes)) == 0
+    ruled_out = torch.from_numpy(absent) if config.eval.restrict_classes else None
+    fields = evaluate(
+        model, feed, world, precision, task=task, ruled_out=ruled_out, on_batch=on_batch
+    ).fields()
     build.check_skipped(config, dataset)(fields["skipped"])
     rows = sorted(row for part in world.gather(predictions.rows) for row in part)
 
@@ -138,6 +152,8 @@ def _score(
         "checkpoint": weights.source,
         "step": weights.metadata.step,
         "ema": config.eval.ema,
+        "split": config.eval.split,
+        "restrict_classes": config.eval.restrict_classes,
         "preprocessing": preprocessing(config),
         **build.arithmetic(config, world.device),
     }

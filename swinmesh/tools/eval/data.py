@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.data.formats.imagenet import is_v2
 from swinmesh.data.storage.python_source import MapDataset
 from swinmesh.data.storage.source import View
 from swinmesh.errors import UserError, first_few
@@ -28,6 +29,8 @@ def open_validation(
         restored.classes.names,
         restored.weights.metadata.held_out,
     )
+    if val_data is not None and config.eval.split == "test":
+        raise UserError("val_data= is what is scored, so eval.split=test would be ignored.")
     # An unsplit dataset is a test set, unless the weights' run trained on one.
     hold_out |= held_out is not None or config.data.kind == "digits"
     hold_out &= not config.eval.every_image
@@ -38,6 +41,7 @@ def open_validation(
         train=False,
         hold_out=hold_out,
         val_data=val_data,
+        scored=config.eval.split,
     )
     whole_imagenet = config.data.kind == "imagenet" and len(names) == 1000 and names == imagenet()
     # Naming ImageNet's classes spares a scan of the training split.
@@ -55,7 +59,13 @@ def open_validation(
     elif not named:
         dataset = _matched(dataset, restored)
     if (present := len(np.unique(dataset.val.labels))) < len(names):
-        log.info(f"The data has {present} of the {len(names)} classes; all of them compete.")
+        share = f"The data has {present} of the {len(names)} classes"
+        if config.eval.restrict_classes:
+            log.info(f"{share}, and only those compete.")
+        elif re.search(r"(?i)imagenet[-_]?[ar]\b", " ".join(config.data.location.values())):
+            log.warning(f"{share}. Its published scores are with eval.restrict_classes=true.")
+        else:
+            log.info(f"{share}; all of them compete, unless eval.restrict_classes=true.")
     return dataset
 
 
@@ -95,9 +105,12 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
             "order, set eval.by_position=true."
         )
     orders = {"text": sorted(found), "natural": sorted(found, key=_natural)}
+    are_rows = is_v2(found, held.names)
     if config.eval.class_order:
+        if are_rows and config.eval.class_order == "text":
+            log.warning("ImageNet-V2's folders are rows of the head: leave eval.class_order out.")
         dataset = _with_classes(dataset, orders[config.eval.class_order])
-    elif not held.stated and orders["text"] != orders["natural"]:
+    elif not (held.stated or are_rows) and orders["text"] != orders["natural"]:
         log.warning(
             f"{source} does not name its classes, and libraries order these names differently. "
             "Set eval.class_order=text if it was trained with torchvision's ImageFolder or the "

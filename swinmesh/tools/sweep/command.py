@@ -88,7 +88,7 @@ def _scores(trial: Trial) -> dict[str, float]:
 def _earlier(trial: Trial) -> Result:
     before, now = resume.stored_config(trial.folder), trial.config
     # Another data.root may hold a copy or other images, which only the trial itself can tell.
-    same = before and before.data.root == now.data.root and not resume.changes(before, now)
+    same = before and before.data.location == now.data.location and not resume.changes(before, now)
     scores = _scores(trial) if same else {}
     return Result(trial.values, trial.folder, "finished" if scores else "waiting", scores)
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from swinmesh import plugins
 from swinmesh.data.augment.transform import Transform
+from swinmesh.data.settings import DESCRIPTION
 from swinmesh.data.storage.python_source import MapDataset
 from swinmesh.engine.hooks.base import Hook
 from swinmesh.engine.tasks.classify import Classify
@@ -50,7 +51,7 @@ class Objects:
         """A `compose.Adapt` for training, so that a resume with other objects is noticed."""
         identity: Tree = {}
         if self.train_data is not None:
-            _refuse_both("train_data", given & {"data.root"})
+            _refuse_both("train_data", given & {f"data.{key}" for key in ("root", *DESCRIPTION)})
             tree["data"]["kind"] = "python"
         for name, data in {"train_data": self.train_data, "val_data": self.val_data}.items():
             if data is not None:

@@ -5,6 +5,8 @@ import json
 import logging
 from collections import defaultdict
 from contextlib import suppress
+from glob import glob
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from torch import nn
 from swinmesh.configs.compose import check
 from swinmesh.configs.schema import Config, in_recipe
 from swinmesh.data.loading.loaders import choose_loader
-from swinmesh.data.settings import DataSettings
+from swinmesh.data.settings import DESCRIPTION, SPLITS, DataSettings
 from swinmesh.errors import UserError
 from swinmesh.swin import edits
 from swinmesh.swin.weights.class_names import Classes, classes_of
@@ -122,6 +124,12 @@ def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
         return chosen
     machine = {key: value for key, value in chosen.items() if not in_recipe(f"data.{key}")}
     machine["root"] = chosen["root"] or trained["root"]
+    # The run's keys describe a copy of its dataset too, but no other that data.root may name.
+    splits = [
+        Path(machine["root"] or ".", trained[s]).expanduser() for s in SPLITS if trained.get(s)
+    ]
+    if not chosen["root"] or any(path.exists() or glob(str(path)) for path in splits):
+        machine |= {key: chosen[key] or trained.get(key) for key in DESCRIPTION}
     if chosen["hardware_decoder"] == "auto":
         machine["hardware_decoder"] = trained["hardware_decoder"]
     # The loaders resample a little differently, so only the run's own repeats its score exactly.

@@ -37,7 +37,7 @@ def describe(
     config: Config, dataset: Dataset, task: Classify, device: torch.device
 ) -> dict[str, Any]:
     """What a checkpoint records about its run."""
-    root = config.data.root
+    root = config.data.root or ("." if config.data.names_splits else None)
     held_out = {"seed": config.seed, "share": config.data.holdout, "digest": dataset.held_out}
     return {
         "config": config.plain(),

@@ -8,7 +8,7 @@ from torchvision import datasets
 from swinmesh.data.dataset import image_files
 from swinmesh.errors import UserError
 from tests.data.formats.packing import DEVKIT, formats, under, zipped
-from tests.data.samples import class_folders, contents, jpeg, opened, tar, write
+from tests.data.samples import class_folders, contents, jpeg, opened, pasted, tar, write
 
 WNIDS = ["n01440764", "n01443537", "n02084071", "n03000684", "n15075141"]
 TRAIN = [(jpeg(n), WNIDS[n % 5]) for n in range(15)]
@@ -38,7 +38,7 @@ def only(split):
 
 @pytest.mark.parametrize("kind", ["imagenet", "folder"])
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format_gives_the_same_samples(tmp_path, format, kind):
+def test_every_format_gives_the_same_samples(tmp_path, caplog, format, kind):
     files, inside = FORMATS[format]
     root = write(tmp_path, files) / inside
     before = sorted(tmp_path.rglob("*"))
@@ -48,6 +48,8 @@ def test_every_format_gives_the_same_samples(tmp_path, format, kind):
     assert list(dataset.classes) == (list("01234") if "shards" in format else WNIDS)
     assert labelled(opened(root, train=False, classes=WNIDS, kind=kind).val) == expected(VAL)
     assert sorted(tmp_path.rglob("*")) == before
+    assert "Warning" not in caplog.text.title()
+    assert pasted(dataset.keys).fingerprint == dataset.fingerprint
 
 
 def test_torchvision_reads_the_download_the_same_way(tmp_path, monkeypatch):
@@ -230,7 +232,7 @@ def test_a_part_of_a_split_that_is_not_read_is_named(tmp_path, caplog, extra, le
 
 def test_a_folder_beside_a_lone_training_split_is_named(tmp_path, caplog):
     assert "held out" in opened(write(tmp_path, renamed(val="dev"))).format
-    assert "not dev." in caplog.text
+    assert "The images in dev lie outside every split" in caplog.text
 
 
 def test_numbered_parts_of_class_folders_are_not_classes(tmp_path):

@@ -154,3 +154,58 @@ def test_first_rows_whose_files_are_missing_do_not_pass_for_titles(tmp_path, hea
     line = header.count("\n") + 1
     with pytest.raises(UserError, match=f"line {line}: '{rows[0][0]}' is not an image"):
         read(tmp_path / "lost", table, dict(list(images.items())[lost:]))
+
+
+def labelled(names, encoding):
+    rows = [(f"{n}.jpg", names[n % 3]) for n in range(9)]
+    text = "path,label\n" + "".join(f"{path},{name}\n" for path, name in rows)
+    return {path: path for path, _ in rows} | {"val.csv": text.encode(encoding)}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("shift_jis", ["猫", "犬", "鳥"]),
+        ("gbk", ["猫", "狗", "鸟"]),
+        ("cp1251", ["кот", "пёс", "ёж"]),
+    ],
+)
+def test_another_encoding_is_never_misread_without_naming_the_key(
+    tmp_path, caplog, encoding, names
+):
+    root = write(tmp_path, labelled(names, encoding))
+    try:
+        assert len(opened(root, train=False).classes) == 3
+        said = caplog.text
+    except UserError as error:
+        said = str(error)
+    assert "set data.encoding, such as" in said
+    caplog.clear()
+    assert set(opened(root, train=False, encoding=encoding).classes) == set(names)
+    assert "Warning" not in caplog.text.title()
+    with pytest.raises(UserError, match="is not utf-8"):
+        opened(root, train=False, encoding="utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("names", [["猫", "犬", "鳥"], ["émeu", "Käfer", "œuf"], ["a", "b", "c"]])
+def test_utf_needs_no_key(tmp_path, caplog, encoding, names):
+    assert set(opened(write(tmp_path, labelled(names, encoding)), train=False).classes) == set(
+        names
+    )
+    assert "Warning" not in caplog.text.title()
+
+
+@pytest.mark.parametrize(
+    ("names", "are_tags"),
+    [
+        (["cat|animal", "dog|animal", "car"], True),
+        (["haze", "road", "haze road"], True),
+        (["0 5", "7", "1"], True),
+        (['"[1, 4]"', "[2]", "[3]"], True),
+        (["tabby cat", "cat", '"tench, Tinca tinca"'], False),
+    ],
+)
+def test_labels_that_look_like_several_tags_are_named(tmp_path, caplog, names, are_tags):
+    assert len(opened(write(tmp_path, labelled(names, "utf-8")), train=False).classes) == 3
+    assert ("look like several tags" in caplog.text) == are_tags

@@ -1,0 +1,149 @@
+"""Warnings about labels, splits and images that lie unused, with the keys that would use them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from swinmesh.data.formats import imagenet
+from swinmesh.data.formats.description import Description, Origin
+from swinmesh.data.formats.folders import is_archive
+from swinmesh.data.formats.general import MOST_FOLDERS_TO_TRY
+from swinmesh.data.formats.lists import start_of
+from swinmesh.data.formats.names import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    WORDS,
+    is_list,
+    is_parquet,
+    split_word,
+    words,
+)
+from swinmesh.data.formats.reader import Reader
+from swinmesh.data.formats.refusals import NotAList
+from swinmesh.data.formats.survey import Survey
+from swinmesh.data.storage.index import Listing
+from swinmesh.errors import UserError, first_few
+
+_MOST_LISTS = 30
+_ABOUT_SPLITS = {*TRAIN, *VALIDATION, "trainval", "split", "splits", "setid", "fold", "folds"}
+_ABOUT_LABELS = "label", "annot", "truth", "solution"
+_OTHER_TABLES = ".json", ".mat", ".xls", ".xlsx", ".xml", ".npy", ".pkl", ".lst", ".list"
+
+
+@dataclass
+class Unused:
+    reader: Reader
+    description: Description
+    origins: Mapping[str, Origin]
+
+    def warnings(self, listings: Mapping[str, Listing]) -> list[str]:
+        survey = Survey(self.reader, self.description, self.origins, listings)
+        files = dict.fromkeys(survey.files).keys() - survey.covered - survey.places
+        ordered = sorted(
+            (p for p in files if not imagenet.is_label_file(p)), key=lambda p: (len(p.parts), p)
+        )
+        return [*self._packed(survey, ordered), *self._tables(ordered), *self._images(survey)]
+
+    def _packed(self, survey: Survey, files: list[Path]) -> Iterator[str]:
+        spelt = self.description.spelt
+        packed = [
+            path
+            for path in files
+            if (is_archive(path.name) or is_parquet(path.name))
+            and split_word(spelt(path))
+            and "_bbox_" not in path.name
+            and survey.covered.isdisjoint(path.parents)  # Those in a split are its own concern.
+        ]
+        if packed:
+            yield (
+                f"No split reads {first_few(map(spelt, packed), 3)}. A pattern such as val-*.tar "
+                f"reads several as one. To use the first, set {self._keys(Origin((packed[0],)))}"
+            )
+
+    def _tables(self, files: list[Path]) -> Iterator[str]:
+        spelt, watch = self.description.spelt, self.reader.scan.watch
+        usable, doubtful = [], [p for p in files if p.suffix.lower() in _OTHER_TABLES and _tells(p)]
+        for path in [path for path in files if is_list(path.name)][:_MOST_LISTS]:
+            is_table = path.suffix.lower() != ".txt"
+            try:
+                usable.append(self._as_list(path))
+            except (NotAList, OSError):
+                doubtful += [path] * bool(is_table or _ABOUT_SPLITS.intersection(words(path.stem)))
+            except UserError as error:
+                if is_table or _tells(path):
+                    yield f"{spelt(watch(path))} is not used. {error}"
+        first = {self._split(origin): origin for origin in reversed(usable)}
+        if first:
+            names = first_few(spelt(watch(origin.paths[0])) for origin in reversed(first.values()))
+            keys = self._keys(*first.values())
+            yield f"Lists of images lie unused: {names}. To use them, set {keys}"
+        if doubtful := [o.paths[0] for o in usable if o not in first.values()] + doubtful:
+            yield (
+                "These may have labels or splits, and are not used: "
+                f"{first_few(spelt(watch(path)) for path in doubtful)}. A split can be a list of "
+                "paths and labels: set data.train=LIST data.train_images=FOLDER, and likewise "
+                "data.val and data.test."
+            )
+
+    def _as_list(self, path: Path) -> Origin:
+        if not path.exists():  # It is in an archive, which is not unpacked just for a look.
+            if path.suffix.lower() == ".txt" and not split_word(path.name):
+                raise NotAList
+            return Origin((path,))
+        scan, base = self.reader.scan, self.description.base
+        own = [o for split, o in self.origins.items() if split_word(path.name) in WORDS[split]]
+        used = [(*o.images, *o.paths)[0] for o in [*own, *self.origins.values()]]
+        above = [path.parent, *[path.parent.parent] * (path.parent != base), base]
+        beside = (child for folder in above for child in sorted(folder.glob("[!.]*/")))
+        near = dict.fromkeys(p for p in [path.parent, *used, *above, *beside] if p.is_dir())
+        origin = Origin((path,), tuple(near)[:MOST_FOLDERS_TO_TRY])
+        with scan.holding_warnings():
+            return Origin((path,), (start_of(scan, origin, self.reader.data),))
+
+    def _images(self, survey: Survey) -> Iterator[str]:
+        spelt, outside = self.description.spelt, {}
+        for top, images in survey.images.items():
+            if top in survey.places or (top in survey.needed and top != self.description.base):
+                yield (
+                    f"No list names {'' if survey.is_whole else 'at least '}{len(images):,} of the "
+                    f"images in {top}, so they are left out: {first_few(map(spelt, images), 3)}. "
+                    "Add them to a list, or make another for data.val or data.test."
+                )
+            elif top not in survey.needed or len(images) > 2:  # A README may have a picture or two.
+                outside[top] = images
+        if not outside:
+            return
+        top, images = next(iter(outside.items()))
+        if any(image.parent != self.reader.scan.watch(top) for image in images[:1] + images[-1:]):
+            way = f"If {spelt(top)} has class folders, set {self._keys(Origin((top,)))}"
+        else:
+            keys = self._keys(Origin((self.description.base / "LIST.csv",), (top,)))
+            way = f"Those in {spelt(top)} need a list of labels, and then {keys}"
+        yield f"The images in {first_few(map(spelt, outside))} lie outside every split. {way}"
+
+    def _keys(self, *origins: Origin) -> str:
+        changed = {self._split(origin): origin for origin in origins}
+        return self.description.keys({**self.origins, **changed}, self.reader.data)
+
+    def _split(self, origin: Origin) -> str:
+        """The one that its name suggests, or whose folders it would label, or that is lacking."""
+        path = origin.paths[0]
+        names = path.name, *(place.name for place in origin.images), path.parent.name
+        if word := next(filter(None, map(split_word, names)), None):
+            return (
+                "train"
+                if word in TRAIN
+                else "test"
+                if word in TEST and "val" in self.origins
+                else "val"
+            )
+        places = {*origin.images, *path.parents}
+        owners = (s for s, o in self.origins.items() if origin.is_list and o.paths[0] in places)
+        return next(owners, None) or next((s for s in WORDS if s not in self.origins), "test")
+
+
+def _tells(path: Path) -> bool:
+    """Whether its name speaks of splits or labels."""
+    stem = path.stem.lower()
+    return bool(_ABOUT_SPLITS.intersection(words(stem))) or any(w in stem for w in _ABOUT_LABELS)

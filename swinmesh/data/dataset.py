@@ -250,6 +250,10 @@ def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> 
         split = split._replace(classes=tuple(map(str, range(len(split.classes)))))
     by_position = split.numbered or imagenet.is_v2(split.classes, classes)
     names = numbers if by_position else classes
+    if split.numbered and classes != numbers and all(map(str.isdecimal, classes)):
+        log.warning(
+            f"The {title} split's labels are taken as positions, so 0 is the class {classes[0]}."
+        )
     position = {name: label for label, name in enumerate(names)}
     table = np.array([position.get(name, -1) for name in split.classes], dtype=np.int32)
     labels = table[split.source.labels].astype(np.int32)

@@ -13,6 +13,7 @@ import torch
 from swinmesh.configs.schema import Config
 from swinmesh.data.batches import EvalFeed
 from swinmesh.data.dataset import image_files
+from swinmesh.data.loading.pixel_checks import warn_about_pixels
 from swinmesh.data.storage.source import Source
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
@@ -40,6 +41,8 @@ def run(config: Config) -> int:
         # Standard output carries the predictions alone, so that it can be piped.
         stack.enter_context(redirect_stdout(sys.stderr))
         restored = restore(config)
+        if (given := Path(config.images).expanduser()).is_dir() or given.is_file():  # Not a pipe.
+            warn_about_pixels([source], restored.config.data)
         upright = config.data.exif if "data.exif" in config.given else True
         stack.enter_context(memory.for_scoring())
         count = 0

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import swinmesh
 from swinmesh import heartbeat
 from swinmesh.checkpoint_format import Checkpoint
+from swinmesh.data.storage.disk_cache import locked
 from swinmesh.engine import Hook
 from swinmesh.parallel import watchdog
 from swinmesh.parallel.watchdog import Watch
@@ -161,3 +162,24 @@ def _compile(seconds):
 def test_ranks_wait_for_one_that_gets_on(tmp_path, work):
     assert jobs.on_ranks(2, _work_slowly, tmp_path, partial(work, 8)) == [[1], [1]]
     assert not list(tmp_path.iterdir())
+
+
+def _wait_for_a_lock(folder, work):
+    with join(Watch(0.05, folder / "run")) as world:
+        if world.is_main:
+            with locked(folder / "index"):
+                world.largest(0)
+                work()
+        else:
+            world.largest(0)
+            with locked(folder / "index"):
+                pass
+
+
+@pytest.mark.slow
+def test_ranks_wait_for_a_lock_only_while_its_holder_gets_on(tmp_path):
+    jobs.on_ranks(2, _wait_for_a_lock, tmp_path, partial(_index, 7))
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(AssertionError, match=r"(?s)^(?!the ranks hang)"):
+        jobs.on_ranks(2, _wait_for_a_lock, tmp_path, partial(time.sleep, 600), timeout=60)
+    assert any("the process that holds" in f.read_text() for f in tmp_path.glob("run/stacks/*"))

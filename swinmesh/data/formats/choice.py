@@ -2,7 +2,7 @@
 
 from swinmesh.data.formats.description import Description, Origin
 from swinmesh.data.formats.folders import is_archive
-from swinmesh.data.formats.names import TEST, WORDS
+from swinmesh.data.formats.names import TEST, WORDS, is_parquet
 from swinmesh.data.formats.reader import Read, Reader
 from swinmesh.data.formats.refusals import NoImages, NotAList, Unlabelled
 from swinmesh.data.settings import SPLITS
@@ -48,6 +48,12 @@ class Choice:
             if words and split not in self._origins
         }
         return self._origins | likeliest
+
+    def has_table(self, split: str) -> bool:
+        """Whether a list or Parquet was in question for it."""
+        splits = self._description.splits
+        origins = (o for word in (split, *WORDS[split]) for o in splits.get(word, ()))
+        return any(origin.is_list or is_parquet(origin.paths[0].name) for origin in origins)
 
     def _choose(self, split: str) -> None:
         words = self._words[split]

@@ -18,6 +18,16 @@ _LABEL_HEADS = (
     *("classid", "labelid", "classindex", "labelindex", "categoryid"),
 )
 _SPLIT_HEADS = ("split", "set", "subset", "partition")
+_OTHER_SPLIT_HEADS = (
+    "isvalid",
+    "isval",
+    "istest",
+    "istrain",
+    "usage",
+    "phase",
+    "datasplit",
+    "dataset",
+)
 _COUNTER_HEADS = ("id", "index", "unnamed", "no", "row")
 _NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "-"})
 
@@ -88,9 +98,13 @@ def find_columns(
     options = named or [column for column in rest if column != split and not counts_rows(column)]
     if not options:
         return Columns(None, splits)
+    every = [column for column in values if column != split and not counts_rows(column)]
+    if wanted is None and len(every) > 2 and _mark_one_each(values[column] for column in every):
+        named, options = [], every  # Though some are headed class_0 or target.
     flags = {header.cell(column): values[column] for column in options}
     is_one_hot = not named and len(flags) == len(options) > 1 and all(flags)
-    if is_one_hot and all(label_text(v) in ("0", "1") for c in options for v in set(values[c])):
+    binary = ({*map(label_text, set(cells))} <= {"0", "1"} for cells in flags.values())
+    if is_one_hot and (path.name == ONE_HOT or all(binary)):
         return Columns(list(_one_hot(path, body, flags)), splits)
     # Columns such as class_id and class_name may say the same thing.
     pairs = set(zip(*(values[column] for column in options), strict=True))
@@ -106,8 +120,17 @@ def find_columns(
     return Columns(list(map(label_text, values[options[0]])), splits)
 
 
+def _mark_one_each(columns: Iterable[list[str]]) -> bool:
+    return all(
+        sorted(filter("0".__ne__, map(label_text, row))) == ["1"]
+        for row in zip(*columns, strict=True)
+    )
+
+
 def _one_hot(path: Path, body: list[Row], flags: dict[str, list[str]]) -> Iterator[str]:
     for row, *cells in zip(body, *flags.values(), strict=True):
+        if odd := [cell for cell in cells if label_text(cell) not in ("0", "1")]:
+            raise UserError(f"{path}, line {row.line}: {odd[0]!r} is neither 0 nor 1.")
         marked = [name for name, cell in zip(flags, cells, strict=True) if label_text(cell) == "1"]
         if len(marked) != 1:
             raise UserError(
@@ -127,6 +150,10 @@ def _head(cell: str) -> str:
 
 
 def check_labels(path: Path, body: list[Row], labels: list[str]) -> None:
+    if {label.lower() for label in set(labels)} <= {*_NO_VALUE, "-1"}:  # As in a hidden test split.
+        raise Unlabelled(
+            f"{path}, line {body[0].line}: {labels[0]!r} is no label, nor is any other."
+        )
     spellings: dict[str, tuple[int, str]] = {}
     for row, label in zip(body, labels, strict=True):
         if label.lower() in _NO_VALUE:
@@ -141,6 +168,16 @@ def check_labels(path: Path, body: list[Row], labels: list[str]) -> None:
             raise UserError(
                 f"{path}, line {row.line}: is {label!r} the class {first!r} of line {line}? "
                 "Spell them the same way, or give them clearly different names."
+            )
+
+
+def unused_splits(path: Path, above: list[Row], body: list[Row]) -> Iterator[str]:
+    """A warning for a column such as fastai's `is_valid`."""
+    for column, head in enumerate(above[-1].cells if above else ()):
+        if _head(head) in _OTHER_SPLIT_HEADS and len({row.cell(column) for row in body}) > 1:
+            yield (
+                f"The column {head} of {path} looks like a split, and is not used. Head it split "
+                "and write train, val or test in it, or make lists for data.train and data.val."
             )
 
 

@@ -18,7 +18,6 @@ def describe(
     reader: Reader, folder: Folder, named: Candidates, understood: set[Path]
 ) -> Candidates:
     """A test list that lacks a column of the training list may still have others, such as `age`."""
-    understood.update(filter(is_submission, folder.files))
     named = {w: [o for o in found if not is_submission(o.paths[0])] for w, found in named.items()}
     named = {word: origins for word, origins in named.items() if origins}
     word = next((word for word in TEST if word in named), "")

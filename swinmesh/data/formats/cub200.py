@@ -22,12 +22,16 @@ def is_split_file(path: Path) -> bool:
     return path.name == _FILES[0] and all((path.parent / name).is_file() for name in _FILES)
 
 
+def other_files(path: Path) -> set[Path]:
+    return {path.parent / name for name in (*_FILES, "attributes", "parts")}
+
+
 def describe(
     reader: "Reader", folder: Folder, named: Candidates, understood: set[Path]
 ) -> Candidates | None:
     if not is_split_file(path := folder.path / _FILES[0]):
         return None
-    understood.update(folder.files, [folder.path / "attributes", folder.path / "parts"])
+    understood.update(other_files(path))
     return named or {word: [Origin((path,), (folder.path / "images",))] for word in _WORDS.values()}
 
 

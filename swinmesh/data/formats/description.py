@@ -23,12 +23,16 @@ class Origin(NamedTuple):
     elsewhere: tuple[Path, ...] = ()
     """Tried if none of those fits, and then only one may."""
     label_column: str | None = None
-    by_folder: bool = False
-    """The format says that a listed image's folder is its class."""
 
     @property
     def is_list(self) -> bool:
         return is_list(self.paths[0].name)
+
+    @property
+    def is_in_meta(self) -> bool:
+        """Apart from its images, as Food-101's and OpenMMLab's lists are."""
+        folder = self.paths[0].parent
+        return folder.name == "meta" and not any(p.is_relative_to(folder) for p in self.images)
 
 
 Candidates = dict[str, list[Origin]]
@@ -51,7 +55,7 @@ class Description:
         for split in filter(origins.__contains__, SPLITS):
             origin = origins[split]
             keys[f"data.{split}"] = _pattern([self.spelt(path) for path in origin.paths])
-            if origin.is_list and len(origin.images) == 1:
+            if len(origin.images) == 1:
                 keys[f"data.{split}_images"] = self.spelt(origin.images[0])
             keys["data.label_column"] = keys.get("data.label_column") or origin.label_column
         for key in ("path_column", "label_column", "encoding"):

@@ -14,9 +14,8 @@ def describe(
     if named or not (meta.is_dir() and images.is_dir()):
         return None
     lists = named_splits(reader.scan, Folder.of(reader.scan, meta))
-    understood.update(meta / f"{word}.json" for word in lists)  # The same splits again.
     return {
-        word: [Origin(o.paths, (images, folder.path), by_folder=True) for o in origins if o.is_list]
+        word: [Origin(o.paths, (images, folder.path)) for o in origins if o.is_list]
         for word, origins in lists.items()
         if origins[0].is_list
     }

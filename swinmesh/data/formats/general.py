@@ -65,19 +65,22 @@ def named_splits(scan: Scan, folder: Folder) -> Candidates:
     found: Candidates = {}
     for word in TRAIN + VALIDATION:
         places: list[tuple[Path, ...]] = [(folder.path / splits[word],)] if word in splits else []
-        archives = (path.name for path in _named(word, folder.archives))
-        places += [tuple(folder.path / n for n in names) for names in shards.series(archives)]
+        places += in_series(_named(word, folder.archives))
         near = [paths[0] for paths in places if len(paths) == 1]
         lists = sorted(_named(word, folder.ending(*LISTS)), key=lambda path: len(path.stem))
-        tables = tuple(_named(word, folder.ending(PARQUET)))
         if origins := [
             *(folder.listed(path, *near) for path in lists),
             *map(Origin, places),
-            *[Origin(tables)] * bool(tables),
+            *map(Origin, in_series(_named(word, folder.ending(PARQUET)))),
             *(folder.listed(path, *near) for path in _named(word, folder.ending(JSON_LINES))),
         ]:
             found[word] = origins
     return found
+
+
+def in_series(files: list[Path]) -> list[tuple[Path, ...]]:
+    by_name = {path.name: path for path in files}
+    return [tuple(map(by_name.__getitem__, names)) for names in shards.series(by_name)]
 
 
 def own_folder(origins: list[Origin]) -> Path | None:

@@ -1,14 +1,17 @@
 """Lists that lie in a split's folder (Hugging Face, Roboflow) or in meta/ (OpenMMLab)."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from swinmesh.data.formats.columns import ONE_HOT, is_header
 from swinmesh.data.formats.description import Candidates, Origin
 from swinmesh.data.formats.general import Folder, own_folder
-from swinmesh.data.formats.names import WORDS
-from swinmesh.data.formats.reader import Reader
+from swinmesh.data.formats.names import TEST, TRAIN
+from swinmesh.data.formats.reader import Reader, has_positions
 from swinmesh.data.formats.refusals import NoImages, NotAList, Unlabelled
 from swinmesh.data.formats.tables import read_table
+from swinmesh.data.storage.source import class_order
+from swinmesh.errors import InputFailed, UserError
 
 _METADATA = "metadata.csv", "metadata.jsonl"
 
@@ -17,9 +20,7 @@ def describe(
     reader: Reader, folder: Folder, named: Candidates, understood: set[Path]
 ) -> Candidates:
     lists = _in_splits(reader, folder, named) or _beside_splits(reader, folder, named)
-    # Where the folders say the same, they name the classes that a list may only number.
-    if named and _folders_agree(reader, named, lists):
-        understood.update(origin.paths[0] for origin in lists.values())
+    if named and _folders_agree(reader, named, lists, understood):
         return named | {word: [*named.get(word, []), origin] for word, origin in lists.items()}
     return named | {word: [origin] for word, origin in lists.items()}
 
@@ -45,41 +46,63 @@ def _beside_splits(reader: Reader, folder: Folder, named: Candidates) -> dict[st
     return dict.fromkeys(words, origin) if len(words) > 1 or not named else {}
 
 
-def _folders_agree(reader: Reader, named: Candidates, lists: dict[str, Origin]) -> bool:
-    # A test split that is only counted must not change what training reads.
-    for split in [s for s in reader.wanted if s != "test" or "val" not in reader.wanted]:
-        word = next((word for word in WORDS[split] if word in named | lists), None)
-        if word in lists and not (
-            word in named and _agree(reader, split, named[word][0], lists[word])
-        ):
-            return False
-    return True
-
-
 def _list_of(reader: Reader, place: Path, *apart: Path) -> Path | None:
     """Hugging Face's list may have captions or boxes, and leave the classes to the folders."""
     for path in (place / name for name in _METADATA):
-        if reader.scan.watch(path).is_file():
-            table = read_table(path, reader.data.encoding)
-            is_labelled = reader.data.label_column or is_header(table.first_row())
-            if is_labelled or Folder.of(reader.scan, place).is_flat:
+        if not reader.scan.watch(path).is_file():
+            continue
+        if reader.data.label_column or Folder.of(reader.scan, place).is_flat:
+            return path
+        with suppress(UserError):  # It is then named as unused, with the reason.
+            if is_header(read_table(path, reader.data.encoding).first_row()):
                 return path
     return next((p for p in (place / ONE_HOT, *apart) if reader.scan.watch(p).is_file()), None)
 
 
-def _agree(reader: Reader, split: str, folders: Origin, listed: Origin) -> bool:
-    """Whether both have the same images, in the same classes."""
-    try:
-        theirs = reader.listing(reader.read(folders, split), split)
-    except (Unlabelled, NoImages):
-        return False
-    try:
-        ours = reader.listing(reader.read(listed, split), split)
-    except (Unlabelled, NotAList):
+def _folders_agree(
+    reader: Reader, named: Candidates, lists: dict[str, Origin], understood: set[Path]
+) -> bool:
+    """Whether the lists only repeat or number the class folders, which are then what is read."""
+    pairs: set[tuple[str, str]] = set()
+    has_flat_split = False
+    for word, origin in lists.items():
+        split = "train" if word in TRAIN else "test" if word in TEST else "val"
+        if split == "train" and split not in reader.wanted:
+            continue
+        if word not in named:
+            return False
+        try:
+            folders = _labels(reader, named[word][0], split)
+        except (Unlabelled, NoImages):
+            has_flat_split = True
+            continue
+        try:
+            listed = _labels(reader, origin, split)
+        except InputFailed:
+            raise
+        except UserError as error:
+            reader.scan.warnings.append(f"{origin.paths[0]} is not used. {error}")
+            understood.add(origin.paths[0])
+            continue
+        pairs |= {(label, folders[path]) for path, label in listed.items() if path in folders}
+        if listed.keys() == folders.keys():
+            understood.add(origin.paths[0])
+    if all(label == name for label, name in pairs):
         return True
-    labels = {entry.path: label for entry, label in zip(ours.entries, ours.labels, strict=True)}
-    pairs = {
-        (labels.get(e.path), name) for e, name in zip(theirs.entries, theirs.labels, strict=True)
-    }
-    same_images = len(labels) == len(theirs.entries) and None not in dict(pairs)
-    return same_images and len(pairs) == len(dict(pairs)) == len(set(theirs.labels))
+    names = dict(pairs)
+    is_one_to_one = len(pairs) == len(names) == len(set(names.values()))
+    if not (is_one_to_one and all(map(str.isdecimal, names))):
+        return False
+    # A flat split has only its numbers, so then all splits must go by theirs.
+    return not has_flat_split or all(_is_as_sorted(names, origin) for origin in lists.values())
+
+
+def _is_as_sorted(names: dict[str, str], origin: Origin) -> bool:
+    ordered = class_order(set(names.values()))
+    return has_positions(origin) and names == {str(n): name for n, name in enumerate(ordered)}
+
+
+def _labels(reader: Reader, origin: Origin, split: str) -> dict[str, str]:
+    if (listing := reader.read(origin, split).part(split)) is None:
+        raise NoImages
+    return {entry.path: label for entry, label in zip(listing.entries, listing.labels, strict=True)}

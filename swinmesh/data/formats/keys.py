@@ -16,7 +16,7 @@ from swinmesh.errors import UserError, suggest
 
 def describe(scan: Scan, description: Description, data: DataSettings) -> None:
     """Fill in the splits that the keys name, and no others."""
-    base = description.base
+    base = scan.watch(description.base) if data.root else description.base
     for split in SPLITS:
         if not (value := getattr(data, split)):
             continue
@@ -70,8 +70,9 @@ def _matching(
     else:
         found = glob(os.path.expanduser(value), root_dir=base)
         paths = sorted(Path(os.path.normpath(base / name)) for name in found)
-        for folder in {match.parent for match in paths}:
-            scan.watch(folder)
+        for above in Path(value).expanduser().parents:  # A match may be added in any of them.
+            for folder in glob(str(above), root_dir=base):
+                scan.watch(base / folder)
     if not paths:
         near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
         raise UserError(f"{key}={value} does not exist in {base}.{near}")

@@ -88,10 +88,12 @@ def _read(
         labels = [posixpath.basename(posixpath.dirname(entry.name)) for entry in entries]
         if not all(labels) or len(set(labels)) < 2:
             raise Unlabelled(f"{path} has no labels. Add a column with each image's class.")
-        if not origin.by_folder:
+        if not origin._replace(images=(place.path,)).is_in_meta:
             scan.warnings.append(
                 f"{path} has no labels, so each image's folder is taken as its class."
             )
+    if splits is None:
+        scan.warnings += columns.unused_splits(path, above, body)
     columns.check_labels(path, body, labels)
     scan.warnings += columns.tags(path, labels)
     if splits is None and path.stem == METADATA:

@@ -16,6 +16,7 @@ from swinmesh import heartbeat
 from swinmesh.cache import cache_dir
 from swinmesh.data.formats import columns, imagenet, shards
 from swinmesh.data.formats.description import Origin
+from swinmesh.data.formats.names import TRAIN, VALIDATION
 from swinmesh.data.formats.refusals import NotAList, Unlabelled
 from swinmesh.data.formats.tables import Row, label_text
 from swinmesh.data.settings import DataSettings
@@ -32,10 +33,11 @@ _ROWS_AT_ONCE = 64
 _PATH_HEADS = "file_name", "path", "image"
 
 
-def read(scan: Scan, origin: Origin, data: DataSettings) -> Listing:
+def read(scan: Scan, origin: Origin, data: DataSettings) -> dict[str, Listing]:
+    """By the word in a column of splits, or one under ""."""
     arrow = require("pyarrow", "parquet", f"Reading {origin.paths[0].name}")
-    scan.warnings += shards.gaps(re.sub(r"-\w{16}\.", ".", path.name) for path in origin.paths)
-    found: list[tuple[Entry, str]] = []
+    scan.warnings += shards.gaps(path.name for path in origin.paths)
+    found: list[tuple[str, Entry, str]] = []
     names: list[str] | None = None
     for path in origin.paths:
         try:
@@ -44,17 +46,32 @@ def read(scan: Scan, origin: Origin, data: DataSettings) -> Listing:
                 raise UserError(f"{path} has other classes than {origin.paths[0].name}.")
             names, labels = shard.classes, shard.labels()
             entries = shard.entries(scan, (*origin.images, path.parent)[0], labels, len(found))
-            found += zip(entries, labels, strict=True)
+            found += zip(shard.splits(), entries, labels, strict=True)
         except (arrow.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
             raise damaged_archive(path, error) from error
     if not found:
         raise NotAList(f"{origin.paths[0]} has no rows.")
-    listing = Listing("Parquet", [e for e, _ in found], [label for _, label in found], names)
-    scan.warnings += columns.tags(origin.paths[0], [] if names else listing.labels)
+    if empty := [entry.path for _, entry, _ in found if not entry.length]:
+        scan.warnings.append(
+            f"{origin.paths[0]} has {len(empty):,} images that are missing: {first_few(empty, 3)}. "
+            "If it names files, set data.train_images or data.val_images to their folder."
+        )
+    scan.warnings += columns.tags(origin.paths[0], [] if names else (row[2] for row in found))
+    listings: dict[str, Listing] = {}
+    for word, entry, label in found:
+        if word not in listings:
+            listings[word] = Listing("Parquet", [], [], names)
+        listings[word].entries.append(entry)
+        listings[word].labels.append(label)
     is_numbered = data.kind == "imagenet" and names is None
-    return numbered_listing(listing) if is_numbered else listing
+    return {w: numbered_listing(part) if is_numbered else part for w, part in listings.items()}
+
+
+def holds_shards(folder: Path) -> bool:
+    """Named as `datasets` or the hub's conversion names them."""
+    return any(any(folder.glob(shape)) for shape in ("*-of-[0-9]*.parquet", "*/0000.parquet"))
 
 
 class _Shard:
@@ -96,6 +113,13 @@ class _Shard:
     def _values(self, column: str) -> Iterator[Any]:
         for batch in self._file.iter_batches(_ROWS_AT_ONCE, columns=[column], use_threads=False):
             yield from batch.column(0).to_pylist()
+
+    def splits(self) -> list[str]:
+        if "split" in self._file.schema_arrow.names:
+            words = [str(v).lower() for v in self._file.read(["split"]).column(0).to_pylist()]
+            if set(words) <= {*TRAIN, *VALIDATION}:
+                return words
+        return [""] * self._file.metadata.num_rows
 
     def labels(self) -> list[str]:
         values = self._file.read([self._label]).column(0).to_pylist()

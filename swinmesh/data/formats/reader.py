@@ -9,12 +9,12 @@ from swinmesh.data.formats import cub200, parquet
 from swinmesh.data.formats.description import Origin
 from swinmesh.data.formats.folders import archive_of, gather, label_files
 from swinmesh.data.formats.lists import by_position, read_list, start_of
-from swinmesh.data.formats.names import TRAIN, WORDS, is_parquet, own_word
+from swinmesh.data.formats.names import TRAIN, WORDS, is_parquet, own_word, split_word
 from swinmesh.data.formats.refusals import NoImages
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image
 from swinmesh.data.storage.index import Listing
-from swinmesh.errors import UserError
+from swinmesh.errors import UserError, first_few
 
 
 class Read(NamedTuple):
@@ -28,6 +28,14 @@ class Read(NamedTuple):
         if len(self.parts) == 1:
             return next(iter(self.parts.values()))
         return next((self.parts[word] for word in WORDS[split] if word in self.parts), None)
+
+
+def has_positions(origin: Origin) -> bool:
+    """Whether a list's numbers are positions, as in a map file and in OpenMMLab's meta/."""
+    path = origin.paths[0]
+    return origin.is_list and (
+        path.stem.endswith("_map") or (origin.is_in_meta and path.suffix == ".txt")
+    )
 
 
 class Reader:
@@ -73,16 +81,10 @@ class Reader:
         return origin
 
     def listing(self, read: Read, split: str) -> Listing:
-        path, images = read.origin.paths[0], read.origin.images
+        path = read.origin.paths[0]
         if (listing := read.part(split)) is None:
             raise NoImages(f"{path} has no images for the {split} split.")
-        # OpenMMLab's lists lie in meta/, apart from their images.
-        apart = path.parent.name == "meta" and not any(
-            p.is_relative_to(path.parent) for p in images
-        )
-        if read.origin.is_list and (
-            self.data.kind == "imagenet" or path.stem.endswith("_map") or apart
-        ):
+        if has_positions(read.origin) or (read.origin.is_list and self.data.kind == "imagenet"):
             return by_position(listing, train=split == "train")
         return listing
 
@@ -94,7 +96,7 @@ class Reader:
             parts, place = read_list(scan, origin, self.data)
             return parts, origin._replace(images=(place,), elsewhere=())
         if is_parquet(first.name):
-            return {"": parquet.read(scan, origin, self.data)}, origin
+            return parquet.read(scan, origin, self.data), origin
 
         archive, inside = archive_of(first)
         places = (archive,) if inside else origin.paths
@@ -104,7 +106,11 @@ class Reader:
             entries = [e for e in entries if (e.within + e.name).startswith(f"{inside}/")]
         elif first.is_dir() and not any(is_image(entry.name) for entry in entries):
             tables = tuple(scan.root / entry.path for entry in entries if is_parquet(entry.name))
+            if len({split_word(str(table.relative_to(first))) for table in tables}) > 1:
+                raise UserError(
+                    f"{first} has Parquet files of several splits: {first_few(tables, 3)}."
+                )
             if tables:
-                return {"": parquet.read(scan, origin._replace(paths=tables), self.data)}, origin
+                return parquet.read(scan, origin._replace(paths=tables), self.data), origin
         listing = label_files(scan, archive, entries, len(Path(inside).parts))
         return {"": listing} if listing else {}, origin

@@ -1,4 +1,4 @@
-"""Archives whose names differ only in a number."""
+"""Archives or Parquet files whose names differ only in a number."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from swinmesh.errors import first_few
 
+_HASH = re.compile(r"-[0-9a-f]{16}(?=\.parquet$)")
 _TOTAL = re.compile(r"(\d+)[-_]?of[-_]?(\d+)")
 
 
@@ -13,7 +14,7 @@ def series(names: Iterable[str]) -> list[list[str]]:
     """The names in their series, the plainest first."""
     found: dict[str, list[str]] = {}
     for name in names:
-        found.setdefault(re.sub(r"\d+", "", name), []).append(name)
+        found.setdefault(re.sub(r"\d+", "", _HASH.sub("", name)), []).append(name)
     return [found[stem] for stem in sorted(found, key=len)]
 
 

@@ -48,6 +48,10 @@ def find_splits(
     if data.names_splits:
         if description.base == file and is_to_be_unpacked(reader.gather((description.base,))):
             description.base = unpacked(description.base)
+        if "val" in wanted and not (data.train or data.val):
+            raise UserError(
+                "Only data.test is set. Name the other splits too, or set eval.split=test."
+            )
         keys.describe(scan, description, data)
     else:
         detect.describe(reader, description, given, file)
@@ -66,11 +70,13 @@ def find_splits(
     origins, listings = choice.origins(), choice.listings
     scan.warnings += Unused(reader, description, origins).warnings(listings)
     for split in SPLITS:
-        if getattr(data, f"{split}_images") and not (split in origins and origins[split].images):
+        if getattr(data, f"{split}_images") and not choice.has_table(split):
             raise UserError(
                 f"data.{split}_images is where a list's paths start, and the {split} split has no "
                 f"list. For class folders, set data.{split}."
             )
+    if (data.path_column or data.label_column) and not any(map(choice.has_table, SPLITS)):
+        scan.warnings.append("No split has a list, so the keys for its columns are not used.")
     _check(scan, listings)
     train, val, test = map(listings.get, SPLITS)
     return Listings(train, val, test, description.keys(origins, data), "test" in origins)
@@ -85,6 +91,8 @@ def _check(scan: Scan, listings: dict[str, Listing]) -> None:
             "Does data.root point at the right level?"
         )
     for split in listings.keys() - {"train"}:
+        if len(classes := set(listings[split].labels)) == 1 < len(set(train.labels)):
+            scan.warnings.append(f"Every image of the {split} split has the label {classes.pop()}.")
         paths = {entry.path for entry in listings[split].entries}
         if shared := sum(entry.path in paths for entry in train.entries):
             scan.warnings.append(

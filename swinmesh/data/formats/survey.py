@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
+from swinmesh.data.formats import cub200
 from swinmesh.data.formats.description import Description, Origin
 from swinmesh.data.formats.names import JSON_LINES, TABLES
 from swinmesh.data.formats.reader import Reader
@@ -29,6 +30,8 @@ class Survey:
         """By a list's place, or else by the uppermost folder that no split needs."""
         self.files: list[Path] = []
         self.covered = {path for o in origins.values() for path in o.paths} | description.understood
+        for path in filter(cub200.is_split_file, list(self.covered)):
+            self.covered |= cub200.other_files(path)
         self.places = {o.images[0] for o in origins.values() if len(o.images) == 1}
         """Where the lists' paths start."""
         self.needed = {

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swinmesh.data.formats import imagenet
+from swinmesh.data.formats.competition import is_submission
 from swinmesh.data.formats.description import Description, Origin
 from swinmesh.data.formats.folders import is_archive
 from swinmesh.data.formats.general import MOST_FOLDERS_TO_TRY
@@ -39,22 +40,29 @@ class Unused:
 
     def warnings(self, listings: Mapping[str, Listing]) -> list[str]:
         survey = Survey(self.reader, self.description, self.origins, listings)
-        files = dict.fromkeys(survey.files).keys() - survey.covered - survey.places
+        passed = survey.covered | survey.places
+        passed |= {path.with_suffix(".json") for path in survey.covered if is_list(path.name)}
         ordered = sorted(
-            (p for p in files if not imagenet.is_label_file(p)), key=lambda p: (len(p.parts), p)
+            (
+                p
+                for p in set(survey.files) - passed
+                if not (imagenet.is_label_file(p) or is_submission(p))
+            ),
+            key=lambda path: (len(path.parts), path),
         )
         return [*self._packed(survey, ordered), *self._tables(ordered), *self._images(survey)]
 
     def _packed(self, survey: Survey, files: list[Path]) -> Iterator[str]:
         spelt = self.description.spelt
-        packed = [
-            path
-            for path in files
-            if (is_archive(path.name) or is_parquet(path.name))
-            and split_word(spelt(path))
-            and "_bbox_" not in path.name
-            and survey.covered.isdisjoint(path.parents)  # Those in a split are its own concern.
-        ]
+        kin = {(path.parent, path.suffix) for o in self.origins.values() for path in o.paths}
+
+        def may_be_a_split(path: Path) -> bool:
+            if not survey.covered.isdisjoint(path.parents):  # Those in a split are its concern.
+                return path.name == "metadata.parquet"
+            return bool(split_word(spelt(path))) or (path.parent, path.suffix) in kin
+
+        packed = [p for p in files if is_archive(p.name) or is_parquet(p.name)]
+        packed = [path for path in packed if "_bbox_" not in path.name and may_be_a_split(path)]
         if packed:
             yield (
                 f"No split reads {first_few(map(spelt, packed), 3)}. A pattern such as val-*.tar "
@@ -73,7 +81,7 @@ class Unused:
             except UserError as error:
                 if is_table or _tells(path):
                     yield f"{spelt(watch(path))} is not used. {error}"
-        first = {self._split(origin): origin for origin in reversed(usable)}
+        first = {self._split(o): o for o in reversed(usable) if not self._spans_splits(o)}
         if first:
             names = first_few(spelt(watch(origin.paths[0])) for origin in reversed(first.values()))
             keys = self._keys(*first.values())
@@ -129,18 +137,40 @@ class Unused:
     def _split(self, origin: Origin) -> str:
         """The one that its name suggests, or whose folders it would label, or that is lacking."""
         path = origin.paths[0]
-        names = path.name, *(place.name for place in origin.images), path.parent.name
-        if word := next(filter(None, map(split_word, names)), None):
-            return (
-                "train"
-                if word in TRAIN
-                else "test"
-                if word in TEST and "val" in self.origins
-                else "val"
-            )
-        places = {*origin.images, *path.parents}
-        owners = (s for s, o in self.origins.items() if origin.is_list and o.paths[0] in places)
-        return next(owners, None) or next((s for s in WORDS if s not in self.origins), "test")
+        for split, own in self.origins.items():
+            if (
+                origin.is_list
+                and own.paths[0] in path.parents
+                and own.paths[0] != self.description.base
+            ):
+                return split
+        if (word := _word(origin)) is None:
+            owners = (s for s, o in self.origins.items() if o.paths[0] in origin.images)
+            return next(owners, None) or next((s for s in WORDS if s not in self.origins), "test")
+        if word in TEST and "val" in self.origins and _word(self.origins["val"]) not in TEST:
+            return "test"
+        return "train" if word in TRAIN else "val"
+
+    def _spans_splits(self, origin: Origin) -> bool:
+        """A list that names no split, and whose paths start above the splits' folders."""
+        above = {
+            folder
+            for own in self.origins.values()
+            if not own.is_list
+            for folder in own.paths[0].parents
+        }
+        return (
+            _word(origin) is None and "val" in self.origins and not above.isdisjoint(origin.images)
+        )
+
+
+def _word(origin: Origin) -> str | None:
+    names = (
+        origin.paths[0].name,
+        *(place.name for place in origin.images),
+        origin.paths[0].parent.name,
+    )
+    return next(filter(None, map(split_word, names)), None)
 
 
 def _tells(path: Path) -> bool:

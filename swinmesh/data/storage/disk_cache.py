@@ -3,10 +3,12 @@
 import logging
 import shutil
 import tarfile
+import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from lzma import LZMAError
 from pathlib import Path
 
@@ -43,21 +45,38 @@ def writing(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Wait, however long it takes, to be the one process that works on `folder`."""
-    lock = FileLock(folder.with_name(f"{folder.name}.lock"))
+    """Wait, for as long as its holder gets on, to be the one process that works on `folder`."""
+    lock, sign = (
+        FileLock(folder.with_name(f"{folder.name}.lock")),
+        folder.with_name(f"{folder.name}.alive"),
+    )
     with writing(folder.parent):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=2)
-        except Timeout:
-            log.info("Waiting for the process that holds %s.", lock.lock_file)
-            # That process has a watchdog of its own.
-            with heartbeat.Wait(lock.lock_file, is_progress=True):
-                lock.acquire()
+        with heartbeat.Wait(f"the process that holds {lock.lock_file}"):
+            seen = None
+            for attempt in count():
+                with suppress(Timeout):
+                    lock.acquire(timeout=1)
+                    break
+                if attempt == 1:
+                    log.info("Waiting for the process that holds %s.", lock.lock_file)
+                if seen != (seen := stamp(sign)):
+                    heartbeat.beat()
+    done = threading.Event()
+    threading.Thread(target=_show_progress, args=(sign, done), daemon=True).start()
     try:
         yield
     finally:
+        done.set()
         lock.release()
+
+
+def _show_progress(sign: Path, done: threading.Event) -> None:
+    beats = heartbeat.beats
+    while not done.wait(1):
+        if beats != (beats := heartbeat.beats) or any(w.is_progress for w in list(heartbeat.waits)):
+            with suppress(OSError):
+                sign.touch()
 
 
 def fill(folder: Path, write: Callable[[Path], None]) -> None:
@@ -96,10 +115,10 @@ def _unpack(archive: Path, target: Path) -> None:
         raise UserError(f"Cannot read {archive}: {error.strerror}.") from error
     room = max(MOST_GROWTH * size, ALWAYS_UNPACKED)
 
-    def reserve(count: int, what: str) -> None:
+    def reserve(length: int, what: str) -> None:
         nonlocal room
         bar.update(task, completed=file.tell())
-        if (room := room - count - tarfile.BLOCKSIZE) < 0:
+        if (room := room - length - tarfile.BLOCKSIZE) < 0:
             raise RuntimeError(f"with {what}, it grows to over {MOST_GROWTH} times its size")
 
     # One member may be a whole split.

@@ -128,7 +128,7 @@ def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
     splits = [
         Path(machine["root"] or ".", trained[s]).expanduser() for s in SPLITS if trained.get(s)
     ]
-    if not chosen["root"] or any(path.exists() or glob(str(path)) for path in splits):
+    if not (chosen["root"] and splits) or any(path.exists() or glob(str(path)) for path in splits):
         machine |= {key: chosen[key] or trained.get(key) for key in DESCRIPTION}
     if chosen["hardware_decoder"] == "auto":
         machine["hardware_decoder"] = trained["hardware_decoder"]

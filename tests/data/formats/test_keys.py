@@ -184,7 +184,9 @@ def test_notes_captions_and_our_own_output_are_no_reason_to_warn(tmp_path, caplo
     assert warnings(caplog) == []
 
 
-@pytest.mark.parametrize("fault", [{"test/doe/1.jpg": ""}, {"test.csv": "test/ant/300.jpg,N/A"}])
+@pytest.mark.parametrize(
+    "fault", [{"test/doe/1.jpg": ""}, {"test.csv": "test/ant/300.jpg,N/A\ntest/bee/301.jpg,bee"}]
+)
 def test_a_faulty_test_split_stops_only_its_own_scoring(tmp_path, caplog, fault):
     root = write(tmp_path, FOLDERS | fault)
     assert opened(root).has_test
@@ -203,3 +205,34 @@ def test_a_test_split_that_also_serves_for_validation_is_said_to(tmp_path, caplo
     assert "choose their best checkpoint by it" in caplog.text
     with pytest.raises(UserError, match=r"no test split\. Name one with data\.test"):
         open_dataset(settings(root / "train"), seed=0, train=False, scored="test")
+
+
+def test_a_pattern_takes_in_a_folder_that_is_added(tmp_path):
+    root = write(tmp_path, under("a/site1", TRAIN_ONLY) | images("val/{c}/{n}.jpg", ["val"]))
+    keys = {"train": "a/site*/train", "val": "val"}
+    assert len(described(root, **keys).train) == 9
+    assert len(described(write(root, under("a/site2", TRAIN_ONLY)), **keys).train) == 18
+
+
+def test_lists_in_train_and_test_are_offered_for_training_and_validation(tmp_path, caplog):
+    two = ["train", "test"]
+    files = listed("{s}/metadata.csv", "camera{odd}/{n}.jpg,{c}", "file_name,species\n", two)
+    opened(write(tmp_path, files | images("{s}/camera{odd}/{n}.jpg", two)))
+    assert found(pasted(warnings(caplog)[0]), "val") == truth("test")
+
+
+def test_columns_that_are_not_used_are_named(tmp_path, caplog):
+    files = FLAT | listed("all.csv", "{s}/{n}.jpg,{c},{odd}", "path,label,is_valid\n")
+    opened(write(tmp_path / "a", files) / "all.csv")
+    assert "The column is_valid" in caplog.text
+    opened(write(tmp_path / "b", FOLDERS), label_column="kind")
+    assert "the keys for its columns are not used" in caplog.text
+    with pytest.raises(UserError, match=r"no column for data\.label_column=kind"):
+        opened(tmp_path / "a", label_column="kind")
+    with pytest.raises(UserError, match=r"Only data\.test is set"):
+        described(tmp_path / "b", test="test")
+
+
+def test_one_hot_columns_may_have_any_heads(tmp_path):
+    files = FLAT | listed("{s}.csv", "{n}.jpg,{hot}", "image,class_0,class_1,target\n")
+    assert opened(write(tmp_path, files)).classes == ("class_0", "class_1", "target")

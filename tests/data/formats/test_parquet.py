@@ -152,3 +152,22 @@ def test_a_faulty_shard_is_named(tmp_path, fault, message):
     fault(save(tmp_path) / "data/validation-00001-of-00002.parquet")
     with pytest.raises(UserError, match=f"validation-00001.*{message}"):
         opened(tmp_path)
+
+
+def test_shards_of_different_splits_are_never_merged(tmp_path, caplog):
+    root = write(save(tmp_path / "a"), {"scripts/make.py": "", "assets/a.png": ""})
+    table("val").to_parquet(root / "data/dev-00000-of-00001.parquet")
+    table("val").to_parquet(root / "data/train_unfiltered-00000-of-00001.parquet")
+    assert opened(root).fingerprint == opened(write(tmp_path / "b", FILES)).fingerprint
+    assert "No split reads data/dev-00000-of-00001.parquet, data/train_unfiltered" in caplog.text
+    with pytest.raises(UserError, match="several splits"):
+        described(root, train="data")
+    with pytest.raises(UserError, match=r"cropped and .*data have shards"):
+        opened(save(root, "cropped/{split}-{n:05}-of-00002.parquet"))
+
+
+def test_a_column_of_splits(tmp_path):
+    parts = [table(s, split_=(datasets.Value("string"), s)) for s in ("train", "val")]
+    whole = datasets.concatenate_datasets(parts).rename_column("split_", "split")
+    whole.to_parquet(tmp_path / "all.parquet")
+    assert opened(tmp_path).fingerprint == opened(write(tmp_path / "b", FILES)).fingerprint

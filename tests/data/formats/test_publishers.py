@@ -1,6 +1,7 @@
 """Public datasets in their publishers' shapes. An image's bytes say its split and class."""
 
 import json
+import re
 
 import pytest
 
@@ -126,9 +127,11 @@ DOWNLOADS = {
 @pytest.mark.parametrize("name", DOWNLOADS)
 def test_a_download_is_read_without_a_warning_and_its_keys_read_the_same(tmp_path, caplog, name):
     dataset = described(write(tmp_path, DOWNLOADS[name]))
-    assert caplog.messages == [] or {r.levelname for r in caplog.records} == {"INFO"}
+    assert "WARNING" not in caplog.text
     assert dataset.has_test == (name.split(",")[0] not in ("food-101", "tiny-imagenet", "cub-200"))
     again = pasted(dataset.keys, test=True)
+    # Keys that name the class folders leave their list unused.
+    assert caplog.text.count("WARNING") == (name == "openmmlab, all listed")
     assert again.fingerprint == dataset.fingerprint == opened(tmp_path).fingerprint
     for split in list(SIZES)[: 2 + dataset.has_test]:
         assert found(dataset, split) == found(again, split) == truth(split)
@@ -164,19 +167,55 @@ def test_class_folders_stay_the_same_dataset_beside_lists_that_do_not_contradict
     assert opened(write(tmp_path / "more", FOLDERS | extra)).fingerprint == plain.fingerprint
 
 
-def test_a_list_of_a_part_of_its_folder_wins_and_the_rest_is_named(tmp_path, caplog):
+def test_a_list_of_a_part_of_its_class_folders_is_named_with_the_keys_that_use_it(tmp_path, caplog):
     files = FOLDERS | listed("{s}/metadata.csv", "{c}/{n}.jpg,{c}", HEADER)
-    dataset = described(write(tmp_path, files | {"train/ant/more.jpg": ""}))
-    assert found(dataset, "train") == truth("train")
+    assert len(opened(write(tmp_path, files | {"train/ant/more.jpg": ""})).train) == 10
+    assert found(pasted(caplog.messages[-1]), "train") == truth("train")
     assert "No list names 1 of the images" in caplog.text
     assert "train/ant/more.jpg" in caplog.text
 
 
-@pytest.mark.parametrize(("flags", "marked"), [("1, 1, 0", "ant, bee"), ("0, 0, 0", "nothing")])
+def test_folders_that_group_the_images_as_the_labels_do_are_still_no_classes(tmp_path):
+    files = {name.replace("/ant/", "/cam1/"): content for name, content in FOLDERS.items()}
+    lists = listed("{s}/metadata.csv", "{c}/{n}.jpg,{c}", HEADER)
+    files |= {name: text.replace("ant/", "cam1/") for name, text in lists.items()}
+    assert opened(write(tmp_path, files)).classes == tuple(CLASSES)
+
+
+@pytest.mark.parametrize("file", ["meta/{s}.txt", "{s}/metadata.csv"])
+def test_a_flat_test_split_gets_the_numbers_that_training_had(tmp_path, file):
+    row, header = ("{n}.jpg {k}", "") if "meta/" in file else ("{n}.jpg,{k}", HEADER)
+    lists = listed(file, "{c}/" + row, header, TWO) | listed(file, row, header, ["test"])
+    swap = {"0": "2", "2": "0"}
+    lists = {
+        name: re.sub(r"[02]\n", lambda m: swap[m[0][0]] + "\n", text)
+        for name, text in lists.items()
+    }
+    root = write(tmp_path, images("{s}/{c}/{n}.jpg", TWO) | images("{s}/{n}.jpg", ["test"]) | lists)
+    trained = opened(root)
+    scored = open_dataset(settings(root), seed=0, train=False, scored="test")
+    meant = {content.split()[1]: name for content, name in contents(trained, "train")}
+    assert {content.split()[1]: name for content, name in contents(scored, "val")} == meant
+
+
+def test_a_list_that_cannot_be_read_leaves_the_class_folders(tmp_path, caplog):
+    files = FOLDERS | {
+        "train/metadata.csv": "file_name,note\n1.jpg,猫\x81".encode("shift_jis", "ignore")
+        + b"\x81\x8d",
+        "metadata.jsonl": "{\n}",
+    }
+    assert found(opened(write(tmp_path, files)), "train") == truth("train")
+    assert "metadata.csv is not used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "marked"),
+    [("1, 1, 0", "marked as ant, bee"), ("0, 0, 0", "marked as nothing"), ("x, 0, 0", "neither")],
+)
 def test_a_one_hot_row_has_one_class(tmp_path, flags, marked):
     files = dict(DOWNLOADS["roboflow"])
     files["val/_classes.csv"] = files["val/_classes.csv"].replace("1, 0, 0", flags, 1)
-    with pytest.raises(UserError, match=f"line 2: it is marked as {marked}"):
+    with pytest.raises(UserError, match=f"line 2: .* is {marked}"):
         opened(write(tmp_path, files))
 
 
@@ -196,6 +235,8 @@ ENTRY = images("{s}/{n}.jpg", ["train", "test"])
         TRAIN_LIST | listed("sampleSubmission.csv", "{n},.3,.3,.3", "id,ant,bee,cow\n", ["test"]),
         listed("train.csv", "{n},{c}", "id,breed\n", ["train"])
         | listed("test.csv", "{n}", "id\n", ["test"]),
+        listed("train.csv", "{n},{c}", "id,label\n", ["train"])
+        | listed("test.csv", "{n},-1", "id,label\n", ["test"]),
         listed("train.csv", "{n},{odd},{c}", "id,age,label\n", ["train"])
         | listed("test.csv", "{n},{odd}", "id,age\n", ["test"]),
         listed("train.csv", "{n},{c}", "id,breed\n", ["train"])
@@ -207,8 +248,8 @@ def test_a_competitions_test_images_are_never_scored(tmp_path, caplog, lists):
     assert sorted(found(dataset, "train") + found(dataset, "val")) == truth("train")
     assert (dataset.test, dataset.has_test) == (None, False)
     assert "test" in caplog.text
-    assert "ubmission" not in caplog.text
     assert pasted(dataset.keys).fingerprint == dataset.fingerprint
+    assert "ubmission" not in caplog.text
 
 
 def test_a_line_that_is_not_json_is_named(tmp_path):

@@ -66,9 +66,12 @@ class Tally:
         self._by_class = torch.zeros(3, classes, dtype=torch.float64, device=device)
         """How often each class is the label, is predicted, and is predicted rightly."""
         self._sums: dict[str, Tensor] = {}
+        self._count, self._broken = 0, torch.zeros((), dtype=torch.int64, device=device)
 
     def add(self, logits: Tensor, labels: Tensor, of_task: Mapping[str, Tensor]) -> None:
         top1, top5, broken = verdicts(logits, labels)
+        self._count += len(labels)
+        self._broken += broken.sum()
         labelled, predicted, right = self._by_class
         labelled.index_add_(0, labels, labelled.new_ones(len(labels)))
         predicted.index_add_(0, logits.argmax(1), (~broken).double())
@@ -84,9 +87,10 @@ class Tally:
     def total(self, world: World, skipped: list[str]) -> tuple[Score, int]:
         """Over all ranks: the score, and the number of images whose logits were not finite."""
         own = self._by_class.cpu().numpy(), {k: v.item() for k, v in self._sums.items()}, skipped
-        by_class, sums, names = zip(*world.gather(own), strict=True)
+        every = world.gather((*own, self._count, int(self._broken)))
+        by_class, sums, names, counts, broken = zip(*every, strict=True)
         labelled, predicted, right = np.sum(by_class, axis=0)
-        if not (count := int(labelled.sum())):
+        if not (count := sum(counts)):
             raise UserError("No validation image could be read. `swinmesh check-data` says why.")
         keys = dict.fromkeys(key for rank in sums for key in rank)
         totals = {key: math.fsum(rank.get(key, 0) for rank in sums) for key in keys}
@@ -97,8 +101,13 @@ class Tally:
             loss=totals.pop("loss") / count,
             count=count,
             skipped=sorted(name for rank in names for name in rank),
-            balanced_top1=100 * float(np.mean(right[present] / labelled[present])),
-            macro_f1=100 * float(np.mean(2 * right[seen] / (labelled + predicted)[seen])),
+            balanced_top1=_mean_percent(right[present] / labelled[present]),
+            macro_f1=_mean_percent(2 * right[seen] / (labelled + predicted)[seen]),
             of_task={key: total / count for key, total in totals.items()},
         )
-        return score, count - int(predicted.sum())
+        return score, sum(broken)
+
+
+def _mean_percent(shares: np.ndarray) -> float:
+    """There are none on the null GPU, which adds nothing up."""
+    return 100 * float(np.mean(shares)) if len(shares) else 0.0

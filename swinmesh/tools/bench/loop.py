@@ -152,7 +152,7 @@ def _row(setup: Setup, graphs: bool) -> Row:
     }
     if not laps.counts:
         return row | {"images_per_second": setup.batch_size / np.median(seconds)}
-    # Steps of the second round that are not logged, and do not follow a round's own sync.
+    # Steps of the second round that are not logged. A step's line is written after its count.
     counted = laps.counts[ROUND_STEPS:]
-    work = [now - then for (_, then), (logs, now) in pairwise(counted) if not logs]
+    work = [now - then for (was, then), (logs, now) in pairwise(counted) if not (was or logs)]
     return row | {"kernels": max(w.launches for w in work), "syncs": max(w.syncs for w in work)}

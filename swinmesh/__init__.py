@@ -7,7 +7,7 @@ from swinmesh.lazy import exports
 
 if TYPE_CHECKING:
     from swinmesh.errors import UserError
-    from swinmesh.swin.factory import create_model
+    from swinmesh.swin.weights.create import create_model
     from swinmesh.swin.weights.load import load_weights
     from swinmesh.tools.api import evaluate, train
 
@@ -16,7 +16,7 @@ __all__ = ["UserError", "create_model", "evaluate", "load_weights", "train"]
 __getattr__ = exports(
     __name__,
     UserError="errors",
-    create_model="swin.factory",
+    create_model="swin.weights.create",
     load_weights="swin.weights.load",
     train="tools.api",
     evaluate="tools.api",

@@ -1,6 +1,7 @@
 """Each example runs as a script, at a small size."""
 
 import json
+import runpy
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ def run(name, folder, *keys):
 
 
 @pytest.mark.sampled("own_loss")
-@pytest.mark.parametrize("name", sorted({file.stem for file in EXAMPLES.glob("*.py")} - {"lora"}))
+@pytest.mark.parametrize("name", ["distill", "own_dataset", "own_loss"])
 def test_an_example_prints_the_score_of_its_run(tmp_path, name):
     printed = run(name, tmp_path, "data.workers=1")
     result = jobs.result(tmp_path / "runs" / ("student" if name == "distill" else name))
@@ -47,3 +48,9 @@ def test_the_lora_run_predicts_as_its_docstring_says(tmp_path, monkeypatch, caps
     assert "__main__.add_lora changed, which cannot be imported" in capsys.readouterr().err
     assert main([*command, "model.modify._target_=lora.add_lora"]) == 0
     assert len([json.loads(line) for line in capsys.readouterr().out.splitlines()]) == 20
+
+
+def test_the_feature_pyramid_trains_every_tensor_of_its_backbone(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["feature_pyramid.py"])
+    runpy.run_path(str(EXAMPLES / "feature_pyramid.py"), run_name="__main__")
+    assert capsys.readouterr().out.endswith("169 of the backbone's 169 tensors have changed\n")

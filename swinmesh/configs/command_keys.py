@@ -37,6 +37,10 @@ class PredictSettings(Settings):
     """How many classes to print for each image."""
     jsonl: bool = False
     """Print one JSON object per image. `out=FILE.jsonl` writes the same lines to a file."""
+    embeddings: bool = False
+    """Print JSON lines, with each image's pooled features. Weights without a head will do."""
+    heatmap: bool = False
+    """Draw the likeliest class's activation map over each image, into `run.dir`."""
 
 
 class SweepSettings(Settings):

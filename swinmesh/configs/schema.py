@@ -32,7 +32,7 @@ TRAINS = ("train", "sweep")
 
 
 class RunSettings(Settings):
-    dir: Annotated[str, Mark.PATH, ReadBy("eval", "align", "bench", "check-data")] = ""
+    dir: Annotated[str, Mark.PATH, ReadBy("eval", "predict", "align", "bench", "check-data")] = ""
     """Where the results go. By default, a folder in `runs/` named after the command."""
     accept: tuple[str, ...] = ()
     """Keys that may differ from the run being resumed, such as [train.epochs]; `dataset` stands

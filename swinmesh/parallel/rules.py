@@ -13,9 +13,10 @@ WEIGHTS = {
     "heads": {
         "stages.*.blocks.*.attn.qkv.*": S(0),  # its rows run head by head
         "stages.*.blocks.*.attn.table": S(1),
-        "stages.*.blocks.*.attn.proj.weight": S(
-            1
-        ),  # the output is P, and is reduced before the bias
+        "stages.*.blocks.*.attn.[qv]_bias": S(0),
+        "stages.*.blocks.*.attn.logit_scale": S(0),
+        "stages.*.blocks.*.attn.cpb.out.weight": S(0),
+        "stages.*.blocks.*.attn.proj.weight": S(1),  # its output is P, reduced before the bias
         "stages.*.blocks.*.mlp.fc1.*": S(0),
         "stages.*.blocks.*.mlp.fc2.weight": S(1),  # likewise
         "*": B,
@@ -44,9 +45,10 @@ def weight_signature(name: str, layout: Layout) -> Signature:
 
 
 def enters_split(name: str, layout: Layout) -> bool:
-    """Whether a parameter is a norm's whose output goes into split weights."""
-    patterns = "stages.*.blocks.*.attn.norm.*", "stages.*.blocks.*.mlp.norm.*"
-    return mode_of(name, layout) == "heads" and any(fnmatchcase(name, p) for p in patterns)
+    """Whether a parameter is replicated, and its layer's output goes into split weights."""
+    layers = "attn.norm", "mlp.norm", "attn.cpb.hidden"
+    matches = (fnmatchcase(name, f"stages.*.blocks.*.{layer}.*") for layer in layers)
+    return mode_of(name, layout) == "heads" and any(matches)
 
 
 def is_replicated(name: str, layout: Layout) -> bool:

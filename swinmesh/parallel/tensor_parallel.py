@@ -50,7 +50,7 @@ class _Leave(torch.autograd.Function):
 
 @stock.register()
 class EnteringNorm(nn.LayerNorm):
-    """The first layer of a split branch. Its weights' gradients are partial sums."""
+    """The first layer of a split V1 branch. Its weights' gradients are partial sums."""
 
     def __init__(self, whole: nn.LayerNorm, group: ProcessGroup) -> None:
         super().__init__(list(whole.normalized_shape), whole.eps, device="meta")
@@ -64,8 +64,39 @@ class EnteringNorm(nn.LayerNorm):
 
 
 @stock.register()
+class EnteringLinear(nn.Linear):
+    """The first layer of a split V2 branch, which holds a shard of the outputs."""
+
+    def __init__(self, shard: nn.Linear, group: ProcessGroup) -> None:
+        super().__init__(shard.weight.shape[1], shard.weight.shape[0], device="meta")
+        self.weight, self.bias, self.group = shard.weight, shard.bias, group
+
+    def enter(self, x: Tensor) -> Tensor:
+        return _Enter.apply(x, self.group, compute_dtype(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.enter(x))
+
+
+@stock.register()
+class ReducedNorm(nn.LayerNorm):
+    """The norm after a split V2 branch. It holds its input, so that no all-reduce is recomputed."""
+
+    def __init__(self, whole: nn.LayerNorm) -> None:
+        super().__init__(list(whole.normalized_shape), whole.eps, device="meta")
+        self.weight, self.bias = whole.weight, whole.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # A compiler recomputes no collective.
+            return super().forward(x)
+        # These take the place of a surrounding checkpoint's hooks.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda held: held):
+            return super().forward(x)
+
+
+@stock.register()
 class LeavingLinear(nn.Linear):
-    """The last layer of a split branch, which holds a shard of the inputs."""
+    """The last linear layer of a split branch, which holds a shard of the inputs."""
 
     def __init__(self, shard: nn.Linear, group: ProcessGroup) -> None:
         super().__init__(shard.weight.shape[1], shard.weight.shape[0], device="meta")
@@ -82,6 +113,19 @@ class LeavingLinear(nn.Linear):
         shared = torch.tensor(choice, device=self.weight.device)
         dist.broadcast(shared, group=self.group, group_src=0)
         return shared.tolist()
+
+
+def _connect(branch: Any, first: str, last: str, group: ProcessGroup) -> None:
+    """Give a branch whose weights are shards the layers that communicate."""
+    for layer in branch.modules():
+        if isinstance(layer, nn.Linear):
+            layer.out_features, layer.in_features = layer.weight.shape
+    if stock.has_post_norm(branch):
+        setattr(branch, first, EnteringLinear(getattr(branch, first), group))
+        branch.post_norm = ReducedNorm(branch.post_norm)
+    else:
+        branch.norm = EnteringNorm(branch.norm, group)
+    setattr(branch, last, LeavingLinear(getattr(branch, last), group))
 
 
 def _cross(x: Tensor, mesh: DeviceMesh, source: Mode, target: Mode) -> Tensor:
@@ -102,13 +146,11 @@ def split_model(model: Swin, mesh: DeviceMesh, layout: Layout) -> None:
             part = sbp.place(whole.detach(), mesh, [on_tp]).to_local()
             part = part.clone(memory_format=torch.contiguous_format)
             setattr(model.get_submodule(owner), attribute, nn.Parameter(part, whole.requires_grad))
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.LayerNorm) and rules.enters_split(f"{name}.weight", layout):
-            model.set_submodule(name, EnteringNorm(module, mesh.get_group()))
-        elif isinstance(module, nn.Linear):
-            module.out_features, module.in_features = module.weight.shape
-            if rules.weight_signature(f"{name}.weight", layout)[1] == sbp.S(1):
-                model.set_submodule(name, LeavingLinear(module, mesh.get_group()))
+    stages: Any = model.stages
+    for stage, stage_mode in zip(stages, layout.stages, strict=True):
+        for block in stage.blocks if stage_mode == "heads" else ():
+            _connect(block.attn, "qkv", "proj", mesh.get_group())
+            _connect(block.mlp, "fc1", "fc2", mesh.get_group())
 
     mode: Mode = "batch"
     for stage, wanted in zip(model.stages, layout.stages, strict=True):

@@ -11,6 +11,8 @@ from swinmesh.swin.fused.attention_op import triton_attention
 from swinmesh.swin.geometry import Windows
 from swinmesh.swin.recompute import product
 
+LEAST_NORM = 1e-12
+"""Of q and k, in cosine attention."""
 _SDPA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """As in training. Without a gradient, torch may prefer cuDNN, which makes a plan for each shape."""
 _LONGEST_AXIS = 2**16 - 1
@@ -34,6 +36,21 @@ def position_bias(table: Tensor, windows: Windows) -> Tensor:
     return by_head.index_select(1, windows.offsets).view(-1, windows.area, windows.area)
 
 
+def cosine(qkv: Tensor, scale: Tensor) -> Tensor:
+    """Rescale q and k, so that attention's scores are their cosines times each head's `scale`."""
+    q, k, v = qkv.unflatten(2, (scale.shape[0], 3, -1)).unbind(3)  # [B, slots, heads, d]
+    exact = torch.promote_types(qkv.dtype, torch.float32)
+    q, k = (F.normalize(x.to(exact), dim=-1, eps=LEAST_NORM) for x in (q, k))
+    q = q * (scale.to(exact)[:, None] * int(q.shape[-1]) ** 0.5)
+    return torch.stack([q.to(v.dtype), k.to(v.dtype), v], 3).flatten(2)
+
+
+def attention_weights(qkv: Tensor, table: Tensor, windows: Windows) -> Tensor:
+    """[B, windows, heads, area, area] The weights with which `window_attention` mixes."""
+    q, k, _, bias = _operands(qkv, position_bias(table, windows), windows)
+    return _weights(q, k, bias)
+
+
 def window_attention(qkv: Tensor, table: Tensor, windows: Windows, recompute: bool) -> Tensor:
     """[B, slots, heads * 3 * d] -> [B, slots, heads * d], with the head count of `table`.
 
@@ -42,15 +59,20 @@ def window_attention(qkv: Tensor, table: Tensor, windows: Windows, recompute: bo
     bias = position_bias(table, windows)
     if windows.backend == "triton":
         return triton_attention(qkv, bias, windows.regions)
+    q, k, v, bias = _operands(qkv, bias, windows)
+    if windows.backend == "sdpa":
+        out = _sdpa(q, k, v, bias)
+    else:
+        out = product(lambda p: p @ v, _weights, q, k, bias, recompute=recompute)
+    return out.transpose(2, 3).flatten(3).flatten(1, 2)
+
+
+def _operands(qkv: Tensor, bias: Tensor, windows: Windows) -> tuple[Tensor, ...]:
+    """q, k and v as [B, windows, heads, area, d], and the bias with the mask."""
+    by_window = qkv.unflatten(2, (bias.shape[0], 3, -1)).unflatten(1, (-1, windows.area))
     if windows.mask is not None:
         bias = bias + windows.mask[:, None].to(bias.dtype)  # [windows, heads, area, area]
-    by_window = qkv.unflatten(2, (table.shape[1], 3, -1)).unflatten(1, (-1, windows.area))
-    q, k, v = by_window.transpose(2, 3).unbind(4)  # [B, windows, heads, area, d]
-    if windows.backend == "sdpa":
-        out = _sdpa(q, k, v, bias.to(qkv.dtype))
-    else:
-        out = product(lambda p: p @ v, _weights, q, k, bias.to(qkv.dtype), recompute=recompute)
-    return out.transpose(2, 3).flatten(3).flatten(1, 2)
+    return *by_window.transpose(2, 3).unbind(4), bias.to(qkv.dtype)
 
 
 def _weights(q: Tensor, k: Tensor, bias: Tensor) -> Tensor:

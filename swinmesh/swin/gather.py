@@ -22,20 +22,20 @@ def restore(x: Tensor, gather: Gather | None) -> Tensor:
     return x if gather is None else x.index_select(1, gather.inverse)
 
 
-def take(x: Tensor, kept: Kept, shift: Gather | None) -> Tensor:
-    """A branch's input: the kept samples, with their tokens in shifted order."""
+def take(x: Tensor, kept: Kept) -> Tensor:
+    """A branch's input: the kept samples."""
     if kept.samples is None:
-        return reorder(x, shift)
+        return x
     if torch.compiler.is_dynamo_compiling() and kept.scale is not None:
         torch._check(kept.samples.shape[0] >= 2)
         torch._check(kept.samples.shape[0] <= x.shape[0])
         torch._check(kept.samples.shape[0] == kept.scale.shape[0])
-    return reorder(x.index_select(0, kept.samples), shift)
+    return x.index_select(0, kept.samples)
 
 
-def add(x: Tensor, y: Tensor, kept: Kept, shift: Gather | None) -> Tensor:
+def add(x: Tensor, y: Tensor, kept: Kept) -> Tensor:
     """Scale the branch's output `y`, and add it to `x` where `take` found the input."""
-    y = restore(y, shift).to(x.dtype)
+    y = y.to(x.dtype)
     if kept.scale is not None:
         y = y * kept.scale.to(x.dtype)[:, None, None]
     return x + y if kept.samples is None else x.index_add(0, kept.samples, y)

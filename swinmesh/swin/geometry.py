@@ -1,8 +1,8 @@
 """Where each token goes: the index arithmetic that replaces roll, pad, partition and merge.
 
-A stage keeps its tokens as one row per image, `[batch, tokens, channels]`, in the order of its
-unshifted windows. Every other arrangement is a gather from that order, worked out once per input
-size. Padding never enters the row; it exists only inside attention and merging.
+A stage keeps its tokens in raster order, as `[batch, tokens, channels]`. Windows and merges are
+gathers from that order, worked out once per input size. Padding never enters the stream; it exists
+only inside attention and merging.
 """
 
 from functools import lru_cache
@@ -40,28 +40,31 @@ class Windows(NamedTuple):
     """[area * area] The bias table's row for each pair of slots."""
     pairs: Tensor
     """[table rows, area] The inverse: for each query, the pair that reads the row, or -1."""
-    shift: Gather | None
-    """From the stage's order to this partition's; None if they are the same."""
+    coordinates: Tensor | None
+    """[table rows, 2] What V2 computes its bias table from; None for V1."""
+    slots: Gather | None
+    """From raster order to slots, which is `order` and then `padding`. None changes nothing."""
+    order: Tensor | None
+    """The tokens, window by window."""
+    padding: Gather | None
+    """From those to slots; None if all slots are full."""
     regions: Tensor | None
     """[windows, area] Slots of different regions are masked from each other; None if unshifted."""
     mask: Tensor | None
     """[windows, area, area] 0 or MASKED, as `regions` says."""
-    padding: Gather | None
-    """From tokens to slots; None if all slots are full."""
 
 
 class StageGeometry(NamedTuple):
+    grid: Size
     plain: Windows
     shifted: Windows
     unmoved: Windows
     """`plain`, written as shifted by zero, so that one compiled graph serves all blocks."""
     merge: Gather | None
-    """To groups of four in the next stage's order, padded like windows; None in the last stage."""
+    """To groups of four, padded like windows; None in the last stage."""
 
 
 class Geometry(NamedTuple):
-    patches: Tensor
-    """The raster position of each token of the first stage."""
     stages: list[StageGeometry]
 
 
@@ -69,19 +72,13 @@ def _partition(cells: Index, window: Size) -> Index:
     """[H, W] -> [windows, area]"""
     rows, columns = cells.shape[0] // window[0], cells.shape[1] // window[1]
     tiles = cells.reshape(rows, window[0], columns, window[1]).transpose(0, 2, 1, 3)
-    return tiles.reshape(rows * columns, -1)
+    return tiles.reshape(rows * columns, window[0] * window[1])
 
 
-def _padded(cells: Index, multiple: Size) -> Index:
-    """Extend down and to the right with -1, the mark of an empty cell."""
-    extra = [(0, -side % step) for side, step in zip(cells.shape, multiple, strict=True)]
-    return np.pad(cells, extra, constant_values=-1)
-
-
-def _raster_positions(grid: Size, window: Size) -> Index:
-    """The raster position of each token, in window order."""
-    slots = _partition(_padded(np.arange(grid[0] * grid[1]).reshape(grid), window), window)
-    return slots[slots >= 0]
+def _cells(grid: Size, multiple: Size) -> Index:
+    """Each token's number, extended down and to the right with -1, the mark of an empty cell."""
+    extra = [(0, -side % step) for side, step in zip(grid, multiple, strict=True)]
+    return np.pad(np.arange(grid[0] * grid[1]).reshape(grid), extra, constant_values=-1)
 
 
 def _gather(sources: Index, device: torch.device) -> Gather:
@@ -99,62 +96,98 @@ def _offsets(window: Size, table: Size) -> Index:
     return (down * (2 * table[1] - 1) + across).ravel()
 
 
-def _windows(
-    cells: Index,
-    window: Size,
-    table: Size,
-    shift: Size | None,
-    backend: str,
-    device: torch.device,
-) -> Windows:
-    """Pad, roll and partition `cells`, the [H, W] map of each token's place in the row."""
-    cells = _padded(cells, window)
-    rolled = cells if shift is None else np.roll(cells, (-shift[0], -shift[1]), (0, 1))
-    slots = _partition(rolled, window)
-    row = slots.ravel()
-    filled = row >= 0
-    reorder = regions = mask = padding = None
-    if shift is not None:
-        reorder = _gather(row[filled], device)
-        y, x = np.indices(cells.shape)
-        wrapped = 2 * (y >= cells.shape[0] - shift[0]) + (x >= cells.shape[1] - shift[1])
-        labels = _partition(wrapped, window)
-        apart = labels[:, :, None] != labels[:, None, :]
-        regions = torch.from_numpy(labels.astype(np.int8)).to(device)
-        mask = torch.from_numpy(np.where(apart, MASKED, 0).astype(np.float32)).to(device)
-    if not filled.all():
-        padding = _gather(np.where(filled, filled.cumsum() - 1, -1), device)
-    area, rows = slots.shape[1], _offsets(window, table)
-    readers = np.full(((2 * table[0] - 1) * (2 * table[1] - 1), area), -1, np.int32)
-    readers[rows, np.arange(area).repeat(area)] = np.arange(area * area)
-    offsets, pairs = (torch.from_numpy(index).to(device) for index in (rows, readers))
-    return Windows(
-        backend, int(filled.sum()), area, offsets, pairs, reorder, regions, mask, padding
+def log_coordinates(table: Size, pretrained: Size) -> Tensor:
+    """[table rows, 2] V2's offsets on a log scale, in fp32 as every library has them."""
+    axes = (
+        torch.arange(1 - side, side, dtype=torch.float32, device="cpu") / max(scale - 1, 1) * 8
+        for side, scale in zip(table, pretrained, strict=True)
     )
+    offsets = torch.stack(torch.meshgrid(*axes, indexing="ij"), 2).flatten(0, 1)
+    return offsets.sign() * (offsets.abs() + 1).log2() / 3
+
+
+class Tiling(NamedTuple):
+    """A stage's size, and how windows cover it."""
+
+    grid: Size
+    table: Size
+    """The window that the bias table is for."""
+    pretrained: Size | None
+    backend: str
+    device: torch.device
+
+    @property
+    def window(self) -> Size:
+        return min(self.grid[0], self.table[0]), min(self.grid[1], self.table[1])
+
+    @property
+    def shift(self) -> Size:
+        """An axis that one window covers is not shifted."""
+        down, across = (w // 2 if g > w else 0 for g, w in zip(self.grid, self.window, strict=True))
+        return down, across
+
+    def rolled(self, shift: Size) -> tuple[Index, Index]:
+        """The padded and rolled map of the tokens, and the region of each of its cells."""
+        cells = np.roll(_cells(self.grid, self.window), (-shift[0], -shift[1]), (0, 1))
+        y, x = np.indices(cells.shape)
+        return cells, 2 * (y >= cells.shape[0] - shift[0]) + (x >= cells.shape[1] - shift[1])
+
+    def windows(self, cells: Index, labels: Index | None = None) -> Windows:
+        """Partition `cells`, a map of each token's place in its row. `labels` are their regions."""
+        window, table, device = self.window, self.table, self.device
+        row = _partition(cells, window).ravel()
+        filled = row >= 0
+        slots = order = padding = regions = mask = coordinates = None
+        if labels is not None or (row != np.arange(len(row))).any():
+            slots = _gather(row, device)
+            order = torch.from_numpy(row[filled]).to(device)
+        if not filled.all():
+            padding = _gather(np.where(filled, filled.cumsum() - 1, -1), device)
+        if labels is not None:
+            labels = _partition(labels, window)
+            apart = labels[:, :, None] != labels[:, None, :]
+            regions = torch.from_numpy(labels.astype(np.int8)).to(device)
+            mask = torch.from_numpy(np.where(apart, np.float32(MASKED), np.float32(0))).to(device)
+        if self.pretrained:
+            coordinates = log_coordinates(table, self.pretrained).to(device)
+        area, rows = window[0] * window[1], _offsets(window, table)
+        readers = np.full(((2 * table[0] - 1) * (2 * table[1] - 1), area), -1, np.int32)
+        readers[rows, np.arange(area).repeat(area)] = np.arange(area * area)
+        offsets, pairs = (torch.from_numpy(index).to(device) for index in (rows, readers))
+        bias = offsets, pairs, coordinates
+        return Windows(
+            self.backend, int(filled.sum()), area, *bias, slots, order, padding, regions, mask
+        )
+
+
+def neighbours(grid: Size, device: torch.device) -> Gather:
+    """The gather of a merge. Published weights take the four neighbours column by column."""
+    return _gather(_partition(_cells(grid, (2, 2)), (2, 2))[:, [0, 2, 1, 3]].ravel(), device)
+
+
+def of_stage(tiling: Tiling, *, merges: bool) -> StageGeometry:
+    cells, regions = tiling.rolled((0, 0))
+    plain = shifted = unmoved = tiling.windows(cells)
+    if any(tiling.shift):
+        shifted = tiling.windows(*tiling.rolled(tiling.shift))
+        unmoved = tiling.windows(cells, regions)
+    merge = neighbours(tiling.grid, tiling.device) if merges else None
+    return StageGeometry(tiling.grid, plain, shifted, unmoved, merge)
 
 
 def build(
-    grids: tuple[Size, ...], tables: tuple[Size, ...], device: torch.device, backend: str = "matmul"
+    grids: tuple[Size, ...],
+    tables: tuple[Size, ...],
+    device: torch.device,
+    backend: str = "matmul",
+    pretrained: tuple[Size, ...] | None = None,
 ) -> Geometry:
     """The geometry of stages of `grids` tokens whose bias tables cover windows of `tables`."""
-    windows = [(min(g[0], t[0]), min(g[1], t[1])) for g, t in zip(grids, tables, strict=True)]
-    positions = [_raster_positions(g, w) for g, w in zip(grids, windows, strict=True)]
     stages = []
-    for stage, (grid, window, table) in enumerate(zip(grids, windows, tables, strict=True)):
-        cells = np.argsort(positions[stage]).reshape(grid)
-        # An axis that one window covers is not shifted.
-        down, across = (w // 2 if g > w else 0 for g, w in zip(grid, window, strict=True))
-        plain = shifted = unmoved = _windows(cells, window, table, None, backend, device)
-        if down or across:
-            shifted = _windows(cells, window, table, (down, across), backend, device)
-            unmoved = _windows(cells, window, table, (0, 0), backend, device)
-        merge = None
-        if stage + 1 < len(grids):
-            # Published weights take the four neighbours column by column.
-            groups = _partition(_padded(cells, (2, 2)), (2, 2))[:, [0, 2, 1, 3]]
-            merge = _gather(groups[positions[stage + 1]].ravel(), device)
-        stages.append(StageGeometry(plain, shifted, unmoved, merge))
-    return Geometry(torch.from_numpy(positions[0]).to(device), stages)
+    for stage, (grid, table) in enumerate(zip(grids, tables, strict=True)):
+        tiling = Tiling(grid, table, pretrained[stage] if pretrained else None, backend, device)
+        stages.append(of_stage(tiling, merges=stage + 1 < len(grids)))
+    return Geometry(stages)
 
 
 @lru_cache(maxsize=16)

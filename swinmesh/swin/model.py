@@ -1,4 +1,4 @@
-"""The Swin Transformer (Liu et al., 2021), on tokens that stay in window order.
+"""The Swin Transformer, V1 and V2, on tokens in raster order.
 
 These modules are the plain form, which defines the function. `fused` computes the same function
 faster, for the branches that nobody has edited or hooked.
@@ -9,100 +9,71 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swinmesh.swin import drop_path, stock
-from swinmesh.swin.attention import window_attention
+from swinmesh.swin import drop_path, features, stock, v1, v2
 from swinmesh.swin.compiling import call, compile_module
 from swinmesh.swin.drop_path import Keep, Kept
+from swinmesh.swin.features import AttentionWeights, Indices
 from swinmesh.swin.fused import operator
 from swinmesh.swin.fused.interface import Form
-from swinmesh.swin.gather import add, reorder, restore, take
-from swinmesh.swin.geometry import Gather, Size, Windows
+from swinmesh.swin.gather import add, take
+from swinmesh.swin.geometry import Size, Windows
 from swinmesh.swin.passes import StagePlan, prepare
-from swinmesh.swin.recompute import product, recomputed_branch
-from swinmesh.swin.settings import ModelSettings, Recompute
+from swinmesh.swin.recompute import recomputed_branch
+from swinmesh.swin.settings import ModelSettings, Recompute, check_classes
 
-MLP_RATIO = 4
+# Pickled models name V1's classes by this module.
+from swinmesh.swin.v1 import Attention as Attention
+from swinmesh.swin.v1 import Mlp as Mlp
+from swinmesh.swin.v1 import PatchMerging as PatchMerging
+
+
+def resize_grid(values: Tensor, grid: Size) -> Tensor:
+    """[H, W, C] -> [*grid, C], bicubically, as the official repo resizes what it has learnt."""
+    planes = values.permute(2, 0, 1)[None].to(torch.promote_types(values.dtype, torch.float32))
+    return F.interpolate(planes, grid, mode="bicubic")[0].permute(1, 2, 0)
 
 
 @stock.register()
 class PatchEmbedding(nn.Module):
-    def __init__(self, patch: int, width: int) -> None:
+    def __init__(self, patch: int, width: int, positions: Size | None = None) -> None:
         super().__init__()
         self.proj = nn.Conv2d(3, width, patch, patch)
         self.norm = nn.LayerNorm(width)
+        if positions:
+            self.position = nn.Parameter(torch.empty(*positions, width))
 
-    def forward(self, images: Tensor, order: Tensor, fused: bool = False) -> Tensor:
+    def forward(self, images: Tensor, grid: Size, fused: bool = False) -> Tensor:
         """[B, 3, H, W] -> [B, tokens, C]"""
         if fused:
-            return self.norm(operator.project_patches(self.proj, images, order))
-        return self.norm(self.proj(images).flatten(2).transpose(1, 2).index_select(1, order))
-
-
-@stock.register(norm=nn.LayerNorm, qkv=nn.Linear, proj=nn.Linear)
-class Attention(nn.Module):
-    """The attention branch, with its norm.
-
-    The rows of `qkv` run head by head, as (head, q|k|v, channel), so that any run of whole heads is
-    a smaller branch of the same form. That is what tensor parallel hands to a rank.
-    """
-
-    def __init__(self, width: int, heads: int, window: Size) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.table = nn.Parameter(torch.empty((2 * window[0] - 1) * (2 * window[1] - 1), heads))
-        self.proj = nn.Linear(width, width)
-
-    def forward(self, x: Tensor, windows: Windows, recompute: bool) -> Tensor:
-        def normalise(x: Tensor) -> Tensor:
-            return reorder(self.norm(x), windows.padding)  # [B, slots, C]
-
-        again = recompute and stock.replayable(self.norm, self.qkv)
-        qkv = product(self.qkv, normalise, x, recompute=again)  # [B, slots, heads * 3 * d]
-        x = window_attention(qkv, self.table, windows, recompute)  # [B, slots, heads * d]
-        return self.proj(restore(x, windows.padding))
-
-
-@stock.register(norm=nn.LayerNorm, fc1=nn.Linear, act=nn.GELU, fc2=nn.Linear)
-class Mlp(nn.Module):
-    """The MLP branch, with its norm."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width)
-        self.fc1 = nn.Linear(width, MLP_RATIO * width)
-        self.act = nn.GELU()
-        self.fc2 = nn.Linear(MLP_RATIO * width, width)
-
-    def forward(self, x: Tensor, recompute: bool) -> Tensor:
-        x = _project(self.fc1, self.norm, x, recompute)  # [B, tokens, 4C]
-        return _project(self.fc2, self.act, x, recompute)
-
-
-def _project(linear: nn.Module, cheap: nn.Module, x: Tensor, recompute: bool) -> Tensor:
-    """`linear(cheap(x))`"""
-    return product(linear, cheap, x, recompute=recompute and stock.replayable(cheap, linear))
+            x = self.norm(operator.project_patches(self.proj, images))
+        else:
+            x = self.norm(self.proj(images).flatten(2).transpose(1, 2).contiguous())
+        if (position := getattr(self, "position", None)) is None:
+            return x
+        if position.shape[:2] != grid:
+            position = resize_grid(position, grid)
+        return x + position.flatten(0, 1).to(x.dtype)
 
 
 def residual(
     branch: nn.Module, x: Tensor, kept: Kept, form: Form, windows: Windows | None = None
 ) -> Tensor:
-    """x + drop_path(branch(x)). Attention sees its tokens in the order of its `windows`."""
+    """x + drop_path(branch(x))"""
     if form.backend is not None:
         return operator.residual(branch, x, kept, form, windows)
-    shift, arguments = (None, ()) if windows is None else (windows.shift, (windows,))
+    arguments = () if windows is None else (windows,)
     run = partial(recomputed_branch, branch) if form.recompute == "full" else branch
-    return add(x, run(take(x, kept, shift), *arguments, form.recompute == "cheap"), kept, shift)
+    return add(x, run(take(x, kept), *arguments, form.recompute == "cheap"), kept)
 
 
 @stock.register()
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, window: Size) -> None:
+    def __init__(self, attn: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
-        self.attn = Attention(width, heads, window)
-        self.mlp = Mlp(width)
+        self.attn, self.mlp = attn, mlp
 
     def forward(
         self, x: Tensor, windows: Windows, kept: Sequence[Kept], forms: Sequence[Form]
@@ -111,22 +82,9 @@ class Block(nn.Module):
         return residual(self.mlp, x, kept[1], forms[1])
 
 
-@stock.register(norm=nn.LayerNorm, reduction=nn.Linear)
-class PatchMerging(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(4 * width)
-        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
-
-    def forward(self, x: Tensor, neighbours: Gather, recompute: bool) -> Tensor:
-        """[B, tokens, C] -> [B, tokens / 4, 2C]"""
-        x = reorder(x, neighbours).unflatten(1, (-1, 4)).flatten(2)
-        return _project(self.reduction, self.norm, x, recompute)
-
-
 @stock.register()
 class Stage(nn.Module):
-    def __init__(self, blocks: list[Block], merge: PatchMerging | None) -> None:
+    def __init__(self, blocks: list[Block], merge: nn.Module | None) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
         self.merge = merge
@@ -135,11 +93,24 @@ class Stage(nn.Module):
         blocks, merge = plan.route(self, x)
         for block, arguments in zip(self.blocks, blocks, strict=True):
             x = call(block, x, *arguments, eager=arguments.fused)
+        if plan.maps is not None:
+            plan.maps.append(x.unflatten(1, plan.where.grid))
         if self.merge is None or plan.where.merge is None:
             return x
         if merge.backend is not None:
             return operator.merge(self.merge, x, plan.where.merge, merge)
         return call(self.merge, x, plan.where.merge, merge.recompute != "none")
+
+
+def _stage(settings: ModelSettings, index: int, window: Size) -> Stage:
+    width, heads, version = settings.width << index, settings.heads[index], settings.version
+    parts: Any = v1 if version == 1 else v2
+    attention = (width, heads, window) if version == 1 else (width, heads)
+    blocks = [
+        Block(parts.Attention(*attention), parts.Mlp(width, settings.hidden(index)))
+        for _ in range(settings.depths[index])
+    ]
+    return Stage(blocks, parts.PatchMerging(width) if index + 1 < len(settings.depths) else None)
 
 
 class Swin(nn.Module):
@@ -154,21 +125,13 @@ class Swin(nn.Module):
         self.num_classes = num_classes
         self.recompute = recompute
         self.drop_rates = drop_path.branch_rates(settings.drop_path, sum(settings.depths))
-        # A stage that is smaller than the window shrinks the window, and its bias table with it.
-        self.windows = tuple(
-            (min(height, settings.window), min(width, settings.window))
-            for height, width in settings.grids(image_size)
-        )
+        self.windows = settings.windows(image_size)
 
-        self.embed = PatchEmbedding(settings.patch, settings.width)
-        self.stages = nn.ModuleList()
-        for index, (depth, heads) in enumerate(zip(settings.depths, settings.heads, strict=True)):
-            width, window = settings.width << index, self.windows[index]
-            blocks = [Block(width, heads, window) for _ in range(depth)]
-            last = index == len(settings.depths) - 1
-            self.stages.append(Stage(blocks, None if last else PatchMerging(width)))
-        self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, num_classes)
+        positions = settings.grids(image_size)[0] if settings.absolute_position else None
+        self.embed = PatchEmbedding(settings.patch, settings.width, positions)
+        self.stages = nn.ModuleList(_stage(settings, *each) for each in enumerate(self.windows))
+        self.norm: Any = nn.LayerNorm(self.num_features)
+        self.head: Any = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
 
     def forward(self, images: Tensor, keep: Keep | None = None) -> Tensor:
         """[B, 3, H, W] -> [B, classes]
@@ -176,22 +139,97 @@ class Swin(nn.Module):
         `keep` holds, on the host, one boolean mask over the batch for each of `drop_rates`.
         Without it, a model in training mode draws them from torch's global generator.
         """
-        plan = prepare(self, images, keep, torch.compiler.is_compiling() or torch.jit.is_tracing())
+        x, _ = self._run(images, keep)
+        return self.head(self.norm(x).mean(1))
+
+    def _run(
+        self, images: Tensor, keep: Keep | None, maps: Sequence[int] = (), stages: int | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The output of the first `stages` stages, and the [B, H, W, C] maps of those in `maps`."""
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        plan = prepare(self, images, keep, traced)
         if torch.jit.is_tracing():
             # A trace holds the indices of one size. This makes it refuse images of another.
             images = images.expand(-1, 3, *map(int, images.shape[2:]))
         x = call(self.embed, images, *plan.embedding)
-        for stage, stage_plan in zip(self.stages, plan.stages, strict=True):
-            x = stage(x, stage_plan)
-        return self.head(self.norm(x).mean(1))
+        found: dict[int, list[Tensor]] = {index: [] for index in maps}
+        for index, stage_plan in enumerate(plan.stages[:stages]):
+            x = self.stages[index](x, stage_plan._replace(maps=found.get(index)))
+        return x, [found[index][0] for index in maps]
+
+    def forward_features(self, images: Tensor, keep: Keep | None = None) -> Tensor:
+        """[B, 3, H, W] -> [B, H / 32, W / 32, C], after the last norm."""
+        x, _ = self._run(images, keep)
+        return self._as_map(self.norm(x), images)
+
+    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
+        """[B, H, W, C] -> [B, classes], or with `pre_logits` the pooled [B, C]."""
+        pooled = features.flatten(1, -2).mean(1)
+        return pooled if pre_logits else self.head(pooled)
+
+    def forward_intermediates(
+        self,
+        images: Tensor,
+        indices: Indices = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+        keep: Keep | None = None,
+    ) -> Any:
+        """`forward_features`, and a list of the stages' outputs before their merges, as in timm.
+
+        `indices` are stages, or a count of the last ones. `norm` applies the last norm to the last
+        stage's map. `intermediates_only` gives the list alone, and always stops early.
+        """
+        last = len(self.stages) - 1
+        wanted = sorted(set(features.stage_indices(indices, last + 1)))
+        x, maps = self._run(images, keep, wanted, wanted[-1] + 1 if intermediates_only else None)
+        if norm and wanted[-1] == last:
+            maps[-1] = self.norm(maps[-1])
+        maps = features.in_format(maps, output_fmt)
+        return maps if intermediates_only else (self._as_map(self.norm(x), images), maps)
+
+    def _as_map(self, x: Tensor, images: Tensor) -> Tensor:
+        grids = self.settings.grids((int(images.shape[2]), int(images.shape[3])))
+        return x.unflatten(1, grids[len(self.stages) - 1])
+
+    def attention_weights(self, images: Tensor) -> list[AttentionWeights]:
+        """Each block's attention weights, in a pass that drops no path."""
+        keep = drop_path.Planned([Kept()] * len(self.drop_rates))
+        return features.record_attention(self.blocks(), lambda: self._run(images, keep))
+
+    @property
+    def num_features(self) -> int:
+        return self.settings.width << (len(self.settings.depths) - 1)
+
+    @property
+    def feature_info(self) -> Any:
+        return features.describe(self.settings)
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def reset_classifier(self, num_classes: int) -> None:
+        """Start a new head. With 0 classes, the model gives its pooled features."""
+        check_classes(num_classes)
+        self.num_classes, self.head = num_classes, nn.Identity()
+        if num_classes:
+            self.head = nn.Linear(self.num_features, num_classes).to(next(self.parameters()))
+            nn.init.normal_(self.head.weight, std=0.02)
+            nn.init.zeros_(self.head.bias)
 
     def blocks(self) -> list[Block]:
         return [module for module in self.modules() if isinstance(module, Block)]
 
     def no_weight_decay(self) -> set[str]:
-        """The parameters that the recipe does not decay: 1-D ones and the bias tables."""
-        named = self.named_parameters()
-        return {name for name, weight in named if weight.ndim <= 1 or name.endswith(".table")}
+        """The parameters that the recipe does not decay: 1-D ones, positions and V2's scales."""
+        ends = ".table", ".logit_scale", "embed.position"
+        return {
+            name
+            for name, weight in self.named_parameters()
+            if weight.ndim <= 1 or name.endswith(ends) or ".attn.cpb." in name
+        }
 
     def compile_blocks(self) -> None:
         """Compile piece by piece, when a piece first runs in the plain form.
@@ -199,9 +237,33 @@ class Swin(nn.Module):
         A stage's blocks share one graph, whatever drop path keeps.
         """
         for module in self.modules():
-            if isinstance(module, PatchEmbedding | Block | PatchMerging):
+            if isinstance(module, PatchEmbedding | Block | v1.PatchMerging | v2.PatchMerging):
                 compile_module(module)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle of an earlier release lacks the keys that came later.
         super().__setstate__(state | {"settings": ModelSettings(**vars(state["settings"]))})
+
+
+class Backbone(Swin):
+    """A Swin that gives feature maps. It keeps no layer that they do not need."""
+
+    def __init__(
+        self, settings: ModelSettings, image_size: Size, out_indices: Indices, recompute: Recompute
+    ) -> None:
+        super().__init__(settings, image_size, 0, recompute)
+        self.out_indices = tuple(sorted(set(features.stage_indices(out_indices, len(self.stages)))))
+        del self.stages[self.out_indices[-1] + 1 :]
+        stages: Any = self.stages
+        stages[-1].merge, self.norm = None, nn.Identity()
+
+    def forward(self, images: Tensor, keep: Keep | None = None) -> list[Tensor]:  # type: ignore[override]
+        """[B, 3, H, W] -> one [B, C, H, W] for each of `out_indices`"""
+        return features.in_format(self._run(images, keep, self.out_indices)[1], "NCHW")
+
+    @property
+    def feature_info(self) -> Any:
+        """timm's `FeatureInfo`, with `channels()` and `reduction()`."""
+        from timm.models import FeatureInfo
+
+        return FeatureInfo(features.describe(self.settings), self.out_indices)

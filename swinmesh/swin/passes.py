@@ -44,6 +44,8 @@ class StagePlan(NamedTuple):
     recompute: Recompute
     batches: list[int]
     """The batch sizes that the stage's drop-path masks are for."""
+    maps: list[Tensor] | None = None
+    """If given, the stage adds its feature map to it."""
 
     def route(self, stage: Any, x: Tensor) -> tuple[list[BlockPlan], Form]:
         """Each block's arguments and the merge's form, for the hooks that are there now."""
@@ -78,6 +80,7 @@ class StagePlan(NamedTuple):
             hooked = stock.hooked(block)
             exposed[-1] |= hooked
             exposed += [False, hooked]
+        exposed[-1] |= self.maps is not None
         if backends[-1] and stock.hooked_inside(stage.merge):
             backends[-1] = None
         # Between two fused operators, the stream and its gradient may be overwritten.
@@ -104,7 +107,8 @@ def locate(model: "Swin", images: Tensor) -> Geometry:
     grids = tuple(settings.grids((int(images.shape[2]), int(images.shape[3]))))
     # A tracer's stand-in tensors must not get into the cache.
     build = geometry.cached if type(images) is Tensor and not _exported() else geometry.build
-    return build(grids, model.windows, device, resolve(settings.attention, device))
+    pretrained = settings.pretrained_windows(model.image_size)
+    return build(grids, model.windows, device, resolve(settings.attention, device), pretrained)
 
 
 @torch.compiler.disable
@@ -138,7 +142,8 @@ def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> P
     if not traced and settings.kernels != "plain" and can_fuse(images):
         chooser = Chooser(settings, images, recompute, compiled)
     stages, all_kept, all_sizes = [], iter(kept), iter(sizes)
-    for index, (stage, place) in enumerate(zip(model.stages, where.stages, strict=True)):
+    # A backbone may lack the last stages.
+    for index, (stage, place) in enumerate(zip(model.stages, where.stages, strict=False)):
         count = 2 * settings.depths[index]
         batches = [size for size in islice(all_sizes, count) if size is not None]
         backends: list[Backend | None] = [None] * (count + 1)
@@ -146,12 +151,10 @@ def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> P
             site = Site(index, place, batches[0] if batches else len(images))
             backends = _backends(stage, site, chooser)
         stages.append(StagePlan(place, list(islice(all_kept, count)), backends, recompute, batches))
-    if chooser is None:
-        return Plan((where.patches,), stages)
-    chooser.announce()
-    return Plan(
-        (where.patches, True) if _is_patch_product(model.embed) else (where.patches,), stages
-    )
+    if chooser:
+        chooser.announce()
+    grid = where.stages[0].grid
+    return Plan((grid, True) if chooser and _is_patch_product(model.embed) else (grid,), stages)
 
 
 def _masks(keep: Sequence[ArrayLike], branches: int) -> list[NDArray[np.bool]]:

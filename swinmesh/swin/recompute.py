@@ -34,3 +34,8 @@ def product(
         return multiply(recomputed(cheap, *inputs))
     # A checkpoint stops once it has what backward needs, which is the product's operands.
     return recomputed(lambda *xs: multiply(cheap(*xs)), *inputs, preserve_rng_state=False)
+
+
+def project(linear: nn.Module, cheap: nn.Module, x: Tensor, recompute: bool) -> Tensor:
+    """`linear(cheap(x))`, recomputing only if both modules allow it."""
+    return product(linear, cheap, x, recompute=recompute and stock.replayable(cheap, linear))

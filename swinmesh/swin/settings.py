@@ -1,6 +1,7 @@
 """The keys of `model`. Each size is a YAML file in `configs/model`."""
 
 from importlib.resources import files
+from numbers import Integral
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -12,11 +13,15 @@ from swinmesh.settings import MOST_SIDE, Mark, Plugin, Role, Settings, not_valid
 MOST_BLOCKS, MOST_PARAMETERS = 1000, 10**11
 
 Recompute = Literal["none", "cheap", "full"]
+Side = Annotated[PositiveInt, Field(le=MOST_SIDE)]
+Size = tuple[int, int]
 
 
 class ModelSettings(Settings):
     name: Annotated[str, Role.FIXED]
     """The size's name, for logs and reports."""
+    version: Annotated[Literal[1, 2], Role.FIXED] = 1
+    """Swin V1 or V2."""
     width: Annotated[PositiveInt, Role.FIXED]
     """Channels of the first stage; each later stage doubles them."""
     depths: Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=16), Role.FIXED]
@@ -25,8 +30,15 @@ class ModelSettings(Settings):
     """Attention heads in each stage."""
     patch: Annotated[PositiveInt, Field(le=1024), Role.FIXED] = 4
     """Side of a patch, in pixels."""
-    window: Annotated[PositiveInt, Field(le=MOST_SIDE), Role.FIXED] = 7
-    """Side of an attention window, in tokens."""
+    window: Annotated[Side | tuple[Side, ...], Role.FIXED] = 7
+    """Side of an attention window, in tokens; or one for each stage."""
+    pretrained_window: Annotated[Side | tuple[Side, ...] | None, Role.FIXED] = None
+    """For V2, the window that the weights were first trained with; or one for each stage. By
+    default, each stage's own."""
+    mlp_ratio: Annotated[float, Field(gt=0, le=1024), Role.FIXED] = 4.0
+    """The MLP's hidden channels, as a multiple of the stage's."""
+    absolute_position: Annotated[bool, Role.FIXED] = False
+    """Add a learnt embedding of its position to each patch."""
     native_size: Annotated[PositiveInt, Field(le=MOST_SIDE), Role.EXECUTION] = 224
     """The image size that `data.image_size` defaults to."""
     drop_path: Annotated[float, Field(ge=0, lt=1)]
@@ -48,12 +60,19 @@ class ModelSettings(Settings):
     The other keys under `model.modify` are its arguments."""
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
-        if len(self.heads) != len(self.depths):
-            raise ValueError(
-                f"model.heads has {len(self.heads)} entries and model.depths {len(self.depths)}; "
-                "give both one entry for each stage"
-            )
+    def _stages_fit(self) -> Self:
+        for key in ("heads", "window", "pretrained_window"):
+            if isinstance(entries := getattr(self, key), tuple) and len(entries) != len(
+                self.depths
+            ):
+                raise ValueError(
+                    f"model.{key} has {len(entries)} entries and model.depths {len(self.depths)}; "
+                    "give both one entry for each stage"
+                )
+        if self.pretrained_window and self.version == 1:
+            raise ValueError("model.pretrained_window is for V2; V1's bias tables are resized")
+        if self.mlp_ratio * self.width < 1:
+            raise ValueError(f"model.mlp_ratio={self.mlp_ratio} leaves the MLP no channel")
         for stage, heads in enumerate(self.heads):
             if (self.width << stage) % heads:
                 raise ValueError(
@@ -76,9 +95,28 @@ class ModelSettings(Settings):
     @property
     def rough_parameters(self) -> int:
         """Those of the blocks' linear layers."""
-        return sum(12 * (self.width << s) ** 2 * depth for s, depth in enumerate(self.depths))
+        squares = sum((self.width << s) ** 2 * depth for s, depth in enumerate(self.depths))
+        return int((4 + 2 * self.mlp_ratio) * squares)
 
-    def grids(self, image_size: tuple[int, int]) -> list[tuple[int, int]]:
+    def hidden(self, stage: int) -> int:
+        """The channels of a stage's MLPs."""
+        return int((self.width << stage) * self.mlp_ratio)
+
+    def per_stage(self, value: int | tuple[int, ...]) -> tuple[int, ...]:
+        return (value,) * len(self.depths) if isinstance(value, int) else value
+
+    def windows(self, image_size: Size) -> tuple[Size, ...]:
+        """Each stage's window. A stage that is smaller than its window shrinks it."""
+        stages = zip(self.grids(image_size), self.per_stage(self.window), strict=True)
+        return tuple((min(height, side), min(width, side)) for (height, width), side in stages)
+
+    def pretrained_windows(self, image_size: Size) -> tuple[Size, ...] | None:
+        """For V2, the window by which each stage scales its offsets; None for V1."""
+        if self.pretrained_window:
+            return tuple((side, side) for side in self.per_stage(self.pretrained_window))
+        return self.windows(image_size) if self.version == 2 else None
+
+    def grids(self, image_size: Size) -> list[Size]:
         """Height and width of each stage, in tokens."""
         height, width = (side // self.patch for side in image_size)
         if max(image_size) > MOST_SIDE:
@@ -89,6 +127,11 @@ class ModelSettings(Settings):
                 f"use at least {self.patch} pixels a side."
             )
         return [(-(-height >> s), -(-width >> s)) for s in range(len(self.depths))]
+
+
+def check_classes(num_classes: object) -> None:
+    if not isinstance(num_classes, Integral) or int(num_classes) < 0:
+        raise UserError(f"num_classes must be 0 or more, not {num_classes!r}.")
 
 
 def sizes() -> dict[str, dict[str, Any]]:

@@ -91,9 +91,14 @@ def replayable(*modules: nn.Module) -> bool:
 
 
 def weighted(branch: nn.Module) -> list[Any]:
-    """An unedited branch's norm and linear layers, in the order in which it calls them."""
-    layers = branch._modules
-    return [layers[name] for name, kind in _PARTS[type(branch)].items() if kind is not nn.GELU]
+    """An unedited branch's norm, and then its linear layers in the order of their calls."""
+    parts = _PARTS[type(branch)].items()
+    return [branch._modules[name] for name, kind in parts if kind in (nn.LayerNorm, nn.Linear)]
+
+
+def has_post_norm(branch: nn.Module) -> bool:
+    """Whether an unedited branch is V2's."""
+    return "post_norm" in _PARTS[type(branch)]
 
 
 def linears(branch: nn.Module) -> list[Any]:

@@ -30,7 +30,8 @@ def run(config: Config) -> int:
     model, weights, classes, settled = restore(config)
     format = "onnx" if out.suffix == ".onnx" and "format" not in config.given else config.format
     framing, verb = preprocessing(settled), "Replaced" if out.is_file() else "Wrote"
-    export(model.float(), out, format, framing, weights.metadata.classes, weights.metadata.held_out)
+    stated = weights.metadata
+    export(model.float(), out, format, framing, stated.classes, stated.held_out, stated.multi_label)
     size = settled.model
     log.info(
         f"{verb} {out} in format {format}: Swin {size.name} with width {size.width}, depths "
@@ -39,5 +40,10 @@ def run(config: Config) -> int:
     )
     if out.suffix == ".pth" and format != "official":
         keys = shell(*(f"data.{key}={str(v).replace(' ', '')}" for key, v in framing.items()))
+        if size.version == 2:
+            windows = size.model_dump(mode="json", include={"window", "pretrained_window"})
+            keys += "".join(
+                f" {shell(f'model.{k}={v}'.replace(' ', ''))}" for k, v in windows.items() if v
+            )
         log.info(f"A bare state dict holds no class names or preprocessing. Its own is: {keys}")
     return 0

@@ -240,3 +240,21 @@ def test_the_split_is_real(ranks, overrides, least, most, sbp):
         print(f"a rank holds {share:.1%}")
         assert least < share <= most
         assert found == sbp
+
+
+V2 = [*PROOF, "model.version=2", "model.absolute_position=true", "train.max_steps=6"]
+
+
+@pytest.mark.slow
+def test_v2_gives_the_one_process_run_on_the_mesh_and_across_a_resume(tmp_path):
+    reference = jobs.train(tmp_path / "reference", *V2)
+    jobs.assert_same_run(jobs.train(tmp_path / "graphs", *V2, GRAPHS), reference)
+    assert "CUDA graphs: the whole step" in (tmp_path / "graphs/train.log").read_text()
+    mesh = [*V2, TP2, HEADS, FSDP]
+    jobs.train_all({tmp_path / "mesh": mesh, tmp_path / "resumed": [*mesh, "train.stop_at=3"]}, 4)
+    jobs.assert_same_run(tmp_path / "mesh", reference)
+    jobs.assert_same_run(jobs.train(tmp_path / "resumed", *V2), reference)
+    # One rank is plain, so it would be alone with any collective that it recomputed.
+    keys = [*V2, TP2, HEADS, "train.recompute=full"]
+    jobs.on_ranks(2, _train_with_hooks_on_rank_0, tmp_path / "forms", keys)
+    jobs.assert_same_run(tmp_path / "forms", reference)

@@ -14,6 +14,7 @@ NANO = ModelSettings(
     native_size=16,
     drop_path=0,
 )
+NANO_V2 = NANO.model_copy(update={"name": "v2_nano", "version": 2})
 
 
 def randomised(model, seed=0):
@@ -24,6 +25,8 @@ def randomised(model, seed=0):
             values = torch.randn(parameter.shape, generator=random)
             if name.endswith("table"):
                 parameter.copy_(values)
+            elif name.endswith("logit_scale"):
+                parameter.copy_(1.5 + 0.7 * values)
             elif parameter.ndim == 1:
                 parameter.copy_(0.2 * values + name.endswith("weight"))
             else:
@@ -38,7 +41,10 @@ def images(size, batch=2, dtype=torch.float32):
 
 def timm_swin(settings, size=None, classes=5, **changes):
     from timm.models.swin_transformer import SwinTransformer
+    from timm.models.swin_transformer_v2 import SwinTransformerV2
 
+    if settings.pretrained_window:
+        changes["pretrained_window_sizes"] = settings.per_stage(settings.pretrained_window)
     arguments = {
         "img_size": size or settings.native_size,
         "patch_size": settings.patch,
@@ -47,27 +53,35 @@ def timm_swin(settings, size=None, classes=5, **changes):
         "depths": settings.depths,
         "num_heads": settings.heads,
         "window_size": settings.window,
+        "mlp_ratio": settings.mlp_ratio,
     }
-    return SwinTransformer(**arguments | changes)
+    return (SwinTransformer if settings.version == 1 else SwinTransformerV2)(**arguments | changes)
 
 
 def torchvision_swin(settings, size=None, classes=5):
     from torchvision.models import SwinTransformer
+    from torchvision.models.swin_transformer import PatchMergingV2, SwinTransformerBlockV2
 
+    v2 = {"block": SwinTransformerBlockV2, "downsample_layer": PatchMergingV2}
     return SwinTransformer(
         [settings.patch] * 2,
         settings.width,
         list(settings.depths),
         list(settings.heads),
         [settings.window] * 2,
+        mlp_ratio=settings.mlp_ratio,
         num_classes=classes,
+        **(v2 if settings.version == 2 else {}),
     )
 
 
 def hf_swin(settings, size=None, classes=5, **changes):
-    from transformers import SwinConfig, SwinForImageClassification
+    import transformers
 
-    config = SwinConfig(
+    kind = "Swin" if settings.version == 1 else "Swinv2"
+    if settings.pretrained_window:
+        changes["pretrained_window_sizes"] = list(settings.per_stage(settings.pretrained_window))
+    config = getattr(transformers, f"{kind}Config")(
         image_size=size or settings.native_size,
         patch_size=settings.patch,
         embed_dim=settings.width,
@@ -75,9 +89,11 @@ def hf_swin(settings, size=None, classes=5, **changes):
         num_heads=list(settings.heads),
         window_size=settings.window,
         num_labels=classes,
+        mlp_ratio=settings.mlp_ratio,
+        use_absolute_embeddings=settings.absolute_position,
         **changes,
     )
-    return SwinForImageClassification(config)
+    return getattr(transformers, f"{kind}ForImageClassification")(config)
 
 
 PEERS = {"timm": timm_swin, "torchvision": torchvision_swin, "hf": hf_swin}

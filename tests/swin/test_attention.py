@@ -55,14 +55,8 @@ def test_attention_matches_its_definition(backend, recompute, grid, side, shifte
 
     where = geometry.build((grid,), (window,), CPU, backend)
     windows = getattr(where.stages[0], "shifted" if shifted else "unmoved" if unmoved else "plain")
-    gathers = [gather for gather in (windows.shift, windows.padding) if gather]
-    x = qkv.flatten(1)[None, where.patches]
-    for gather in gathers:
-        x = reorder(x, gather)
-    x = window_attention(x, table, windows, recompute)
-    for gather in reversed(gathers):
-        x = restore(x, gather)
+    x = window_attention(reorder(qkv.flatten(1)[None], windows.slots), table, windows, recompute)
 
-    ours, wanted = x[0, where.patches.argsort()], spelt_out(qkv, table, grid, window, shift)
+    ours, wanted = restore(x, windows.slots)[0], spelt_out(qkv, table, grid, window, shift)
     found = [(out, *torch.autograd.grad(out.sin().sum(), (qkv, table))) for out in (ours, wanted)]
     torch.testing.assert_close(*found, atol=1e-12, rtol=0)

@@ -255,3 +255,16 @@ def test_the_compiled_step_aligns(tmp_path):
     one_stage = ("model.depths=[2]", "model.heads=[2]", "model.kernels=plain")
     assert main(arguments(tmp_path, *one_stage, "train.compile=true")) == 0
     assert_aligned(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("keys", "count"),
+    [
+        (["model.version=2", "model.pretrained_window=[3,2]"], 3),
+        pytest.param(["model.version=2"], 20, marks=pytest.mark.exhaustive),
+        pytest.param(["model.window=[2,4]", "model.mlp_ratio=2"], 3, marks=pytest.mark.slow),
+    ],
+)
+def test_v2_and_the_options_align(tmp_path, keys, count):
+    assert main(arguments(tmp_path, *keys, f"train.max_steps={count}")) == 0
+    assert_aligned(tmp_path, count, 1e-9)

@@ -1,11 +1,15 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from swinmesh import create_model, load_weights
+from swinmesh.data.settings import DataSettings
 from swinmesh.tools.cli import main
-from tests.swin.peers import NANO, randomised, timm_swin
+from swinmesh.tools.predict.maps import draw, look
+from tests.swin.peers import NANO, images, randomised, timm_swin
 from tests.tools.weights_fixtures import photos, timm_logits
 
 
@@ -77,3 +81,36 @@ def test_a_photo_is_turned_upright(predict, tmp_path):
 )
 def test_a_mistake_is_named(predict, images, overrides, message):
     assert message in predict(images, *overrides, status=1).err.splitlines()[-1]
+
+
+def test_embeddings_are_timms_pooled_features_and_need_no_head(model, predict, tmp_path):
+    model.reset_classifier(0)
+    wanted = timm_logits(model, [tmp_path / "photos/a/0.png"], crop_pct=0.9)[0].tolist()
+    for top in (5, 0):
+        record = json.loads(predict("photos/a/0.png", "predict.embeddings=true").out)
+        assert record["embedding"] == pytest.approx(wanted, abs=1e-5)
+        assert len(record["top"]) == top
+        torch.save(model.state_dict(), tmp_path / "timm.pth")
+    assert "no classifier head" in predict("photos", "predict.heatmap=true", status=1).err
+
+
+def test_a_heat_map_is_the_class_activation_map(model, predict, tmp_path):
+    ours, batch = create_model(NANO, 1000, (16, 32)), images((16, 32))
+    load_weights(ours, model.state_dict())
+    seen = look(ours.requires_grad_(False), batch, False, True)
+    rows = ours.head.weight[seen.logits.argmax(1)]
+    wanted = torch.einsum("bhwc,bc->bhw", ours.forward_features(batch), rows)
+    torch.testing.assert_close(seen.heat * 32, wanted)
+
+    heat = torch.zeros(4, 8)
+    heat[1, 6] = 1
+    red = np.array(draw(0 * batch[0], heat, DataSettings()), int) @ [1, 0, -1]
+    assert (red[4:8, 24:28] > red[10, 5] + 30).all()
+    assert (red[:, :20] == red[10, 5]).all()
+
+    printed = predict(
+        "photos", "predict.heatmap=true", "predict.jsonl=true", f"run.dir={tmp_path}/m"
+    )
+    files = [json.loads(line)["heatmap"] for line in printed.out.splitlines()]
+    assert files == sorted(map(str, (tmp_path / "m").iterdir()))
+    assert [Image.open(file).size for file in files] == [(16, 16)] * 4

@@ -116,7 +116,7 @@ def _from_swin(source: str) -> _Loaded:
 
 def _rows(name: str, held: Classes, wanted: Sequence[str]) -> list[int]:
     """The teacher's output for each class of the data."""
-    places = {label: row for row, label in enumerate(held.names)}
+    places = held.rows()
     same_count = len(held.names) == len(wanted)
     # Numbers are positions, and say nothing about what a class is.
     numbers = any(all(map(str.isdecimal, names)) for names in (held.names, wanted))

@@ -54,7 +54,7 @@ def _gradients(
 
     inputs = d_out.contiguous(), qkv.contiguous(), bias.contiguous(), regions
     with torch.cuda.device_of(qkv):
-        d_qkv, d_bias = attention.backward(*inputs)
+        d_qkv, d_bias, _ = attention.backward(*inputs)
     return d_qkv, d_bias.sum(0).to(bias.dtype)
 
 

@@ -1,22 +1,23 @@
 """For the blocked back end, a branch's first linear layer and what follows it.
 
-`forward` gives the second layer's input, and fills buffers of the `held_shapes`. In backward,
+`forward` gives the second layer's input, and fills its `buffers`. In backward,
 `restore` recomputes what was not held, and `backward` gives the first layer's output's gradient.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swinmesh.swin.attention import position_bias
+from swinmesh.swin.attention import LEAST_NORM, position_bias
 from swinmesh.swin.fused.interface import Weights
 from swinmesh.swin.fused.padding import filler_gradient, to_slots, to_tokens
 from swinmesh.swin.geometry import Windows
 from swinmesh.swin.settings import Recompute
 
-Shapes = list[tuple[int, ...] | None]
+New = Callable[..., Tensor | None]
 
 
 class Gelu:
@@ -24,13 +25,11 @@ class Gelu:
         self.weights = weights
 
     @staticmethod
-    def held_shapes(weights: Weights, rows: int, recompute: Recompute | None) -> Shapes:
-        """Of GELU's input and output."""
+    def buffers(new: New, weights: Weights, rows: int, recompute: Recompute | None) -> list[Any]:
+        """For GELU's input and output."""
         shape = rows, len(weights.first)
-        return [
-            shape if recompute in ("none", "cheap") else None,
-            shape if recompute == "none" else None,
-        ]
+        holds = recompute in ("none", "cheap")
+        return [new(*shape, wanted=holds), new(*shape, wanted=recompute == "none")]
 
     def _hidden(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
         weight, bias = self.weights.first.t(), self.weights.first_bias
@@ -58,26 +57,31 @@ class Attention:
         assert weights.table is not None
         self.weights, self.windows, self.heads = weights, windows, weights.table.shape[1]
         self.depth = len(weights.first) // (3 * self.heads)
-        self.scale = self.depth**-0.5
+        self.scale = self.depth**-0.5 if weights.scale is None else 1.0
+        self.head_scale = None if weights.scale is None else weights.scale.view(-1, 1, 1)
         self.bias = position_bias(weights.table, windows)
         if windows.mask is not None:
             self.bias = self.bias + windows.mask[:, None].to(self.bias.dtype)
         self._exact = torch.promote_types(self.bias.dtype, torch.float32)
         self._d_bias: Any = 0
         self._d_filler: Any = 0
+        self._d_scale: Any = 0
 
     @staticmethod
-    def held_shapes(
-        weights: Weights, windows: Windows, samples: int, recompute: Recompute | None
-    ) -> Shapes:
-        """Of q, k and v, of the softmax, and of attention's output."""
-        if recompute not in ("none", "cheap") or weights.table is None:
-            return [None] * 3
+    def buffers(
+        new: New, weights: Weights, windows: Windows, samples: int, recompute: Recompute | None
+    ) -> list[Any]:
+        """For q, k and v, the softmax, attention's output, and V2's reciprocal norms of q and k."""
+        assert weights.table is not None
         slots = windows.tokens if windows.padding is None else len(windows.padding.order)
         heads, width, area = weights.table.shape[1], len(weights.first) // 3, windows.area
-        matrices = samples * slots // area * heads
-        softmax = (matrices, area, area) if recompute == "none" else None
-        return [(3, matrices, area, width // heads), softmax, (samples * windows.tokens, width)]
+        matrices, holds = samples * slots // area * heads, recompute in ("none", "cheap")
+        return [
+            new(3, matrices, area, width // heads, wanted=holds),
+            new(matrices, area, area, wanted=recompute == "none"),
+            new(samples * windows.tokens, width, wanted=holds),
+            new(2, matrices, area, 1, wanted=holds and weights.scale is not None, narrow=False),
+        ]
 
     def _qkv(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
         """[rows, C] -> [3, windows * heads, area, d]"""
@@ -90,10 +94,29 @@ class Attention:
         bias = bias.view(1, 1, self.heads, 3, self.depth).permute(3, 0, 2, 1, 4)
         return torch.add(by_head, bias, out=qkv).flatten(1, 2)
 
+    def _normalise(self, qkv: Tensor, out: Tensor | None = None) -> Tensor | None:
+        """For V2, turn q and k into unit vectors, and return their reciprocal norms."""
+        if self.head_scale is None:
+            return None
+        norms = torch.linalg.vector_norm(qkv[:2], dim=-1, keepdim=True, dtype=self._exact, out=out)
+        qkv[:2].mul_(norms.clamp_(min=LEAST_NORM).reciprocal_())
+        return norms
+
+    def _through_norms(self, d_units: Tensor, units: Tensor, reciprocals: Tensor) -> None:
+        """From the gradients of the unit vectors, less the heads' scale, to those of q and k."""
+        assert self.head_scale is not None
+        along = (d_units * units).sum(-1, keepdim=True, dtype=self._exact)
+        self._d_scale += along[0].view(-1, self.heads, self.windows.area).sum((0, 2))
+        factors = reciprocals.unflatten(1, (-1, self.heads)) * self.head_scale
+        d_units.addcmul_(units, along, value=-1).mul_(factors.flatten(1, 2))
+
     def _softmax(self, q: Tensor, k: Tensor, out: Tensor | None = None) -> Tensor:
         scores = torch.bmm(q, k.mT, out=out)
         by_window = scores.view(-1, *self.bias.shape)
-        torch.add(self.bias, by_window, alpha=self.scale, out=by_window)
+        if self.head_scale is None:
+            torch.add(self.bias, by_window, alpha=self.scale, out=by_window)
+        else:
+            torch.addcmul(self.bias, by_window, self.head_scale, out=by_window)
         return torch.softmax(scores, -1, out=scores)
 
     def _mix(self, softmax: Tensor, v: Tensor, out: Tensor | None = None) -> Tensor:
@@ -105,17 +128,24 @@ class Attention:
         return rows if out is None else out.copy_(rows)
 
     def forward(self, inputs: Tensor, held: Any) -> Tensor:
-        q, k, v = self._qkv(inputs, held[0])
-        return self._mix(self._softmax(q, k, held[1]), v, held[2])
+        qkv = self._qkv(inputs, held[0])
+        self._normalise(qkv, held[3])
+        return self._mix(self._softmax(qkv[0], qkv[1], held[1]), qkv[2], held[2])
 
     def restore(self, inputs: Tensor, held: Any) -> tuple[Tensor, Any]:
-        qkv, softmax, mixed = held
-        qkv = self._qkv(inputs) if qkv is None else qkv
+        qkv, softmax, mixed, reciprocals = held
+        if qkv is None:
+            qkv = self._qkv(inputs)
+            reciprocals = self._normalise(qkv)
         softmax = self._softmax(qkv[0], qkv[1]) if softmax is None else softmax
-        return self._mix(softmax, qkv[2]) if mixed is None else mixed, (qkv, softmax)
+        return self._mix(softmax, qkv[2]) if mixed is None else mixed, (qkv, softmax, reciprocals)
 
-    def backward(self, d_mixed: Tensor, restored: tuple[Tensor, Tensor]) -> Tensor:
-        (qkv, softmax), area, padding = restored, self.windows.area, self.windows.padding
+    def backward(self, d_mixed: Tensor, restored: Any) -> Tensor:
+        (qkv, softmax, reciprocals), area, padding = (
+            restored,
+            self.windows.area,
+            self.windows.padding,
+        )
         (q, k, v), d_qkv = qkv, torch.empty_like(qkv)
         d_q, d_k, d_v = d_qkv
         d_mixed = to_slots(d_mixed, padding).view(-1, area, self.heads, self.depth)
@@ -125,6 +155,8 @@ class Attention:
         d_scores = torch._softmax_backward_data(d_softmax, softmax, -1, softmax.dtype)
         d_q.baddbmm_(d_scores, k, beta=0, alpha=self.scale)
         d_k.baddbmm_(d_scores.mT, q, beta=0, alpha=self.scale)
+        if reciprocals is not None:
+            self._through_norms(d_qkv[:2], qkv[:2], reciprocals)
         self._d_bias += d_scores.view(-1, self.heads, area * area).sum(0, dtype=self._exact)
         d_slots = d_qkv.unflatten(1, (-1, self.heads)).permute(1, 3, 2, 0, 4)
         d_slots = d_slots.reshape(-1, len(self.weights.first))
@@ -137,4 +169,6 @@ class Attention:
         # The last column is the zero that the -1 in `pairs` reads.
         table = F.pad(self._d_bias, (0, 1)).t()[self.windows.pairs].sum(1)
         found = {"table": table.clone(memory_format=torch.contiguous_format)}
+        if self.head_scale is not None:
+            found["scale"] = self._d_scale
         return found if self.windows.padding is None else found | {"first_bias": self._d_filler}

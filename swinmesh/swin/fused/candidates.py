@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     """The outputs of the first linear layer, on this rank."""
     dtype: torch.dtype
     """Of the products."""
+    post_norm: bool = False
     heads: int = 0
     area: int = 0
     padded: bool = False

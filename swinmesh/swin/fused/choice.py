@@ -33,11 +33,16 @@ class Site(NamedTuple):
 
 def shape_of(kind: Kind, branch: Any, where: StageGeometry, dtype: torch.dtype) -> Shape:
     inner, width = stock.linears(branch)[0].weight.shape
+    shape = Shape(kind, width, inner, dtype, stock.has_post_norm(branch))
     if kind != "attention":
-        return Shape(kind, width, inner, dtype)
+        return shape
     windows = where.shifted
-    padded, shifted = windows.padding is not None, windows.shift is not None
-    return Shape(kind, width, inner, dtype, branch.table.shape[1], windows.area, padded, shifted)
+    return shape._replace(
+        heads=branch.logit_scale.shape[0] if shape.post_norm else branch.table.shape[1],
+        area=windows.area,
+        padded=windows.padding is not None,
+        shifted=windows.regions is not None,
+    )
 
 
 class Conditions(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from swinmesh.errors import UserError
 from swinmesh.swin.fused.interface import NEIGHBOURS, Gradients, Held, Job, Weights
-from swinmesh.swin.fused.kernels import attention, mlp, products, rows
+from swinmesh.swin.fused.kernels import attention, mlp, post_norm, products, rows
 from swinmesh.swin.fused.kernels import weights as weight_kernels
 from swinmesh.swin.fused.kernels.products import WIDEST_ROW, Outputs
 from swinmesh.swin.fused.kernels.tiles import Places, places
@@ -30,16 +30,44 @@ def _dense(weights: Weights) -> Weights:
     return Weights._make([None if weight is None else weight.contiguous() for weight in weights])
 
 
-def _norm_buffers(first: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    return first.new_empty(count, first.shape[1]), first.new_empty(count, dtype=torch.float32)
+def _input_places(job: Job, stream: Tensor) -> Places:
+    """Kernels scale the rows that they do not normalise, and V2's input must stay as it is."""
+    return _places(job, stream).unscaled() if job.post_norm else _places(job, stream)
 
 
-def _unfold(weights: Weights, d_first: Pair) -> list[Any]:
+def _input_buffers(job: Job, first: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+    """For the first layer's input and, if it is normalised, its reciprocal deviations."""
+    rstd = None if job.post_norm else first.new_empty(count, dtype=torch.float32)
+    return first.new_empty(count, first.shape[1]), rstd
+
+
+def _norm(inputs: Tensor, rstd: Tensor | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    return (None, None) if rstd is None else (inputs, rstd)
+
+
+def _fold(job: Job, weights: Weights) -> Any:
+    before = weights._replace(gain=None, shift=None) if job.post_norm else weights
+    return weight_kernels.fold(before, job.dtype)
+
+
+def _unfold(job: Job, weights: Weights, d_first: Pair, d_norm: list[Tensor]) -> list[Any]:
     """The gradients of gain, shift, first weight and first bias, from those of the folded layer."""
     d_weight, d_bias = d_first
-    if d_weight is None or d_bias is None:
-        return [None] * 4
+    if job.post_norm or d_weight is None or d_bias is None:
+        return [*(d_norm or [None, None]), d_weight, d_bias]
     return [*weight_kernels.unfold(weights, d_weight, d_bias), d_weight, d_bias]
+
+
+def _has_post_norm(job: Job, weights: Weights) -> bool:
+    return job.post_norm and weights.gain is not None
+
+
+def _post_norm(job: Job, weights: Any, y: Tensor, base: Any, out: Tensor, where: Places) -> None:
+    post_norm.forward(y, weights.gain, weights.shift, job.eps, base, out, where)
+
+
+def _post_norm_backward(job: Job, weights: Any, y: Tensor, d_out: Tensor, where: Places) -> Any:
+    return post_norm.backward(d_out, where, y, weights.gain, job.eps)
 
 
 def _only(wanted: tuple[bool, ...], gradients: Gradients) -> Gradients:
@@ -105,26 +133,38 @@ class Triton:
             return [self._forward(job, _dense(weights), x, out)]
 
     def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
-        first, bias, second = weight_kernels.fold(weights, job.dtype)
-        where = _places(job, x)
+        first, bias, second = _fold(job, weights)
+        where = _input_places(job, x)
         if second is None:
-            normed, rstd = _norm_buffers(first, where.count // NEIGHBOURS)
-            outputs = Outputs(out.flatten(0, 1), bias)
-            self.gather_linear(x, where, normed, rstd, job.eps, first.t(), outputs)
-            return normed, rstd, first
+            inputs, rstd = _input_buffers(job, first, where.count // NEIGHBOURS)
+            y = torch.empty_like(out).flatten(0, 1) if job.post_norm else out.flatten(0, 1)
+            self.gather_linear(x, where, inputs, rstd, job.eps, first.t(), Outputs(y, bias))
+            if job.post_norm:
+                _post_norm(job, weights, y, None, out, places(out, None, None, None))
+            return inputs, rstd, first, y if job.post_norm else None
 
-        normed, rstd = _norm_buffers(first, where.count)
+        inputs, rstd = _input_buffers(job, first, where.count)
         holds = job.recompute in ("none", "cheap")
         outputs = self._wide_outputs(job, first, bias, where.count, holds)
-        self.gather_linear(x, where, normed, rstd, job.eps, first.t(), outputs)
+        self.gather_linear(x, where, inputs, rstd, job.eps, first.t(), outputs)
         wide, mixed, position = self._mix(job, weights, outputs)
-        base = x if job.adds else None
-        self.linear_scatter(mixed, second.t(), weights.second_bias, (None, None), base, out, where)
+        base, y, last_bias = x if job.adds else None, None, weights.second_bias
+        if _has_post_norm(job, weights):
+            y = self._output(mixed, second, last_bias)
+            _post_norm(job, weights, y, base, out, _places(job, x))
+        else:
+            self.linear_scatter(mixed, second.t(), last_bias, (None, None), base, out, where)
         if not holds:
-            wide = mixed = None
+            wide = mixed = y = None
         elif job.windows is None and job.recompute == "cheap":
             mixed = None
-        return normed, rstd, first, bias, second, wide, mixed, position
+        return inputs, rstd, first, bias, second, wide, mixed, position, y
+
+    def _output(self, mixed: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+        """The second layer's output, as dense rows."""
+        y = mixed.new_empty(mixed.shape[0], second.shape[0])
+        self.linear(mixed, second.t(), Outputs(y, bias))
+        return y
 
     def _wide_outputs(
         self, job: Job, first: Tensor, bias: Tensor, count: int, wants_hidden: bool
@@ -143,7 +183,7 @@ class Triton:
         qkv = to_slots(outputs.out, job.windows.padding, weights.first_bias)
         position = weights.table.t().index_select(1, job.windows.offsets)
         position = position.view(-1, job.windows.area, job.windows.area)
-        mixed = attention.forward(qkv, position, job.windows.regions)
+        mixed = attention.forward(qkv, position, job.windows.regions, weights.scale)
         return qkv, to_tokens(mixed, job.windows.padding), position
 
     def backward(
@@ -161,23 +201,27 @@ class Triton:
     def _merge_backward(
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
     ) -> Gradients:
-        (normed, rstd, first), d_y = held, d_out.flatten(0, 1)
+        (inputs, rstd, first, y), d_y, d_norm = held, d_out.flatten(0, 1), []
+        if y is not None:
+            d_y, *d_norm = _post_norm_backward(
+                job, weights, y, d_out, places(d_out, None, None, None)
+            )
         if d_x is not None:
-            self.linear_scatter(d_y, first, None, (normed, rstd), None, d_x, _places(job, d_x))
-        d_first = self.weight_gradients(d_y, normed) if any(wanted) else (None, None)
-        return [*_unfold(weights, d_first), None, None, None]
+            self.linear_scatter(d_y, first, None, _norm(inputs, rstd), None, d_x, _places(job, d_x))
+        d_first = self.weight_gradients(d_y, inputs) if any(wanted) else (None, None)
+        return [*_unfold(job, weights, d_first, d_norm), None, None, None, None]
 
     def _backward(
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
     ) -> Gradients:
-        normed, rstd, first, bias, second, wide, mixed, position = held
+        inputs, rstd, first, bias, second, wide, mixed, position, y = held
         where, windows, wants = _places(job, d_out), job.windows, Weights(*wanted)
         if wide is None:
             outputs = self._wide_outputs(job, first, bias, where.count, True)
-            self.linear(normed, first.t(), outputs)
+            self.linear(inputs, first.t(), outputs)
             wide, mixed, position = self._mix(job, weights, outputs)
 
-        d_y, d_mixed = torch.empty_like(normed), first.new_empty(where.count, second.shape[1])
+        d_mixed = first.new_empty(where.count, second.shape[1])
         outputs, wants_second = Outputs(d_mixed), wants.second or wants.second_bias
         if windows is None:
             # The kernel applies GELU's slope, giving the hidden layer's gradient, and can recompute
@@ -185,12 +229,20 @@ class Triton:
             recomputed = torch.empty_like(wide) if mixed is None and wants_second else None
             outputs = Outputs(d_mixed, None, recomputed, wide)
             mixed = recomputed if mixed is None else mixed
-        sums = self.gather_linear(d_out, where, d_y, None, 0.0, second, outputs)
+        d_norm: list[Tensor] = []
+        if _has_post_norm(job, weights):
+            y = self._output(mixed, second, weights.second_bias) if y is None else y
+            d_y, *d_norm = _post_norm_backward(job, weights, y, d_out, where)
+            sums = self.linear(d_y, second, outputs)
+        else:
+            d_y = torch.empty_like(inputs)
+            sums = self.gather_linear(d_out, where, d_y, None, 0.0, second, outputs)
         d_second = self.weight_gradients(d_y, mixed) if wants_second else (None, None)
-        d_wide, d_table, d_filler = d_mixed, None, None
+        d_wide, d_table, d_scale, d_filler = d_mixed, None, None, None
         if windows is not None:
-            d_slots = to_slots(d_mixed, windows.padding)
-            d_slots, d_position = attention.backward(d_slots, wide, position, windows.regions)
+            d_slots, d_position, d_scale = attention.backward(
+                to_slots(d_mixed, windows.padding), wide, position, windows.regions, weights.scale
+            )
             d_wide = to_tokens(d_slots, windows.padding)
             if wants.table:
                 d_table = attention.table_gradient(d_position, windows.pairs)
@@ -198,14 +250,14 @@ class Triton:
                 d_filler = filler_gradient(d_slots, windows.padding)
 
         if d_x is not None:
-            base = d_out if job.adds else None
-            self.linear_scatter(d_wide, first, None, (normed, rstd), base, d_x, where)
+            base, target = d_out if job.adds else None, _input_places(job, d_out)
+            self.linear_scatter(d_wide, first, None, _norm(inputs, rstd), base, d_x, target)
         wants_first = wants.gain or wants.shift or wants.first or wants.first_bias
-        d_first = self.weight_gradients(d_wide, normed, sums) if wants_first else (None, None)
-        gradients = _unfold(weights, d_first)
+        d_first = self.weight_gradients(d_wide, inputs, sums) if wants_first else (None, None)
+        gradients = _unfold(job, weights, d_first, d_norm)
         if d_filler is not None:
             gradients[3] += d_filler
-        return [*gradients, d_table, *d_second]
+        return [*gradients, d_table, *d_second, d_scale]
 
 
 class Cublas(Triton):
@@ -217,7 +269,7 @@ class Cublas(Triton):
         if outputs.bias is None:
             torch.mm(x, weight, out=out)
         else:
-            torch.addmm(outputs.bias, x, weight, out=out)
+            torch.addmm(outputs.bias.to(x.dtype), x, weight, out=out)
         if outputs.hidden is not None:
             return rows.gelu_backward(out, outputs.hidden, outputs.active)
         if outputs.active is not None:
@@ -236,26 +288,35 @@ class OnChip(Triton):
     name = "on-chip"
 
     def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
-        folded: Any = weight_kernels.fold(weights, job.dtype)
-        layers, where = mlp.Layers(*folded), _places(job, x)
-        normed = rstd = None
+        layers, where = mlp.Layers(*_fold(job, weights)), _input_places(job, x)
+        inputs = rstd = y = None
         if job.recompute is not None:
-            normed, rstd = _norm_buffers(layers.first, where.count)
-        base = x if job.adds else None
-        mlp.forward(x, where, normed, rstd, job.eps, layers, weights.second_bias, base, out)
-        return normed, rstd, *layers
+            inputs, rstd = _input_buffers(job, layers.first, where.count)
+        if _has_post_norm(job, weights):
+            y = layers.first.new_empty(where.count, x.shape[2])
+        # A split branch takes every row in order, so its output is dense already.
+        base, target = x if job.adds else None, out if y is None else y
+        last_bias, pre_norm = weights.second_bias, not job.post_norm
+        mlp.forward(x, where, inputs, rstd, job.eps, layers, last_bias, base, target, pre_norm)
+        if y is not None:
+            _post_norm(job, weights, y, base, out, _places(job, x))
+        return inputs, rstd, y, *layers
 
     def _backward(
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
     ) -> Gradients:
-        normed, rstd, layers = held[0], held[1], mlp.Layers(*held[2:])
-        where, d_y = _places(job, d_out), torch.empty_like(normed)
-        if d_x is None:
-            rows.gather(d_out, where, d_y, None, 0.0)
+        (inputs, rstd, y), layers = held[:3], mlp.Layers(*held[3:])
+        where, d_norm = _places(job, d_out), []
+        if y is not None:
+            d_y, *d_norm = _post_norm_backward(job, weights, y, d_out, where)
         else:
-            base = d_out if job.adds else None
-            mlp.input_gradient(d_out, where, d_y, normed, rstd, layers, base, d_x)
+            d_y = torch.empty_like(inputs)
+            if d_x is None or job.post_norm:
+                rows.gather(d_out, where, d_y, None, 0.0)
+        if d_x is not None:
+            base, target = d_out if job.adds else None, _input_places(job, d_out)
+            mlp.input_gradient(d_out, target, d_y, inputs, rstd, layers, base, d_x)
         if not any(wanted):
             return [None] * len(wanted)
-        gradients = mlp.weight_gradients(d_y, normed, layers)
-        return [*_unfold(weights, gradients[:2]), None, *gradients[2:]]
+        gradients = mlp.weight_gradients(d_y, inputs, layers)
+        return [*_unfold(job, weights, gradients[:2], d_norm), None, *gradients[2:], None]

@@ -1,7 +1,7 @@
 """What a fused operator hands to its back end.
 
-Every operator is: gather rows of the stream, norm, a linear layer, and then, except in a merge,
-GELU or window attention and a second linear layer.
+Every operator gathers rows of the stream for a linear layer. Except in a merge, GELU or window
+attention and a second linear layer follow. V1 has a norm before all that, and V2 after it.
 """
 
 from typing import NamedTuple, Protocol
@@ -18,19 +18,23 @@ NEIGHBOURS = 4
 
 Held = list[tuple[Tensor | None, ...]]
 """What forward saves for backward: a tuple for each block of rows, all of one length. Each starts
-with the normalised rows, before gain and shift, and their reciprocal deviations."""
+with the input rows. V1's are normalised, without gain and shift, and their reciprocal deviations
+come next."""
 
 
 class Weights(NamedTuple):
     """A branch's parameters, or their gradients."""
 
-    gain: Tensor
-    shift: Tensor
+    gain: Tensor | None
+    shift: Tensor | None
+    """Both are None for a norm that tensor parallel applies later, to the ranks' sum."""
     first: Tensor
     first_bias: Tensor | None = None
     table: Tensor | None = None
     second: Tensor | None = None
     second_bias: Tensor | None = None
+    scale: Tensor | None = None
+    """[heads] It makes the attention V2's cosine attention."""
 
 
 Gradients = list[Tensor | None]
@@ -48,6 +52,7 @@ class Job(NamedTuple):
     adds: bool
     """Whether the result is scaled and added to the stream, or is the output itself."""
     eps: float
+    post_norm: bool
     dtype: torch.dtype
     """Of the products' operands, and of what is held."""
     recompute: Recompute | None

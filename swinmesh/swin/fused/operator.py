@@ -17,18 +17,26 @@ from swinmesh.swin.geometry import Gather, Windows
 
 def residual(branch: Any, x: Tensor, kept: Kept, form: Form, windows: Windows | None) -> Tensor:
     """x + drop_path(branch(x)), for a stock attention or MLP branch."""
-    norm, first, second = stock.weighted(branch)
-    shift, table = (None, None) if windows is None else (windows.shift, branch.table)
-    inner = norm.weight, norm.bias, first.weight, first.bias, table, second.weight
-    if is_split(branch):
-        # The collectives are the plain form's, so they match between ranks that use other forms.
-        job = Job(Kept(), None, windows, False, float(norm.eps), compute_dtype(x), form.recompute)
-        rows = norm.enter(take(x, kept, shift))
-        part = _apply(job, Form(form.backend, form.recompute), rows, Weights(*inner))
-        return add(x, second.leave(part), kept, shift)
-    order = None if shift is None else shift.order
-    job = Job(kept, order, windows, True, float(norm.eps), compute_dtype(x), form.recompute)
-    return _apply(job, form, x, Weights(*inner, second.bias))
+    (norm, first, second), post_norm = stock.weighted(branch), stock.has_post_norm(branch)
+    weights = Weights(norm.weight, norm.bias, first.weight, first.bias, None, second.weight)
+    if windows is not None and post_norm:
+        bias = branch.qkv_bias() if first.bias is None else branch.qkv_bias() + first.bias
+        table = branch.bias_table(windows)
+        weights = weights._replace(first_bias=bias, table=table, scale=branch.scale())
+    elif windows is not None:
+        weights = weights._replace(table=branch.table)
+    order, dtype = None if windows is None else windows.order, compute_dtype(x)
+    job = Job(kept, order, windows, True, float(norm.eps), post_norm, dtype, form.recompute)
+    if not is_split(branch):
+        return _apply(job, form, x, weights._replace(second_bias=second.bias))
+    # The collectives are the plain form's, so they match between ranks that use other forms.
+    job, form = job._replace(kept=Kept(), adds=False), Form(form.backend, form.recompute)
+    if post_norm:
+        part = _apply(
+            job, form, first.enter(take(x, kept)), weights._replace(gain=None, shift=None)
+        )
+        return add(x, norm(second.leave(part)), kept)
+    return add(x, second.leave(_apply(job, form, norm.enter(take(x, kept)), weights)), kept)
 
 
 def is_split(branch: nn.Module) -> bool:
@@ -38,9 +46,9 @@ def is_split(branch: nn.Module) -> bool:
 
 def merge(module: Any, x: Tensor, neighbours: Gather, form: Form) -> Tensor:
     """What a stock `PatchMerging` gives."""
-    norm, linear = module.norm, module.reduction
-    eps = float(norm.eps)
-    job = Job(Kept(), neighbours.order, None, False, eps, compute_dtype(x), form.recompute)
+    (norm, linear), post_norm = stock.weighted(module), stock.has_post_norm(module)
+    eps, dtype = float(norm.eps), compute_dtype(x)
+    job = Job(Kept(), neighbours.order, None, False, eps, post_norm, dtype, form.recompute)
     if x.shape[1] != neighbours.inverse.shape[0]:
         raise UserError(
             f"A merge of {len(neighbours.inverse)} tokens cannot take an input of shape "
@@ -51,14 +59,13 @@ def merge(module: Any, x: Tensor, neighbours: Gather, form: Form) -> Tensor:
     return _apply(job, form, x, Weights(norm.weight, norm.bias, linear.weight, linear.bias))
 
 
-def project_patches(conv: nn.Conv2d, images: Tensor, order: Tensor) -> Tensor:
+def project_patches(conv: nn.Conv2d, images: Tensor) -> Tensor:
     """The patch embedding's convolution as one product: [B, 3, H, W] -> [B, tokens, C]"""
     patch = conv.kernel_size[0]
     rows, columns = images.shape[2] // patch, images.shape[3] // patch
     pixels = images[:, :, : rows * patch, : columns * patch]
-    pixels = pixels.reshape(-1, 3, rows, patch, columns, patch).permute(0, 2, 4, 1, 3, 5)
-    # Ordering the pixels, which need no gradient, is cheaper than ordering the tokens.
-    patches = pixels.reshape(-1, rows * columns, 3 * patch * patch).index_select(1, order)
+    pixels = pixels.unflatten(3, (columns, patch)).unflatten(2, (rows, patch))
+    patches = pixels.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
     return F.linear(patches, conv.weight.flatten(1), conv.bias)
 
 
@@ -82,7 +89,8 @@ def _check_shapes(job: Job, x: Tensor, weights: Weights) -> None:
         parts = 1 if job.windows is None else 3
         fits = inputs == width and weights.second.shape == (width, inner / parts)
         fits &= job.windows is None or job.windows.tokens == tokens
-    if not fits or weights.gain.shape != (inputs,):
+    normed = inner if job.post_norm and weights.second is None else inputs
+    if not fits or (weights.gain is not None and weights.gain.shape != (normed,)):
         shapes = [list(weight.shape) for weight in weights if weight is not None]
         raise UserError(
             f"A branch whose weights have the shapes {shapes} cannot take an input of shape "

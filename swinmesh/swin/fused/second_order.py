@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swinmesh.swin.attention import window_attention
+from swinmesh.swin.attention import cosine, window_attention
 from swinmesh.swin.fused.interface import Held, Job, Weights
 from swinmesh.swin.gather import add, reorder, restore, take
 from swinmesh.swin.geometry import Gather
@@ -36,27 +36,35 @@ def differentiable_backward(
     x, weights = leaves[0], Weights(*leaves[1:])
     order = None if job.order is None else Gather(job.order, job.order.argsort(), padded=False)
     blocks: Any = held
-    # The input's rows minus their means. The norm subtracts the means, so its result is the same.
-    centred = torch.cat([normed / rstd.view(-1, 1) for normed, rstd, *_ in blocks])
-    rows = take(x, job.kept, order)
-    rows = rows.reshape(len(rows), -1, centred.shape[1])
+    # V1 gets its rows without their means, which its norm subtracts anyway.
+    values = torch.cat([b[0] if job.post_norm else b[0] / b[1].view(-1, 1) for b in blocks])
+    rows = reorder(take(x, job.kept), order)
+    rows = rows.reshape(len(rows), -1, values.shape[1])
     with torch.autocast(x.device.type, job.dtype, enabled=job.dtype != weights.first.dtype):
-        out = _branch(job, weights, rows + centred.view_as(rows).to(x.dtype))
+        out = _branch(job, weights, rows + values.view_as(rows).to(x.dtype))
+    if weights.second is not None:
+        out = restore(out, order)
     if job.adds:
-        out = add(x, out, job.kept, order)
+        out = add(x, out, job.kept)
     inputs = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
     grads = iter(torch.autograd.grad(out, inputs, d_out, create_graph=True))
     return [next(grads) if leaf is not None and leaf.requires_grad else None for leaf in leaves]
 
 
 def _branch(job: Job, weights: Weights, x: Tensor) -> Tensor:
+    def norm(x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[2:], weights.gain, weights.shift, job.eps)
+
+    x = F.linear(x if job.post_norm else norm(x), weights.first)
     padding = None if job.windows is None else job.windows.padding
-    x = reorder(F.layer_norm(x, x.shape[2:], weights.gain, weights.shift, job.eps), padding)
-    x = F.linear(x, weights.first, weights.first_bias)
-    if weights.second is None:
-        return x
-    if job.windows is None or weights.table is None:
-        x = F.gelu(x)
-    else:
-        x = window_attention(x, weights.table, job.windows._replace(backend="matmul"), False)
-    return F.linear(restore(x, padding), weights.second, weights.second_bias)
+    x = reorder(x, padding)
+    if weights.first_bias is not None:
+        x = x + weights.first_bias.to(x.dtype)
+    if weights.second is not None:
+        if job.windows is None or weights.table is None:
+            x = F.gelu(x)
+        else:
+            x = x if weights.scale is None else cosine(x, weights.scale)
+            x = window_attention(x, weights.table, job.windows._replace(backend="matmul"), False)
+        x = F.linear(restore(x, padding), weights.second, weights.second_bias)
+    return norm(x).to(x.dtype) if job.post_norm and weights.gain is not None else x

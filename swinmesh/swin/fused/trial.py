@@ -11,7 +11,7 @@ import triton
 from torch import Tensor, nn
 
 from swinmesh import heartbeat
-from swinmesh.swin import drop_path, model, stock
+from swinmesh.swin import drop_path, model, stock, v1, v2
 from swinmesh.swin.compiling import call, compile_module
 from swinmesh.swin.fused import candidates, operator
 from swinmesh.swin.fused.interface import NEIGHBOURS, Backend, Form
@@ -47,37 +47,47 @@ class _SingleRankNorm(nn.LayerNorm):
 
 @stock.register()
 class _SingleRankLinear(nn.Linear):
+    def enter(self, x: Tensor) -> Tensor:
+        return x
+
     def leave(self, part: Tensor) -> Tensor:
         return part + self.bias.to(part.dtype)
 
 
+def _empty_branch(case: Case, where: StageGeometry) -> nn.Module:
+    """Tensor parallel leaves a rank narrower layers than a stock branch has."""
+    kind, width, inner, _, post_norm, heads, *_ = case.shape
+    parts: Any = v2 if post_norm else v1
+    if kind == "merge":
+        return parts.PatchMerging(width // NEIGHBOURS)
+    linear = _SingleRankLinear if case.split else nn.Linear
+    branch: Any
+    if kind == "mlp":
+        branch = parts.Mlp(width)
+        branch.fc1, branch.fc2 = linear(width, inner), linear(inner, width)
+    else:
+        branch = (
+            v2.Attention(inner // 3, heads) if post_norm else v1.Attention(width, heads, (1, 1))
+        )
+        branch.qkv, branch.proj = linear(width, inner, not post_norm), linear(inner // 3, width)
+        if not post_norm:
+            branch.table = nn.Parameter(torch.empty(len(where.plain.pairs), heads))
+    norm = _SingleRankNorm(width) if case.split else nn.LayerNorm(width)
+    setattr(branch, "post_norm" if post_norm else "norm", norm)
+    return branch
+
+
 def _random_branch(case: Case, where: StageGeometry, draw: Callable[..., Tensor]) -> nn.Module:
     """A branch with weights large enough that every part of it affects the output."""
-    kind, width, inner, _, heads, *_ = case.shape
-    shapes = {"table": (len(where.plain.pairs), heads)}
-    branch: nn.Module
     with torch.device("meta"):
-        if kind == "merge":
-            branch = model.PatchMerging(width // NEIGHBOURS)
-        else:
-            branch = model.Mlp(width) if kind == "mlp" else model.Attention(width, heads, (1, 1))
-        if case.split:
-            branch.norm = _SingleRankNorm(width)
-            setattr(branch, "proj" if heads else "fc2", _SingleRankLinear(width, width))
-    # Tensor parallel leaves a rank narrower layers than these.
-    first, *second = stock.linears(branch)
-    sizes = {first: (inner, width)} | dict.fromkeys(second, (width, inner // (3 if heads else 1)))
+        branch = _empty_branch(case, where)
     for module in branch.modules():
         for name, like in list(module.named_parameters(recurse=False)):
-            if module in sizes and name == "weight":
-                values = draw(*sizes[module]) * sizes[module][1] ** -0.5
-            elif module in sizes:
-                values = 0.3 * draw(sizes[module][0])
-            elif name in shapes:
-                values = draw(*shapes[name])
-            else:
-                mean = 1.0 if name == "weight" else 0.0  # a norm's gain, or its shift
-                values = mean + 0.3 * draw(*like.shape)
+            values = draw(*like.shape)
+            if isinstance(module, nn.Linear) and name == "weight":
+                values *= like.shape[1] ** -0.5
+            elif name != "table":
+                values = {"weight": 1.0, "logit_scale": 1.5}.get(name, 0.0) + 0.3 * values
             # Rounded, so that the fp32 reference has the same values as the candidates.
             setattr(module, name, nn.Parameter(values.to(case.weights).float()))
     return branch
@@ -146,12 +156,15 @@ class _Trial:
         return [out.detach(), *torch.autograd.grad(out, inputs, d_out.to(out.dtype))]
 
     def gap(self, backend: Backend) -> float:
+        # A head's scale gets one sum of terms that cancel, so it is allowed as much as one row.
+        names = ["output", "input", *dict(self.branch.named_parameters())]
+        slack = [WORST_ROW if name == "logit_scale" else 1 for name in names]
         gaps = [
-            _gap(ours, theirs)
+            _gap(ours, theirs) / allowed
             for windows, wanted in zip(self.partitions, self.wanted, strict=True)
             for in_place in (False, True)
-            for ours, theirs in zip(
-                self.one_pass(backend, windows, in_place=in_place), wanted, strict=True
+            for ours, theirs, allowed in zip(
+                self.one_pass(backend, windows, in_place=in_place), wanted, slack, strict=False
             )
         ]
         return torch.stack(gaps).max().item()

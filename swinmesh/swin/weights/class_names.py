@@ -1,11 +1,22 @@
 """Which class each row of a head stands for."""
 
+import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from swinmesh.errors import UserError
+from swinmesh.swin.weights.key_names import KEY_NAMES
 from swinmesh.swin.weights.sources import Weights
+
+log = logging.getLogger(__name__)
+
+
+IMAGENET_22K = 21841
+_STAND_IN = {"n04399382": 5564}
+"""ImageNet-1k's teddy bear has no row in the 22k heads. The official repo takes this one."""
+_LAST_KNOWN_ROW = 21817
 
 
 class Classes(NamedTuple):
@@ -13,6 +24,12 @@ class Classes(NamedTuple):
     """As a dataset's folders would be called: wnids for ImageNet, numbers if nothing is known."""
     stated: bool
     """Whether the source gives these very names, so that other names mean other classes."""
+    is_22k: bool = False
+
+    def rows(self) -> dict[str, int]:
+        """The row of each name."""
+        rows = {name: row for row, name in enumerate(self.names)}
+        return rows | _STAND_IN if self.is_22k else rows
 
 
 def imagenet() -> tuple[str, ...]:
@@ -20,6 +37,33 @@ def imagenet() -> tuple[str, ...]:
     from timm.data import ImageNetInfo
 
     return tuple(ImageNetInfo().label_names())
+
+
+def imagenet_22k() -> tuple[str, ...]:
+    """The rows of the published Swins' 22k heads. Those after ImageNet-1k's last are numbered.
+
+    They follow Google's list of 21,843 wnids. timm's list of the matching length has two gaps, and
+    would give 282 of ImageNet-1k's classes a neighbour's row.
+    """
+    from timm.data import ImageNetInfo
+
+    known = ImageNetInfo("imagenet-21k-goog").label_names()[: _LAST_KNOWN_ROW + 1]
+    return *known, *map(str, range(len(known), IMAGENET_22K))
+
+
+def with_1k_head(weights: Weights) -> Weights:
+    """ImageNet-22k weights, with only the rows of ImageNet-1k."""
+    places, head = classes_of(weights).rows(), KEY_NAMES[weights.naming].head
+    rows = [places[wnid] for wnid in imagenet()]
+    log.info(f"Taking ImageNet-1k's rows of the 22k head of {weights.source}.")
+    cut = {name: t[rows] for name, t in weights.tensors.items() if name.startswith(f"{head}.")}
+    metadata = replace(weights.metadata, classes=None)
+    return replace(weights, tensors=weights.tensors | cut, metadata=metadata)
+
+
+def uses_sigmoid(weights: Weights) -> bool:
+    """Whether each logit is a yes or no of its own."""
+    return weights.num_classes == 1 or weights.metadata.multi_label
 
 
 def classes_of(weights: Weights) -> Classes:
@@ -37,6 +81,8 @@ def classes_of(weights: Weights) -> Classes:
     # transformers names ImageNet's classes in English, and two of them alike.
     if count == 1000 and (names is None or names[0].startswith("tench")):
         return Classes(imagenet(), stated=False)
+    if count == IMAGENET_22K and (names is None or names[0].startswith("organism")):
+        return Classes(imagenet_22k(), stated=False, is_22k=True)
     return Classes(names or tuple(map(str, range(count))), stated=names is not None)
 
 
@@ -48,7 +94,7 @@ def readable(names: Sequence[str]) -> list[str]:
 
     english = {
         wnid: subset.label_name_to_description(wnid)
-        for subset in (ImageNetInfo("imagenet-22k"), ImageNetInfo())
+        for subset in (ImageNetInfo("imagenet-21k-goog"), ImageNetInfo())
         for wnid in subset.label_names()
     }
     return [english.get(name, name) for name in names]

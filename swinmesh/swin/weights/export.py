@@ -19,7 +19,7 @@ from swinmesh.swin import edits, geometry
 from swinmesh.swin.model import Swin
 from swinmesh.swin.weights.class_names import imagenet, readable
 from swinmesh.swin.weights.key_names import block_name, to_naming
-from swinmesh.swin.weights.limits import difference, nearest_size
+from swinmesh.swin.weights.limits import difference, lacks, mask_difference, nearest_size
 from swinmesh.swin.weights.metadata import describe
 from swinmesh.swin.weights.onnx import write_onnx
 from swinmesh.swin.weights.state_dicts import DESCRIPTION
@@ -38,6 +38,7 @@ def export(
     preprocessing: Mapping[str, Any],
     classes: Sequence[str] | None,
     held_out: Mapping[str, Any] | None = None,
+    multi_label: bool = False,
 ) -> None:
     """Write `module` to `out`, whole or not at all. `preprocessing` holds keys of `data`."""
     folder = format == "hf" and out.suffix not in (*_EITHER, ".bin", ".pt", ".onnx")
@@ -48,6 +49,10 @@ def export(
             f"format={format} holds only a stock Swin, and this one is changed: "
             f"{edits.in_words(changed)}. Use format=onnx, or share the checkpoint."
         )
+    if option := lacks(format, model.settings):
+        raise UserError(f"format={format} cannot hold {option}. Use format=safetensors or onnx.")
+    if note := mask_difference(format, model):
+        log.warning(note)
     if cause := difference(format, model.settings, model.image_size):
         height, width = model.image_size
         side = nearest_size(format, model.settings, model.image_size)
@@ -57,13 +62,13 @@ def export(
             f"data.image_size={side}."
         )
 
-    description = describe(model.settings, preprocessing, classes, held_out)
+    description = describe(model.settings, preprocessing, classes, held_out, multi_label)
     with _staging(out if folder else out.parent) as staging:
         if format == "onnx":
             write_onnx(module, model.image_size, staging / out.name, {DESCRIPTION: description})
         elif folder:
             _write(_tensors(model, "hf-hub"), staging / "model.safetensors", description)
-            configs = _hf_config(model, classes), _hf_processor(model, preprocessing)
+            configs = _hf_config(model, classes, multi_label), _hf_processor(model, preprocessing)
             for name, config in zip(_HF_FILES, configs, strict=False):
                 (staging / name).write_text(json.dumps(config, indent=2) + "\n")
         else:
@@ -111,11 +116,11 @@ def _tensors(model: Swin, naming: str) -> dict[str, Tensor]:
     """The state dict that `naming`'s own model has, with the buffers that it insists on."""
     settings = model.settings
     tensors = to_naming(model.state_dict(), settings, naming)
-    if naming in ("official", "torchvision", "hf-hub"):
-        grids = tuple(settings.grids(model.image_size))
-        for stage, where in enumerate(
-            geometry.build(grids, model.windows, torch.device("cpu")).stages
-        ):
+    if naming in ("official", "torchvision") or (naming, settings.version) == ("hf-hub", 1):
+        grids, cpu = tuple(settings.grids(model.image_size)), torch.device("cpu")
+        pretrained = settings.pretrained_windows(model.image_size)
+        found = geometry.build(grids, model.windows, cpu, pretrained=pretrained)
+        for stage, (where, (height, _)) in enumerate(zip(found.stages, model.windows, strict=True)):
             for block in range(settings.depths[stage]):
                 name = block_name(naming, stage, block)
                 windows = where.shifted if block % 2 else where.plain
@@ -126,6 +131,9 @@ def _tensors(model: Swin, naming: str) -> dict[str, Tensor]:
                     tensors[f"{name}.attn_mask"] = windows.mask
                 attention = "attention.self" if naming == "hf-hub" else "attn"
                 tensors[f"{name}.{attention}.relative_position_index"] = index
+                if windows.coordinates is not None:
+                    coordinates = windows.coordinates.view(1, 2 * height - 1, -1, 2)
+                    tensors[f"{name}.attn.relative_coords_table"] = coordinates
     # safetensors refuses views of one storage.
     return {
         name: tensor.cpu().clone(memory_format=torch.contiguous_format)
@@ -141,20 +149,29 @@ def _write(tensors: dict[str, Tensor], path: Path, description: str, wrapped: bo
             torch.save({"model": tensors, DESCRIPTION: description} if wrapped else tensors, file)
 
 
-def _hf_config(model: Swin, classes: Sequence[str] | None) -> dict[str, Any]:
+def _hf_config(model: Swin, classes: Sequence[str] | None, multi_label: bool) -> dict[str, Any]:
     settings, (height, width) = model.settings, model.image_size
     if classes is None and model.num_classes == 1000:
         classes = imagenet()
     labels = readable(classes) if classes else [f"LABEL_{i}" for i in range(model.num_classes)]
+    kind, options = "swin", dict[str, Any]()
+    if settings.version == 2:
+        pretrained = settings.per_stage(settings.pretrained_window or 0)
+        kind, options = "swinv2", {"pretrained_window_sizes": pretrained}
+    if multi_label:
+        options["problem_type"] = "multi_label_classification"
     return {
-        "architectures": ["SwinForImageClassification"],
-        "model_type": "swin",
+        "architectures": [f"{kind.capitalize()}ForImageClassification"],
+        "model_type": kind,
+        **options,
         "image_size": height if height == width else [height, width],
         "patch_size": settings.patch,
         "embed_dim": settings.width,
         "depths": settings.depths,
         "num_heads": settings.heads,
-        "window_size": settings.window,
+        "window_size": settings.per_stage(settings.window)[0],
+        "mlp_ratio": settings.mlp_ratio,
+        "use_absolute_embeddings": settings.absolute_position,
         "drop_path_rate": settings.drop_path,
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},

@@ -1,8 +1,9 @@
 """What each project calls a Swin's tensors, and conversion between their names and ours."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
+from itertools import count, takewhile
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,14 @@ class KeyNames(NamedTuple):
     stride: int = 1
     block_offset: int = 0
     merge_offset: int = 0
+    merge_norm: str = "norm"
+    position: str = "absolute_pos_embed"
+    root: str = ""
+    """What all but the head's names start with."""
+    # V2's own, which are not modules but for `cpb`:
+    scale: str = "attn.logit_scale"
+    qv_bias: tuple[str, str] = ("attn.q_bias", "attn.v_bias")
+    cpb: tuple[str, str] = ("attn.cpb_mlp.0", "attn.cpb_mlp.2")
 
 
 _OFFICIAL = KeyNames(
@@ -52,6 +61,8 @@ _HF = KeyNames(
     table="attention.relative_position_bias.relative_position_bias_table",
     proj="attention.o_proj",
     mlp_norm="layernorm_after",
+    position="swin.embeddings.position_embeddings",
+    root="swin.",
 )
 KEY_NAMES = {
     "swinmesh": KeyNames(
@@ -64,6 +75,7 @@ KEY_NAMES = {
         attn_norm="attn.norm",
         table="attn.table",
         mlp_norm="mlp.norm",
+        position="embed.position",
     ),
     # timm merges at the start of the next stage. Its older files have the official key names.
     "timm": _OFFICIAL._replace(head="head.fc", merge_offset=1),
@@ -90,41 +102,111 @@ KEY_NAMES = {
         fc1="intermediate.dense",
         fc2="output.dense",
     ),
+    # mmpretrain, mmdetection and mmsegmentation. The last norm has its stage's number.
+    "openmmlab": KeyNames(
+        embed="backbone.patch_embed.projection",
+        embed_norm="backbone.patch_embed.norm",
+        block="backbone.stages.{}.blocks.{}",
+        merge="backbone.stages.{}.downsample",
+        norm="backbone.norm{}",
+        head="head.fc",
+        qkv=("attn.w_msa.qkv",),
+        table="attn.w_msa.relative_position_bias_table",
+        proj="attn.w_msa.proj",
+        fc1="ffn.layers.0.0",
+        fc2="ffn.layers.1",
+        position="backbone.absolute_pos_embed",
+        root="backbone.",
+    ),
+}
+
+_HF_V2 = KeyNames._make(
+    f"swinv2.{name.removeprefix('swin.')}" if str(name).startswith("swin.") else name
+    for name in KEY_NAMES["hf-hub"]
+)._replace(
+    scale="attention.self.logit_scale",
+    qv_bias=("attention.self.query.bias", "attention.self.value.bias"),
+    cpb=(
+        "attention.self.continuous_position_bias_mlp.0",
+        "attention.self.continuous_position_bias_mlp.2",
+    ),
+)
+_V2 = KEY_NAMES | {
+    "swinmesh": KEY_NAMES["swinmesh"]._replace(
+        attn_norm="attn.post_norm",
+        mlp_norm="mlp.post_norm",
+        merge_norm="post_norm",
+        cpb=("attn.cpb.hidden", "attn.cpb.out"),
+    ),
+    # It stores a bias for k too, and zeroes it in each pass.
+    "torchvision": KEY_NAMES["torchvision"]._replace(qv_bias=("attn.qkv.bias", "attn.qkv.bias")),
+    "hf": _HF_V2,
+    "hf-hub": _HF_V2,
+    "openmmlab": KEY_NAMES["openmmlab"]._replace(
+        merge_offset=1,
+        scale="attn.w_msa.logit_scale",
+        qv_bias=("attn.w_msa.q_bias", "attn.w_msa.v_bias"),
+        cpb=("attn.w_msa.cpb_mlp.0", "attn.w_msa.cpb_mlp.2"),
+    ),
 }
 
 
-def block_name(naming: str, stage: int, block: int) -> str:
-    theirs = KEY_NAMES[naming]
+def names_of(naming: str, version: int) -> KeyNames:
+    return (KEY_NAMES if version == 1 else _V2)[naming]
+
+
+def version_of(names: Iterable[str]) -> int:
+    return 2 if any(re.search(r"(attn|self|w_msa)\.logit_scale$", name) for name in names) else 1
+
+
+def block_name(naming: str, stage: int, block: int, version: int = 1) -> str:
+    theirs = names_of(naming, version)
     return theirs.block.format(theirs.stride * stage + theirs.block_offset, block)
 
 
-@cache
-def key_map(depths: tuple[int, ...], naming: str) -> dict[str, tuple[str, ...]]:
-    """Each of our keys, with the keys that hold it in `naming`: three for a split qkv, else one."""
-    theirs = KEY_NAMES[naming]
-    keys: dict[str, tuple[str, ...]] = {}
+def depths_of(names: Iterable[str], naming: str, version: int) -> tuple[int, ...]:
+    """The blocks of each stage that have a tensor among `names`."""
+    held = list(names)
 
-    def module(ours: str, *names: str) -> None:
-        for leaf in ("weight", "bias"):
+    def depth(stage: int) -> int:
+        starts = (f"{block_name(naming, stage, block, version)}." for block in count())
+        return len(list(takewhile(lambda s: any(name.startswith(s) for name in held), starts)))
+
+    return tuple(takewhile(bool, map(depth, count()))) or (1,)
+
+
+@cache
+def key_map(depths: tuple[int, ...], naming: str, version: int = 1) -> dict[str, tuple[str, ...]]:
+    """Each of our keys, with the keys that hold it in `naming`: three for a split qkv, else one."""
+    own, theirs = names_of("swinmesh", version), names_of(naming, version)
+    keys: dict[str, tuple[str, ...]] = {own.position: (theirs.position,)}
+
+    def module(ours: str, *names: str, leaves: tuple[str, ...] = ("weight", "bias")) -> None:
+        for leaf in leaves:
             keys[f"{ours}.{leaf}"] = tuple(f"{name}.{leaf}" for name in names)
 
-    module("embed.proj", theirs.embed)
-    module("embed.norm", theirs.embed_norm)
+    module(own.embed, theirs.embed)
+    module(own.embed_norm, theirs.embed_norm)
     for stage, depth in enumerate(depths):
         for block in range(depth):
-            ours, name = f"stages.{stage}.blocks.{block}", block_name(naming, stage, block)
-            module(f"{ours}.attn.norm", f"{name}.{theirs.attn_norm}")
-            keys[f"{ours}.attn.table"] = (f"{name}.{theirs.table}",)
-            module(f"{ours}.attn.qkv", *(f"{name}.{part}" for part in theirs.qkv))
-            module(f"{ours}.attn.proj", f"{name}.{theirs.proj}")
-            module(f"{ours}.mlp.norm", f"{name}.{theirs.mlp_norm}")
-            module(f"{ours}.mlp.fc1", f"{name}.{theirs.fc1}")
-            module(f"{ours}.mlp.fc2", f"{name}.{theirs.fc2}")
+            ours, name = (block_name(n, stage, block, version) for n in ("swinmesh", naming))
+            for part in ("attn_norm", "proj", "mlp_norm", "fc1", "fc2"):
+                module(f"{ours}.{getattr(own, part)}", f"{name}.{getattr(theirs, part)}")
+            qkv = [f"{name}.{part}" for part in theirs.qkv]
+            if version == 1:
+                module(f"{ours}.attn.qkv", *qkv)
+                keys[f"{ours}.{own.table}"] = (f"{name}.{theirs.table}",)
+                continue
+            module(f"{ours}.attn.qkv", *qkv, leaves=("weight",))
+            module(f"{ours}.{own.cpb[0]}", f"{name}.{theirs.cpb[0]}")
+            module(f"{ours}.{own.cpb[1]}", f"{name}.{theirs.cpb[1]}", leaves=("weight",))
+            pairs = zip((own.scale, *own.qv_bias), (theirs.scale, *theirs.qv_bias), strict=True)
+            keys |= {f"{ours}.{mine}": (f"{name}.{other}",) for mine, other in pairs}
         if stage + 1 < len(depths):
             name = theirs.merge.format(theirs.stride * stage + theirs.merge_offset)
-            module(f"stages.{stage}.merge.norm", f"{name}.norm")
-            keys[f"stages.{stage}.merge.reduction.weight"] = (f"{name}.reduction.weight",)
-    module("norm", theirs.norm)
+            module(f"stages.{stage}.merge.{own.merge_norm}", f"{name}.{theirs.merge_norm}")
+            module(f"stages.{stage}.merge.reduction", f"{name}.reduction", leaves=("weight",))
+    module("norm", theirs.norm.format(len(depths) - 1))
     module("head", theirs.head)
     return keys
 
@@ -133,11 +215,21 @@ def to_naming(
     tensors: Mapping[str, Tensor], settings: ModelSettings, naming: str
 ) -> dict[str, Tensor]:
     """Our parameters, or their gradients, as `naming` names and orders them. A subset will do."""
-    keys = key_map(settings.depths, naming)
+    if naming == "swinmesh":
+        return dict(tensors)
+    keys = key_map(settings.depths, naming, settings.version)
     converted: dict[str, Tensor] = {}
     for ours, tensor in tensors.items():
-        if naming != "swinmesh" and (heads := _qkv_heads(ours, settings)):
+        if heads := _qkv_heads(ours, settings):
             tensor = _swap_rows(tensor, heads, 3)
+        elif ours == "embed.position":
+            tensor = tensor.flatten(0, 1)[None]
+        elif _is_unfolded(ours, naming):
+            tensor = tensor.unflatten(-1, (2, 2, -1)).transpose(-3, -1).flatten(-3)
+        elif (third := _third(ours, naming)) is not None:
+            whole = converted.get(keys[ours][0], tensor.new_zeros(3 * len(tensor)))
+            whole.view(3, -1)[third] = tensor
+            tensor = whole
         converted.update(zip(keys[ours], tensor.chunk(len(keys[ours])), strict=True))
     return converted
 
@@ -145,14 +237,21 @@ def to_naming(
 def from_naming(
     tensors: Mapping[str, Tensor], settings: ModelSettings, naming: str
 ) -> dict[str, Tensor]:
-    """The inverse of `to_naming`. Whatever is no parameter of this model is left out."""
+    """The inverse of `to_naming`. Whatever is no parameter of this model is left out.
+
+    An absolute position embedding keeps its shape, which does not tell its grid.
+    """
     converted = {}
-    for ours, names in key_map(settings.depths, naming).items():
+    for ours, names in key_map(settings.depths, naming, settings.version).items():
         if all(name in tensors for name in names):
             parts = [tensors[name] for name in names]
             tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
             if naming != "swinmesh" and (heads := _qkv_heads(ours, settings)):
                 tensor = _swap_rows(tensor, 3, heads)
+            elif _is_unfolded(ours, naming):
+                tensor = tensor.unflatten(-1, (-1, 2, 2)).transpose(-3, -1).flatten(-3)
+            elif (third := _third(ours, naming)) is not None:
+                tensor = tensor.chunk(3)[third]
             converted[ours] = tensor
     return converted
 
@@ -166,17 +265,33 @@ def _swap_rows(tensor: Tensor, outer: int, inner: int) -> Tensor:
     return tensor.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
-def detect_naming(names: Iterable[str]) -> str | None:
-    """The naming that explains most of `names`, so that a damaged file is still recognised."""
-    found = set(names)
-    votes = {
-        naming: sum(name in found for keys in key_map((2,) * 4, naming).values() for name in keys)
-        for naming in KEY_NAMES
-    }
+def _is_unfolded(ours: str, naming: str) -> bool:
+    """Whether a merge's inputs run as `nn.Unfold` gives them: (channel, row, column).
+
+    Everyone else's run (column, row, channel).
+    """
+    return naming == "openmmlab" and (".merge.norm." in ours or ".merge.reduction." in ours)
+
+
+def _third(ours: str, naming: str) -> int | None:
+    """Where V2's bias of q or v lies in torchvision's one bias."""
+    return {"q_bias": 0, "v_bias": 2}.get(ours[-6:]) if naming == "torchvision" else None
+
+
+def votes(names: Collection[str], naming: str) -> int:
+    """How many of `names` are a Swin's in `naming`. A damaged file still gets most."""
     # Only the official repo merges in the first stage; the later merges share their names.
-    if any(name.startswith("layers.0.downsample.") for name in found):
-        votes["timm"] = 0
-    naming = max(votes, key=lambda naming: votes[naming])
+    if naming == "timm" and any(name.startswith("layers.0.downsample.") for name in names):
+        return 0
+    known = key_map((2,) * 4, naming, version_of(names)).values()
+    return sum(name in names for keys in known for name in keys)
+
+
+def detect_naming(names: Iterable[str]) -> str | None:
+    """The naming that explains most of `names`."""
+    found = set(names)
+    naming = max(KEY_NAMES, key=lambda naming: votes(found, naming))
     # Other transformers share the names of the stem, the norms and the head.
     table = re.compile(r"relative_position_bias_table$|\.attn\.table$")
-    return naming if votes[naming] > 8 and any(map(table.search, found)) else None
+    is_swin = version_of(found) == 2 or any(map(table.search, found))
+    return naming if is_swin and votes(found, naming) > 8 else None

@@ -1,29 +1,46 @@
-"""The image sizes at which another project's Swin is not the same function as ours."""
+"""Where another project's Swin is not the same function as ours."""
+
+import math
+from typing import Any
 
 from swinmesh.swin.geometry import Size
+from swinmesh.swin.model import Swin
 from swinmesh.swin.settings import ModelSettings
+
+_LIBRARIES = ("timm", "torchvision", "official", "hf", "hf-hub")
+
+
+def lacks(naming: str, settings: ModelSettings) -> str | None:
+    """The option that the project behind `naming` does not have at any size; None if none."""
+    v2_in_hf = naming.startswith("hf") and settings.version == 2
+    if settings.absolute_position and (naming in ("timm", "torchvision") or v2_in_hf):
+        return "model.absolute_position"
+    if len(set(settings.per_stage(settings.window))) > 1 and naming in _LIBRARIES[1:]:
+        return "a model.window for each stage"
+    return None
 
 
 def difference(naming: str, settings: ModelSettings, size: Size) -> str | None:
     """How the project behind `naming` departs from us at this image size; None if it does not."""
-    window = settings.window
-    hf, official = naming.startswith("hf"), naming == "official"
-    if hf and any(side % settings.patch for side in size):
-        return f"transformers pads the image to whole patches of {settings.patch}, and we crop it"
-    for stage, (grid, depth) in enumerate(zip(settings.grids(size), settings.depths, strict=True)):
+    hf, official, openmmlab = naming.startswith("hf"), naming == "official", naming == "openmmlab"
+    library = "transformers" if hf else "OpenMMLab" if openmmlab else "the official code"
+    if (hf or openmmlab) and any(side % settings.patch for side in size):
+        return f"{library} pads the image to whole patches of {settings.patch}, and we crop it"
+    stages = settings.grids(size), settings.depths, settings.per_stage(settings.window)
+    for stage, (grid, depth, window) in enumerate(zip(*stages, strict=True)):
         where = f"stage {stage + 1} has {grid[0]} x {grid[1]} tokens for a window of {window}"
         padded = any(side > window and side % window for side in grid)
-        shifted = depth > 1 and max(grid) > window
+        shifted, shrunk = depth > 1 and max(grid) > window, min(grid) < window
         if naming == "timm" and padded and shifted:
             return f"{where}, and timm pads after the shift, not before it"
-        if naming == "torchvision" and min(grid) < window:
+        if naming == "torchvision" and shrunk:
             return f"{where}, and torchvision pads the stage instead of shrinking the window"
-        if hf and min(grid) < window:
-            return f"{where}, and transformers cannot shrink its bias tables"
-        if (hf or official) and shifted and min(grid) <= window:
-            return f"{where}, and {naming} code shifts both axes or neither"
-        if official and min(grid) < window and grid[0] != grid[1]:
-            return f"{where}, and the official code has only square windows"
+        if (hf or openmmlab) and shrunk and settings.version == 1:
+            return f"{where}, and {library} cannot shrink its bias tables"
+        if (hf or official or openmmlab) and shifted and min(grid) <= window:
+            return f"{where}, and {library} shifts both axes or neither"
+        if (hf or official or openmmlab) and shrunk and grid[0] != grid[1]:
+            return f"{where}, and {library} has only square windows"
         merged = stage + 1 < len(settings.depths)
         if official and (padded or (merged and any(side % 2 for side in grid))):
             return f"{where}, and the official code cannot pad"
@@ -32,7 +49,23 @@ def difference(naming: str, settings: ModelSettings, size: Size) -> str | None:
 
 def nearest_size(naming: str, settings: ModelSettings, size: Size) -> int:
     """The closest square image size at which `naming` agrees with us."""
-    unit = settings.patch * settings.window * 2 ** (len(settings.depths) - 1)
+    window = math.lcm(*settings.per_stage(settings.window))
+    unit = settings.patch * window * 2 ** (len(settings.depths) - 1)
     sides = range(settings.patch, max(size) + unit + 1, settings.patch)
     agreeing = (side for side in sides if not difference(naming, settings, (side, side)))
     return min(agreeing, key=lambda side: abs(side - max(size)))
+
+
+def mask_difference(naming: str, model: Swin) -> str | None:
+    """V2's scores can span more than the mask of -100, which transformers adds twice."""
+    if not naming.startswith("hf") or model.settings.version == 1:
+        return None
+    blocks: Any = model.blocks()
+    largest = max(float(block.attn.scale().detach().max()) for block in blocks)
+    # Cosines span 2, and biases 16. A weight of exp(-14) does not show in fp32.
+    if 2 * largest + 16 < 100 - 14:
+        return None
+    return (
+        f"A head's scale is {largest:.0f}, so masked tokens may get some attention, as in the "
+        "official model. transformers masks twice as hard, and its logits can differ slightly."
+    )

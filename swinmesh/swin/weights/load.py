@@ -1,20 +1,20 @@
 """Filling a model with anyone's Swin weights, adapted to its window and its classes."""
 
+import json
 import logging
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swinmesh.errors import UserError, first_few
 from swinmesh.swin import edits
 from swinmesh.swin.geometry import Size
-from swinmesh.swin.model import Swin
-from swinmesh.swin.weights.class_names import classes_of
+from swinmesh.swin.model import Backbone, Swin, resize_grid
+from swinmesh.swin.weights.class_names import IMAGENET_22K, classes_of, with_1k_head
 from swinmesh.swin.weights.key_names import from_naming
-from swinmesh.swin.weights.limits import difference
-from swinmesh.swin.weights.shapes import check_fit, held_windows
+from swinmesh.swin.weights.limits import difference, mask_difference
+from swinmesh.swin.weights.shapes import check_fit, held_windows, measure, position_grid, v2_windows
 from swinmesh.swin.weights.sources import Source, Weights, open_weights
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ def load_weights(
     *,
     ema: bool = False,
     classes: Sequence[str] | None = None,
+    prefix: str | None = None,
 ) -> None:
     """Fill a model from `create_model` from a path, a state dict or a hub name.
 
@@ -33,28 +34,50 @@ def load_weights(
     class count the model keeps its own head. Any other misfit raises `UserError`, and changes
     nothing. `ema` takes the source's averaged weights. With `classes`, the names of the model's
     outputs, each output takes the source's row of the same name, if the source has one.
+    `prefix` chooses among several Swins in one source.
     """
     whole, model = model, _unwrapped(model)
     if classes is not None and len(classes) != model.num_classes:
         raise UserError(f"classes has {len(classes)} names, the model {model.num_classes} outputs.")
-    weights = source if isinstance(source, Weights) else open_weights(source, ema)
+    weights = source if isinstance(source, Weights) else open_weights(source, ema, prefix)
     if weights.metadata.edits:
         return _load_edited(whole, weights, classes)
     check_fit(weights, model.settings)
+    is_22k = weights.num_classes == IMAGENET_22K and classes_of(weights).is_22k
+    if is_22k and model.num_classes == 1000 and classes is None:
+        weights = with_1k_head(weights)
     tensors = from_naming(weights.tensors, model.settings, weights.naming)
-    _fit_tables(tensors, weights, model)
-    _fit_head(tensors, weights, model, classes)
-    model.load_state_dict(tensors)
+    if model.settings.version == 1:
+        _fit_tables(tensors, weights, model)
+    else:
+        _check_v2_windows(weights, model)
+    if model.settings.absolute_position:
+        _fit_positions(tensors, weights, model)
+    if model.num_classes:
+        _fit_head(tensors, weights, model, classes)
+    # A backbone has no use for the layers after its last feature map.
+    unused = _after_last_map(model) if isinstance(model, Backbone) else ("head.",)
+    kept = model.state_dict()
+    model.load_state_dict(
+        {n: t for n, t in tensors.items() if n in kept or not n.startswith(unused)}
+    )
     log.info("Loaded %s (%s key names).", weights.source, weights.naming)
     if cause := difference(weights.naming, model.settings, model.image_size):
         log.warning("At this image size, the weights' own library gives other logits: %s.", cause)
+    if note := mask_difference(weights.naming, model):
+        log.warning(note)
+
+
+def _after_last_map(model: Backbone) -> tuple[str, ...]:
+    last = len(model.stages) - 1
+    later = (f"stages.{stage}." for stage in range(last + 1, len(model.settings.depths)))
+    return f"stages.{last}.merge.", *later, "norm.", "head."
 
 
 def resize_table(table: Tensor, old: Size, new: Size) -> Tensor:
     """[offsets, heads] Resample a bias table to another window, as the official repo does."""
-    grid = table.t().reshape(1, -1, 2 * old[0] - 1, 2 * old[1] - 1)
-    grid = grid.to(torch.promote_types(table.dtype, torch.float32))
-    return F.interpolate(grid, (2 * new[0] - 1, 2 * new[1] - 1), mode="bicubic")[0].flatten(1).t()
+    grid = table.reshape(2 * old[0] - 1, 2 * old[1] - 1, -1)
+    return resize_grid(grid, (2 * new[0] - 1, 2 * new[1] - 1)).flatten(0, 1)
 
 
 def _unwrapped(model: nn.Module) -> Swin:
@@ -112,6 +135,52 @@ def _fit_tables(tensors: dict[str, Tensor], weights: Weights, model: Swin) -> No
         )
 
 
+def _check_v2_windows(weights: Weights, model: Swin) -> None:
+    """V2's tensors fit any window, so nothing else would notice a wrong one."""
+    own = model.settings
+    if not (weights.metadata.settings or v2_windows(weights, own.patch)):
+        log.warning(
+            f"{weights.source} does not say which windows it was trained with, and wrong ones give "
+            f"wrong outputs. Assuming model.window={_listed(own.window)} and "
+            f"model.pretrained_window={_listed(own.pretrained_window)}."
+        )
+        return
+    held = measure(weights)
+    size = weights.metadata.preprocessing.get("image_size") or held.native_size
+    size = (size, size) if isinstance(size, int) else tuple(size)
+    scales = held.pretrained_windows(size) or ()
+    if scales != own.pretrained_windows(model.image_size):
+        log.warning(
+            f"The model's position biases are not those of {weights.source}, as their windows "
+            f"differ. To keep them, set model.pretrained_window={_listed(tuple(map(max, scales)))}."
+        )
+    elif held.windows(size) != model.windows:
+        log.warning(f"{weights.source} was trained with other windows. Expect to fine-tune.")
+
+
+def _listed(value: object) -> str:
+    return json.dumps(value).replace(" ", "")
+
+
+def _fit_positions(tensors: dict[str, Tensor], weights: Weights, model: Swin) -> None:
+    held, (*own, width) = tensors["embed.position"], model.embed.position.shape
+    grid = position_grid(weights) or (own[0], own[1])
+    if weights.naming != "swinmesh" and held.ndim == 4:
+        held = held.movedim(1, -1)
+    if held.numel() != grid[0] * grid[1] * width or held.shape[-1] != width:
+        raise UserError(
+            f"The absolute positions of {weights.source} are misshapen: {list(held.shape)} is "
+            f"neither square nor the model's {own[0]} x {own[1]} tokens of {width} channels."
+        )
+    tensors["embed.position"] = held = held.reshape(*grid, width)
+    if list(grid) != own:
+        tensors["embed.position"] = resize_grid(held, (own[0], own[1]))
+        log.warning(
+            f"Resized the absolute positions of {weights.source} from {grid[0]}x{grid[1]} to "
+            f"{own[0]}x{own[1]}. Expect to fine-tune."
+        )
+
+
 def _fit_head(
     tensors: dict[str, Tensor], weights: Weights, model: Swin, classes: Sequence[str] | None
 ) -> None:
@@ -120,7 +189,7 @@ def _fit_head(
     if classes is not None and weights.num_classes:
         held = classes_of(weights)
         # Numbers are positions, and say nothing about what a class is.
-        places = {name: row for row, name in enumerate(held.names) if not name.isdigit()}
+        places = {name: row for name, row in held.rows().items() if not name.isdigit()}
         rows = {ours: places[name] for ours, name in enumerate(classes) if name in places}
         if same_count and (held.names == tuple(classes) or not (rows or held.stated)):
             return
@@ -131,6 +200,9 @@ def _fit_head(
         if rows:
             head[list(rows)] = tensors[f"head.{leaf}"][list(rows.values())].to(head)
         tensors[f"head.{leaf}"] = head
+    if len(rows) == model.num_classes:
+        log.info(f"Each of the {len(rows)} classes keeps its trained row of {weights.source}.")
+        return
     log.warning(
         "Starting a new head for %d classes, because %s has %s.%s",
         model.num_classes,

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from swinmesh.errors import UserError
@@ -19,7 +19,9 @@ PREPROCESSING = ("image_size", "crop_pct", "crop_mode", "mean", "std")
 """The keys of `data` that belong to the weights rather than to the images."""
 
 _TORCHVISION_SHORT_SIDES = {"tiny": 232, "small": 246, "base": 238}
+_TORCHVISION_SHORT_SIDES |= {"v2_tiny": 260, "v2_small": 260, "v2_base": 272}
 _BILINEAR, _BICUBIC = 2, 3
+_MULTI_LABEL = "multi_label_classification"
 
 
 @dataclass(frozen=True)
@@ -42,22 +44,28 @@ class Metadata:
     """The run's training images of each class."""
     val_from_python: bool = False
     """Whether the run was scored on a dataset that its config does not describe."""
-
-
-def refuse_v2(source: str) -> UserError:
-    return UserError(f"{source} is a Swin V2 model; swinmesh implements Swin V1 only.")
+    windows: dict[str, Any] = field(default_factory=dict)
+    """`window` and `pretrained`, if another library's config states them for V2."""
+    multi_label: bool = False
 
 
 def describe(
-    settings: ModelSettings, preprocessing: Mapping[str, Any], classes: Any, held_out: Any
+    settings: ModelSettings,
+    preprocessing: Mapping[str, Any],
+    classes: Any,
+    held_out: Any,
+    multi_label: bool = False,
 ) -> str:
     """The description that an export carries, which `of_file` reads back."""
     model = settings.model_dump(mode="json", include=set(_DESCRIBED))
     stated = {"preprocessing": dict(preprocessing), "classes": classes, "held_out": held_out}
-    return json.dumps({"model": model} | stated)
+    return json.dumps({"model": model, **stated, "multi_label": multi_label})
 
 
-_DESCRIBED = ("name", "width", "depths", "heads", "patch", "window", "native_size", "drop_path")
+_DESCRIBED = (
+    *("name", "version", "width", "depths", "heads", "patch", "window", "pretrained_window"),
+    *("mlp_ratio", "absolute_position", "native_size", "drop_path"),
+)
 
 
 def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadata:
@@ -91,7 +99,8 @@ def of_file(content: Mapping[str, Any], source: str) -> Metadata:
         stated = json.loads(content[DESCRIPTION])
         classes = tuple(stated["classes"]) if stated["classes"] else None
         settings, held_out = ModelSettings(**stated["model"]), stated["held_out"]
-        return Metadata(stated["preprocessing"], "the file", classes, settings, held_out=held_out)
+        found = Metadata(stated["preprocessing"], "the file", classes, settings, held_out=held_out)
+        return replace(found, multi_label=stated.get("multi_label", False))
 
     config, arguments = content.get("config"), content.get("args")
     if isinstance(config, Mapping):
@@ -102,26 +111,38 @@ def of_file(content: Mapping[str, Any], source: str) -> Metadata:
         found = {"image_size": data.get("IMG_SIZE")}
         if crop is not None:
             found |= _framing(0.875, "center") if crop else _framing(1.0, "squash")
-        return Metadata(_stated(found), "the checkpoint's config")
+        model = config.get("MODEL", {})
+        v2 = model.get("SWINV2", {}) if model.get("TYPE") == "swinv2" else {}
+        windows = _windows(v2.get("WINDOW_SIZE"), v2.get("PRETRAINED_WINDOW_SIZES"))
+        multi_label = config.get("problem_type") == _MULTI_LABEL
+        origin = "the checkpoint's config"
+        return Metadata(_stated(found), origin, windows=windows, multi_label=multi_label)
     if isinstance(arguments, argparse.Namespace):
         found = _of_timm(vars(arguments), source)
         found["image_size"] = found["image_size"] or getattr(arguments, "img_size", None)
-        return Metadata(_stated(found), "the checkpoint's arguments")
-    return Metadata()
+        windows, size = _of_timm_name(
+            getattr(arguments, "model", ""), getattr(arguments, "model_kwargs", None) or {}
+        )
+        found["image_size"] = found["image_size"] or size
+        return Metadata(_stated(found), "the checkpoint's arguments", windows=windows)
+    # OpenMMLab keeps its config as text.
+    meta = content.get("meta")
+    text = str(meta.get("cfg") or meta.get("config")) if isinstance(meta, Mapping) else ""
+    return Metadata(multi_label=bool(re.search(r"MultiLabel\w*Head", text)))
 
 
 def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], source: str) -> Metadata:
     """From the `config.json` of timm or transformers, and the latter's preprocessor config."""
     kind = str(config.get("architecture") or config.get("model_type") or "swin")
-    if kind.startswith("swinv2"):
-        raise refuse_v2(source)
-    if kind != "swin" and not kind.startswith("swin_"):
-        raise UserError(f"{source} is a {kind} model, not a Swin; choose Swin V1 weights.")
+    if kind.partition("_")[0] not in ("swin", "swinv2"):
+        raise UserError(f"{source} is a {kind} model, not a Swin; choose a Swin's weights.")
     if "architecture" in config:
         found = _of_timm(config.get("pretrained_cfg", config), source)
         if size := config.get("model_args", {}).get("img_size"):
             found["image_size"] = size
-        return Metadata(_stated(found), "its config.json", _names(config.get("label_names")))
+        windows, _ = _of_timm_name(kind, config.get("model_args", {}))
+        names = _names(config.get("label_names"))
+        return Metadata(_stated(found), "its config.json", names, windows=windows)
 
     for key, ours in {"hidden_act": "gelu", "layer_norm_eps": 1e-5}.items():
         if config.get(key, ours) != ours:
@@ -130,7 +151,30 @@ def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], sourc
     if processor:
         found |= _stated(_of_processor(processor, source))
     origin = "its preprocessor_config.json" if processor else "its config.json"
-    return Metadata(_stated(found), origin, _names(config.get("id2label")))
+    windows = {}
+    if kind == "swinv2":
+        pretrained = config.get("pretrained_window_sizes", ())[: len(config.get("depths", ()))]
+        windows = _windows(config.get("window_size"), pretrained)
+    names, multi_label = _names(config.get("id2label")), config.get("problem_type") == _MULTI_LABEL
+    return Metadata(_stated(found), origin, names, windows=windows, multi_label=multi_label)
+
+
+def _windows(window: Any, pretrained: Any) -> dict[str, Any]:
+    """The libraries write 0 for a stage that has no pretrained window."""
+    if not window:
+        return {}
+    sides = tuple(pretrained) if pretrained and any(pretrained) else None
+    return {"window": window if isinstance(window, int) else tuple(window), "pretrained": sides}
+
+
+def _of_timm_name(name: str, changes: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
+    """The windows and image size in a name such as swinv2_base_window12to16_192to256."""
+    match = re.search(r"swinv2_\w+_window(?:(\d+)to)?(\d+)_(?:\d+to)?(\d+)", str(name))
+    if not match:
+        return {}, None
+    first, window, size = (int(number or 0) for number in match.groups())
+    pretrained = changes.get("pretrained_window_sizes", (first, first, first, first // 2))
+    return _windows(changes.get("window_size", window), pretrained), size
 
 
 def usual(naming: str, settings: ModelSettings) -> dict[str, Any]:
@@ -139,7 +183,8 @@ def usual(naming: str, settings: ModelSettings) -> dict[str, Any]:
     if naming == "timm":
         framing = _framing(1.0 if large else 0.9, "center")
     elif naming == "torchvision":
-        framing = _framing(224 / _TORCHVISION_SHORT_SIDES.get(settings.name, 256), "center")
+        side, short = 224 if settings.version == 1 else 256, _TORCHVISION_SHORT_SIDES
+        framing = _framing(side / short.get(settings.name, side / 0.875), "center")
     elif large or naming.startswith("hf"):
         framing = _framing(1.0, "squash")
     else:

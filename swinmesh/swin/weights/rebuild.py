@@ -30,7 +30,7 @@ def rebuild(
     modify: edits.Modify | None = None,
 ) -> nn.Module:
     """Filled with `weights`, and in eval mode. `modify` takes the place of the run's own."""
-    swin = create_model(settings, weights.num_classes or 1, size, seed=0, weights=None)
+    swin = create_model(settings, weights.num_classes or 0, size, seed=0, weights=None)
     model: nn.Module = swin
     try:
         modify = modify or _recorded(weights)
@@ -51,7 +51,7 @@ def fill(model: nn.Module, weights: Weights) -> None:
             f"{weights.source} holds a stock Swin, and this model is changed: "
             f"{edits.in_words(own)}. Train it first, with model.weights={shell(weights.source)}."
         )
-    if (built_for := edits.find_swin(model)[1].num_classes) != weights.num_classes:
+    if (built_for := edits.find_swin(model)[1].num_classes) != (weights.num_classes or 0):
         raise UserError(
             f"{weights.source} has {weights.num_classes} classes, and model= has {built_for}."
         )

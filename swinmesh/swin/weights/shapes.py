@@ -1,7 +1,8 @@
 """Telling a model's size from its tensors, and checking tensors against a size."""
 
+import json
 import math
-from itertools import count, pairwise, takewhile
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -10,50 +11,115 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.settings import ModelSettings, sizes
-from swinmesh.swin.weights.key_names import KEY_NAMES, block_name, key_map, to_naming
+from swinmesh.swin.weights.key_names import block_name, depths_of, key_map, names_of, to_naming
 from swinmesh.swin.weights.sources import Weights
 
-SHAPE_KEYS = ("width", "depths", "heads", "patch")
-"""The keys of `model` that weights cannot be adapted to."""
+SHAPE_KEYS = ("version", "width", "depths", "heads", "patch")
+"""The keys of `model` that make a size."""
+OPTION_KEYS = ("mlp_ratio", "absolute_position")
+"""The other keys that weights cannot be adapted to."""
 
 
 def measure(weights: Weights) -> ModelSettings:
-    """The settings that `weights` state, or else those that their shapes imply."""
+    """The settings that `weights` state, or else those that their shapes imply.
+
+    V2 weights that do not tell their windows get those of the shipped size.
+    """
     if weights.metadata.settings:
         return weights.metadata.settings
-    naming, names = weights.naming, KEY_NAMES[weights.naming]
+    naming, version = weights.naming, weights.version
+    names, depths = names_of(naming, version), depths_of(weights.tensors, naming, version)
+    blocks = [block_name(naming, stage, 0, version) for stage in range(len(depths))]
 
     def shape(name: str, axes: int) -> torch.Size:
         if name not in weights.tensors or weights.tensors[name].ndim != axes:
             raise UserError(f"{weights.source} is incomplete: {name} is missing or misshapen.")
         return weights.tensors[name].shape
 
-    def depth(stage: int) -> int:
-        starts = (f"{block_name(naming, stage, block)}." for block in count())
-        return len(list(takewhile(lambda s: any(k.startswith(s) for k in weights.tensors), starts)))
-
     width, _, _, patch = shape(f"{names.embed}.weight", 4)
-    depths = tuple(takewhile(bool, map(depth, count()))) or (1,)
-    tables = [shape(f"{block_name(naming, s, 0)}.{names.table}", 2) for s in range(len(depths))]
-    sides = [(math.isqrt(rows) + 1) // 2 for rows, _ in tables]
-    window = sides[0]
-    # The last stage of a published model is one window. A smaller table marks a smaller stage.
-    whole = next((stage for stage, side in enumerate(sides) if side < window), len(sides) - 1)
-    native = patch * (sides[whole] << whole)
-    masks = weights.derived.get(f"{block_name(naming, 0, 1)}.attn_mask")
-    if masks is not None and masks.ndim == 3 and math.isqrt(len(masks)) ** 2 == len(masks):
-        native = patch * window * math.isqrt(len(masks))
+    if version == 1:
+        rows, heads = zip(*(shape(f"{block}.{names.table}", 2) for block in blocks), strict=True)
+        windows = _from_tables(weights, rows, patch)
+    else:
+        heads = tuple(shape(f"{block}.{names.scale}", 3)[0] for block in blocks)
+        windows = v2_windows(weights, patch) or {}
+    hidden, channels = shape(f"{blocks[-1]}.{names.fc1}.weight", 2)
+    ratio = hidden / max(channels, 1)
+    options = {
+        "mlp_ratio": ratio if int(ratio * channels) == hidden else math.nextafter(ratio, math.inf),
+        "absolute_position": names.position in weights.tensors,
+    }
+    if options["absolute_position"] and (grid := position_grid(weights)):
+        windows["native_size"] = patch * max(grid)
 
-    found = {"width": width, "depths": depths, "heads": tuple(t[1] for t in tables), "patch": patch}
+    found = dict(zip(SHAPE_KEYS, (version, width, depths, heads, patch), strict=True))
     shipped = (ModelSettings(**size) for size in sizes().values())
     known = next((s for s in shipped if s.model_dump(include=set(SHAPE_KEYS)) == found), None)
-    base = known.model_dump() if known else {"name": "custom", "drop_path": 0.1}
+    guess = {"window": 8, "native_size": patch * 8 << (len(depths) - 1)}
+    base = known.model_dump() if known else {"name": "custom", "drop_path": 0.1} | guess
     try:
-        return ModelSettings.model_validate(
-            base | found | {"window": window, "native_size": native}
-        )
+        return ModelSettings.model_validate(base | found | options | windows)
     except ValidationError as error:
         raise UserError(f"The shapes in {weights.source} fit no Swin: {found}.") from error
+
+
+def _from_tables(weights: Weights, rows: tuple[int, ...], patch: int) -> dict[str, Any]:
+    """The `window` and `native_size` that give bias tables of so many rows."""
+    sides = [(math.isqrt(count) + 1) // 2 for count in rows]
+    window: Any = sides[0]
+    # The last stage of a published model is one window. A smaller table marks a smaller stage.
+    whole = next((stage for stage, side in enumerate(sides) if side < window), len(sides) - 1)
+    grid = sides[whole] << whole
+    square = rows == tuple((2 * side - 1) ** 2 for side in sides)
+    if square and sides != [min(window, -(-grid >> stage)) for stage in range(len(sides))]:
+        window, grid = tuple(sides), max(side << stage for stage, side in enumerate(sides))
+    masks = weights.derived.get(f"{block_name(weights.naming, 0, 1, weights.version)}.attn_mask")
+    if masks is not None and masks.ndim == 3 and math.isqrt(len(masks)) ** 2 == len(masks):
+        grid = sides[0] * math.isqrt(len(masks))
+    return {"window": window, "native_size": patch * grid}
+
+
+def v2_windows(weights: Weights, patch: int) -> dict[str, Any] | None:
+    """From a config, or from the coordinates that some libraries save; None without either."""
+    naming, stated = weights.naming, weights.metadata.windows
+    stages = range(len(depths_of(weights.tensors, naming, 2)))
+    if stated:
+        window, pretrained = stated["window"], stated["pretrained"]
+        if pretrained and not all(pretrained):
+            raise UserError(
+                f"The config of {weights.source} gives only some stages a pretrained window: "
+                f"{list(pretrained)}. Write each other stage's own window in place of its 0."
+            )
+        found = {"window": window, "pretrained_window": pretrained}
+        size = weights.metadata.preprocessing.get("image_size")
+        return found | (
+            {"native_size": size if isinstance(size, int) else max(size)} if size else {}
+        )
+    attention = names_of(naming, 2).scale.removesuffix("logit_scale")
+    keys = (f"{block_name(naming, s, 0, 2)}.{attention}relative_coords_table" for s in stages)
+    tables: list[Any] = [weights.derived.get(key) for key in keys]
+    if any(table is None or table.ndim != 4 or not table.numel() for table in tables):
+        return None
+    found = _from_tables(weights, tuple(table[0, ..., 0].numel() for table in tables), patch)
+    sides = tuple((table.shape[1] + 1) // 2 for table in tables)
+    # The last coordinate is log2(1 + 8 (side - 1) / (pretrained - 1)) / 3.
+    spans = (2 ** (3 * float(table[0, -1, -1, 0])) - 1 for table in tables)
+    pretrained = tuple(
+        round(1 + 8 * (side - 1) / span) if span > 0 else side
+        for side, span in zip(sides, spans, strict=True)
+    )
+    return found | {"pretrained_window": None if pretrained == sides else pretrained}
+
+
+def position_grid(weights: Weights) -> Size | None:
+    """The tokens that an absolute position embedding covers; None if its shape does not tell."""
+    shape = weights.tensors[names_of(weights.naming, weights.version).position].shape
+    if weights.naming == "swinmesh":
+        return (shape[0], shape[1]) if len(shape) == 3 else None
+    if len(shape) == 4:  # Detectors keep it as an image.
+        return shape[2], shape[3]
+    side = math.isqrt(shape[1]) if len(shape) == 3 else 0
+    return (side, side) if side and side * side == shape[1] else None
 
 
 def check_fit(weights: Weights, settings: ModelSettings) -> None:
@@ -63,13 +129,13 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
     if weights.num_classes is None:
         del template["head.weight"], template["head.bias"]
     wanted = to_naming(template, settings, weights.naming)
-    table = KEY_NAMES[weights.naming].table
+    names = names_of(weights.naming, settings.version)
 
     misshapen = []
     for name, like in wanted.items():
         held = weights.tensors.get(name, like)
-        fixed = slice(name.endswith(table), None)
-        if held.shape[fixed] != like.shape[fixed]:
+        fixed = slice(name.endswith(names.table), None)
+        if name != names.position and held.shape[fixed] != like.shape[fixed]:
             misshapen.append(f"{name} ({list(held.shape)}, not {list(like.shape)})")
     faults = {
         "Missing": [name for name in wanted if name not in weights.tensors],
@@ -93,14 +159,17 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
 
 
 def _other_size(weights: Weights, settings: ModelSettings) -> str:
-    def spelt(size: ModelSettings) -> str:
+    def spelt(size: ModelSettings, keys: Any = SHAPE_KEYS) -> str:
         values = size.model_dump(mode="json")
-        return " ".join(f"model.{key}={values[key]}".replace(" ", "") for key in SHAPE_KEYS)
+        return " ".join(f"model.{key}={json.dumps(values[key])}".replace(" ", "") for key in keys)
 
     try:
         held = measure(weights)
     except UserError:
         held = settings
+    options = spelt(held, [k for k in OPTION_KEYS if getattr(held, k) != getattr(settings, k)])
+    if spelt(held) == spelt(settings) and options:
+        return f"{weights.source} holds Swin {held.name} with {options}. Give the model the same."
     if spelt(held) == spelt(settings):
         return (
             f"{weights.source} ({weights.naming} key names) does not fit Swin {settings.name}; it "
@@ -109,7 +178,8 @@ def _other_size(weights: Weights, settings: ModelSettings) -> str:
     shipped = held.name in sizes() and spelt(ModelSettings(**sizes()[held.name])) == spelt(held)
     return (
         f"{weights.source} holds Swin {held.name}, but the model is {settings.name} "
-        f"({spelt(settings)}). Use {f'model={held.name}' if shipped else spelt(held)}."
+        f"({spelt(settings)}). Use {f'model={held.name}' if shipped else spelt(held)}"
+        f"{options and ' '}{options}."
     )
 
 
@@ -118,9 +188,8 @@ def held_windows(weights: Weights, settings: ModelSettings, own: tuple[Size, ...
     guesses = [own]
     if size := weights.metadata.preprocessing.get("image_size"):
         # A table's length does not tell 4 x 7 from 7 x 4; the image size does.
-        window = measure(weights).window
-        grids = settings.grids((size, size) if isinstance(size, int) else tuple(size))
-        guesses.insert(0, tuple((min(h, window), min(w, window)) for h, w in grids))
+        size = (size, size) if isinstance(size, int) else tuple(size)
+        guesses.insert(0, measure(weights).windows(size))
     keys = key_map(settings.depths, weights.naming)
     windows = []
     for stage, depth in enumerate(settings.depths):
@@ -136,9 +205,4 @@ def held_windows(weights: Weights, settings: ModelSettings, own: tuple[Size, ...
                 "size that is not square, give the model that size."
             )
         windows.append(fitting[0])
-    if any(max(later) > max(earlier) for earlier, later in pairwise(windows)):
-        raise UserError(
-            f"{weights.source} has windows that grow from stage to stage ({first_few(windows)}), "
-            "as in Swin S3; swinmesh has one window size for the whole model."
-        )
     return windows

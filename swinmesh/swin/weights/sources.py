@@ -7,22 +7,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from swinmesh.checkpoint_format import Checkpoint, is_ours
-from swinmesh.errors import UserError, first_few
-from swinmesh.swin.weights import hub, metadata, state_dicts
-from swinmesh.swin.weights.key_names import KEY_NAMES, detect_naming
+from swinmesh.errors import UserError
+from swinmesh.swin.weights import carried_classes, hub, metadata, prefixes, state_dicts
+from swinmesh.swin.weights.key_names import KEY_NAMES, version_of
 from swinmesh.swin.weights.metadata import Metadata
 
 log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_V2 = re.compile(r"logit_scale|cpb_mlp|continuous_position_bias|meta_mlp")
-_DERIVED = re.compile(r"(\.relative_position_index|\.attn_mask|^n_averaged)$")
+_DERIVED = re.compile(r"(\.relative_(position_index|coords_table)|\.attn_mask|^n_averaged)$")
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,10 @@ class Weights:
     metadata: Metadata
 
     @property
+    def version(self) -> int:
+        return version_of(self.tensors)
+
+    @property
     def num_classes(self) -> int | None:
         """None for a backbone that was saved without a head."""
         if self.metadata.edits:
@@ -48,30 +51,42 @@ class Weights:
         return None
 
 
-def open_weights(source: Source, ema: bool = False) -> Weights:
+class _Wanted(NamedTuple):
+    """Which of a source's models to take."""
+
+    ema: bool
+    prefix: str | None
+
+
+def open_weights(source: Source, ema: bool = False, prefix: str | None = None) -> Weights:
+    """A name may end in `#PREFIX`, which chooses among several Swins as `prefix` does."""
     if isinstance(source, Mapping):
-        return _from_content(source, "The state dict", ema)
+        return _from_content(source, "The state dict", _Wanted(ema, prefix))
     if not isinstance(source, str | os.PathLike):
         raise UserError(
             f"Weights come from a path, a hub name or a state dict, not a {type(source).__name__}."
         )
     name = os.fspath(source)
-    path = Path(name).expanduser()
+    if "#" in name and not Path(name).expanduser().exists():
+        name, _, prefix = name.rpartition("#")
+    path, wanted = Path(name).expanduser(), _Wanted(ema, prefix)
     if path.is_dir():
         if is_ours(path):
+            if prefix:
+                raise UserError(f"{path} holds one model, so leave out the prefix {prefix!r}.")
             return _from_run(path, ema)
         if not any((path / file).is_file() for file in hub.WEIGHT_FILES):
             raise UserError(
                 f"{path} holds no swinmesh checkpoint and no {' or '.join(hub.WEIGHT_FILES)}. "
                 "Name a run that has saved a checkpoint, or a weights file."
             )
-        return _from_repository(hub.in_folder(path), name, ema)
+        return _from_repository(hub.in_folder(path), name, wanted)
     if path.exists():
         if path.name in hub.WEIGHT_FILES:
-            return _from_repository(hub.in_folder(path.parent), name, ema, (path.name,))
-        return _from_content(state_dicts.read(path), name, ema)
+            return _from_repository(hub.in_folder(path.parent), name, wanted, (path.name,))
+        return _from_content(state_dicts.read(path), name, wanted)
     if isinstance(source, str) and (find := hub.on_hub(name)):
-        return _from_repository(find, name, ema)
+        return _from_repository(find, name, wanted)
     raise UserError(
         f"{name} does not exist. Name a run directory, a weights file, or a hub model such as "
         "hf-hub:timm/swin_tiny_patch4_window7_224.ms_in1k."
@@ -90,7 +105,7 @@ def _from_run(path: Path, ema: bool) -> Weights:
 
 
 def _from_repository(
-    find: hub.Find, source: str, ema: bool, candidates: tuple[str, ...] = hub.WEIGHT_FILES
+    find: hub.Find, source: str, wanted: _Wanted, candidates: tuple[str, ...] = hub.WEIGHT_FILES
 ) -> Weights:
     # The config comes first, so that another kind of model is refused before it is downloaded.
     config: dict[str, Any] = {}
@@ -117,25 +132,24 @@ def _from_repository(
             "a guess can cost accuracy. Run once with a connection, or set data.image_size, "
             "data.crop_pct, data.crop_mode, data.mean and data.std."
         )
-    weights = _from_content(state_dicts.read(path), source, ema)
+    weights = _from_content(state_dicts.read(path), source, wanted)
     return (
         replace(weights, metadata=stated) if config and not weights.metadata.settings else weights
     )
 
 
-def _from_content(content: Any, source: str, ema: bool) -> Weights:
-    tensors = state_dicts.model_tensors(content, source, ema)
-    if any(map(_V2.search, tensors)):
-        raise metadata.refuse_v2(source)
-    naming = detect_naming(tensors)
-    if naming is None:
-        raise UserError(
-            f"{source} holds no Swin V1 with the key names of swinmesh, the official repo, timm, "
-            f"torchvision or transformers. Its keys are {first_few(tensors, 3)}."
-        )
+def _from_content(content: Any, source: str, wanted: _Wanted) -> Weights:
+    held, is_average = state_dicts.model_tensors(content, source, wanted.ema)
+    _, naming, tensors, _ = prefixes.find(
+        held, source, wanted.prefix, wanted.ema and not is_average
+    )
     derived = {name: tensors.pop(name) for name in list(tensors) if _DERIVED.search(name)}
     with _reading_metadata(source):
-        return Weights(source, naming, tensors, derived, metadata.of_file(content, source))
+        weights = Weights(source, naming, tensors, derived, metadata.of_file(content, source))
+        if weights.metadata.classes is None and weights.num_classes:
+            classes = carried_classes.find(content, weights.num_classes, source)
+            weights = replace(weights, metadata=replace(weights.metadata, classes=classes))
+    return weights
 
 
 @contextmanager

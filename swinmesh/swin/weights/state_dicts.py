@@ -6,8 +6,9 @@ import pickle
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ DESCRIPTION = "swinmesh"
 """The key under which an export describes its model, classes and preprocessing, as JSON."""
 
 _PLAIN_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
-_EMA_KEYS = ("state_dict_ema", "model_ema", "ema", "ema_state_dict", "ema_model")
+EMA_KEYS = ("state_dict_ema", "model_ema", "ema", "ema_state_dict", "ema_model")
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
@@ -44,16 +45,44 @@ _INERT = [
     ),
     "numpy.dtype",
     "numpy.ndarray",
+    *(f"datetime.{name}" for name in ("date", "datetime", "time", "timedelta", "timezone")),
+    *(f"builtins.{name}" for name in ("range", "slice", "getattr")),
+    "decimal.Decimal",
+    "fractions.Fraction",
+    "mmengine.logging.history_buffer.HistoryBuffer",
     *(
         f"{home}.{system}Path"
         for home in ("pathlib", "pathlib._local")
         for system in ("Posix", "Windows")
     ),
 ]
+_DICTS = [
+    # Dicts with attributes, so their libraries need not be installed.
+    "yacs.config.CfgNode",
+    "mmengine.config.config.ConfigDict",
+    "mmcv.utils.config.ConfigDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+]
+
+
+# torch fills only plain dicts and lists.
+def _plain_dict(*factory: object) -> dict[Any, Any]:
+    return {}
+
+
+def _plain_list(items: Iterable[Any] = (), longest: object = None) -> list[Any]:
+    return list(items)
+
+
 _HARMLESS: list[Any] = [
     argparse.Namespace,
-    # The official config is a dict with attributes, so yacs need not be installed.
-    (OrderedDict, "yacs.config.CfgNode"),
+    SimpleNamespace,
+    *(list, dict, tuple, frozenset, int, float, bool, str),
+    (_plain_dict, "collections.defaultdict"),
+    (_plain_list, "collections.deque"),
+    *((OrderedDict, name) for name in _DICTS),
     *((_Inert, name) for name in _INERT),
 ]
 
@@ -107,38 +136,45 @@ def _read_pickle(path: Path) -> Any:
         ) from None
 
 
-def model_tensors(content: Any, source: str, ema: bool) -> dict[str, Tensor]:
-    """The state dict inside a checkpoint, without the prefixes that wrappers give its keys."""
+def model_tensors(content: Any, source: str, ema: bool) -> tuple[dict[str, Tensor], bool]:
+    """The state dict inside a checkpoint, without the names that wrappers give its keys.
+
+    Also whether it is one that the checkpoint keeps as its EMA weights.
+    """
     if not isinstance(content, Mapping):
         raise UserError(f"{source} holds a {type(content).__name__}, not a state dict.")
     plain, averaged = (
         next((key for key in keys if isinstance(content.get(key), Mapping)), None)
-        for keys in (_PLAIN_KEYS, _EMA_KEYS)
+        for keys in (_PLAIN_KEYS, EMA_KEYS)
     )
-    if ema and averaged is None:
-        raise UserError(f"{source} holds no EMA weights; ask for its plain weights instead.")
-    if key := averaged if ema else plain or averaged:
+    if averaged == "ema_state_dict" and plain and "meta" in content:
+        averaged = plain  # MMEngine swaps the two before it saves them.
+    if key := averaged if ema and averaged else plain or averaged:
         if averaged:
             log.info(
                 "%s holds EMA weights, under %r; taking those under %r.", source, averaged, key
             )
-        return model_tensors(content[key], source, ema=False)
+        inner, is_average = model_tensors(content[key], source, ema and key != averaged)
+        return inner, is_average or key == averaged
 
     tensors: dict[str, Tensor] = {}
-    for name, value in content.items():
-        if isinstance(value, Tensor):
-            parts = [part for part in str(name).split(".") if part not in _WRAPPERS]
-            bare = ".".join(parts).removeprefix("model.")
-            # transformers saves a model without a classifier with no prefix.
-            bare = re.sub(r"^(?=embeddings\.|encoder\.layers\.|layernorm\.)", "swin.", bare)
-            if bare in tensors:
-                raise UserError(
-                    f"{source} holds {bare} twice, once as {name}; keep one model in it."
-                )
-            tensors[bare] = value.detach()
+    for name, value in _tensors_in(content):
+        bare = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        if bare in tensors:
+            raise UserError(f"{source} holds {bare} twice, once as {name}; keep one model in it.")
+        tensors[bare] = value.detach()
     if not tensors:
         raise UserError(
             f"{source} holds no weights: its keys are {first_few(content) or 'none'}. Save the "
             "state dict by itself, or under 'model' or 'state_dict'."
         )
-    return tensors
+    return tensors, False
+
+
+def _tensors_in(content: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Its own, and those of state dicts under other keys, which then act as prefixes."""
+    for name, value in content.items():
+        if isinstance(value, Tensor):
+            yield str(name), value
+        elif isinstance(value, Mapping):
+            yield from ((f"{name}.{k}", v) for k, v in value.items() if isinstance(v, Tensor))

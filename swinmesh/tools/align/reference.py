@@ -41,8 +41,9 @@ class Reference:
 
         our_scales = {p: g["lr_scale"] for g in ours.optimizer.param_groups for p in g["params"]}
         scales: dict[Tensor, float] = {}
-        for name, (theirs,) in key_map(config.model.depths, "timm").items():
-            own, twin = ours.model.parameters[name], self.model.get_parameter(theirs)
+        keys = key_map(config.model.depths, "timm", config.model.version)
+        for name, own in ours.model.parameters.items():
+            twin = self.model.get_parameter(keys[name][0])
             scales[twin.requires_grad_(own.requires_grad)] = our_scales.get(own, 1.0)
         self.optimizer = twins.optimizer(config, self.model, type(ours.optimizer), scales)
         self.scheduler = twins.lr_scheduler(schedule, epoch_steps, self.optimizer)

@@ -9,11 +9,10 @@ import timm
 import torch
 from timm import scheduler
 from timm.data import mixup
-from timm.models.swin_transformer import SwinTransformer
 from timm.optim import Lamb as TimmLamb
 from timm.optim import param_groups_weight_decay
 from timm.scheduler.scheduler import Scheduler
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from swinmesh.configs.schema import Config
@@ -24,6 +23,7 @@ from swinmesh.engine.schedules import Schedule
 from swinmesh.errors import UserError
 from swinmesh.swin.settings import ModelSettings
 from swinmesh.swin.weights import limits
+from swinmesh.tools.wiring import peers
 
 
 @contextmanager
@@ -46,6 +46,7 @@ def rounds_grids_down(model: ModelSettings, size: tuple[int, int]) -> bool:
 
 def check_size(config: Config) -> None:
     model, size = config.model, config.data.size
+    peers.check("timm", model)
     if how := limits.difference("timm", model, size):
         nearest = limits.nearest_size("timm", model, size)
         raise UserError(
@@ -59,29 +60,23 @@ def check_size(config: Config) -> None:
         )
 
 
-def model(config: Config, classes: int) -> SwinTransformer:
+def model(config: Config, classes: int) -> nn.Module:
     with _in_fp64():
-        return SwinTransformer(
-            img_size=config.data.size,
-            patch_size=config.model.patch,
-            num_classes=classes,
-            embed_dim=config.model.width,
-            depths=config.model.depths,
-            num_heads=config.model.heads,
-            window_size=config.model.window,
-            drop_path_rate=config.model.drop_path,
-            weight_init="skip",
-        )
+        return peers.in_timm(config.model, config.data.size, classes)
 
 
 def optimizer(
-    config: Config, network: SwinTransformer, kind: type[Optimizer], scales: Mapping[Tensor, float]
+    config: Config, network: Any, kind: type[Optimizer], scales: Mapping[Tensor, float]
 ) -> Optimizer:
     """The equivalent of our `kind` of optimizer, on timm's groups. `scales` are layer decay's."""
+    # The official repo decays neither of these, and timm's V2 decays both.
+    spared = {name for name, _ in network.named_parameters() if re.search("cpb_mlp|logit_s", name)}
     groups = [
         group | {"params": members, "lr_scale": scale}
         for group in param_groups_weight_decay(
-            network, config.optim.weight_decay, no_weight_decay_list=network.no_weight_decay()
+            network,
+            config.optim.weight_decay,
+            no_weight_decay_list=network.no_weight_decay() | spared,
         )
         for scale in sorted(set(scales.values()))
         if (members := [p for p in group["params"] if scales[p] == scale])

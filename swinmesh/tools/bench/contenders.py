@@ -4,19 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
 
 from swinmesh.configs.schema import Config
 from swinmesh.engine.precision import Precision
-from swinmesh.errors import UserError
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.model import Swin
+from swinmesh.swin.weights.limits import lacks
 from swinmesh.tools.bench import counts
 from swinmesh.tools.bench.timing import Row
+from swinmesh.tools.wiring import peers
 
 CLASSES = 1000
 OURS = "swinmesh"
@@ -44,6 +43,11 @@ class Setup:
             usual = self.config.train.batch_size
         return self.config.bench.batch_size or usual
 
+    @property
+    def peers(self) -> list[str]:
+        """Those that have this model. If none has, timm's refusal says why."""
+        return [peer for peer in PEERS if not lacks(peer, self.config.model)] or ["timm"]
+
     def batch(self) -> tuple[Tensor, Tensor]:
         """Random images and soft targets."""
         images = torch.randn(self.batch_size, 3, *self.config.data.size, dtype=self.precision.dtype)
@@ -58,28 +62,9 @@ class Setup:
             changes = {"recompute": self.config.train.recompute, "weights": None} | changes
             model = create_model(size, CLASSES, image_size, compile=compiled, **changes)
         elif library == "timm":
-            model = timm.models.SwinTransformer(
-                img_size=image_size,
-                patch_size=size.patch,
-                window_size=size.window,
-                embed_dim=size.width,
-                depths=size.depths,
-                num_heads=size.heads,
-                num_classes=CLASSES,
-                drop_path_rate=size.drop_path,
-            )
-        elif sum(size.depths) == 1:
-            raise UserError("torchvision builds no Swin of one block. Raise model.depths.")
+            model = peers.in_timm(size, image_size, CLASSES)
         else:
-            model = torchvision.models.SwinTransformer(
-                patch_size=[size.patch] * 2,
-                window_size=[size.window] * 2,
-                embed_dim=size.width,
-                depths=list(size.depths),
-                num_heads=list(size.heads),
-                num_classes=CLASSES,
-                stochastic_depth_prob=size.drop_path,
-            )
+            model = peers.in_torchvision(size, CLASSES)
         if compiled and library != OURS:
             model.compile()
         return model.to(self.device, self.precision.dtype)

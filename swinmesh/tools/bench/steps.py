@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from swinmesh.engine.precision import Precision
 from swinmesh.parallel.world import World
 from swinmesh.swin.settings import Recompute
-from swinmesh.tools.bench.contenders import OURS, PEERS, Setup, Step, label
+from swinmesh.tools.bench.contenders import OURS, Setup, Step, label
 from swinmesh.tools.bench.timing import Row, Work, compare, race, square_product, warm_up
 from swinmesh.tools.wiring import build
 
@@ -52,9 +52,9 @@ def _race_steps(setup: Setup, models: dict[str, nn.Module], peers: Iterable[str]
 def train(setup: Setup) -> list[Row]:
     models = {
         name: setup.model(library, compiled)
-        for name, library, compiled in _entries(setup, (OURS, *PEERS))
+        for name, library, compiled in _entries(setup, (OURS, *setup.peers))
     }
-    return _race_steps(setup, models, [name for name, *_ in _entries(setup, PEERS)])
+    return _race_steps(setup, models, [name for name, *_ in _entries(setup, setup.peers)])
 
 
 def techniques(setup: Setup) -> list[Row]:
@@ -92,9 +92,9 @@ def inference(setup: Setup) -> list[Row]:
     images, _ = setup.batch()
     contenders = {
         name: partial(_infer, setup.model(library, compiled).eval(), images, setup.precision)
-        for name, library, compiled in _entries(setup, (OURS, *PEERS))
+        for name, library, compiled in _entries(setup, (OURS, *setup.peers))
     }
     warm_up(contenders)
     times = race(contenders, setup.config.bench.rounds, World(device=setup.device))
-    peers = [name for name, *_ in _entries(setup, PEERS)]
+    peers = [name for name, *_ in _entries(setup, setup.peers)]
     return compare({name: own.wall for name, own in times.items()}, setup.batch_size, peers)

@@ -55,7 +55,7 @@ def entries() -> Iterator[tuple[str, str, str]]:
     for key, field in fields().items():
         meaning = " ".join((field.description or "").split())
         if field.annotation is not bool and (choices := _choices(field.annotation)):
-            meaning += f" Values: {', '.join(choices)}."
+            meaning += f" Values: {', '.join(map(str, choices))}."
         yield key, _spell(defaults.get(key, {})), meaning
     for group in ("task", "optim", "schedule"):
         for file in sorted((SHIPPED / group).glob("*.yaml")):

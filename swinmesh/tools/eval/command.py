@@ -22,7 +22,7 @@ from swinmesh.parallel.edited import fit_layout
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join, leave_to_watchdog
-from swinmesh.tools.eval.data import open_validation
+from swinmesh.tools.eval.data import is_imagenet_1k, open_validation
 from swinmesh.tools.eval.reports import Predictions, write_csv, write_reports
 from swinmesh.tools.wiring import agreement, build, memory
 from swinmesh.tools.wiring.objects import Objects
@@ -55,6 +55,9 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
             "This run's validation data came from Python, and is not stored with it. Pass it to "
             "swinmesh.evaluate as val_data=, or name files instead: data=folder data.root=DIR."
         )
+    if restored.classes.is_22k and is_imagenet_1k(restored, objects.val_data):
+        restored = restore(config, sources[0], objects.model, only_1k=True)
+    _check_head(restored)
     settled, task = restored.config, _task(config, objects, restored, world)
     agreement.check_keys(settled, "eval", world)
     layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
@@ -84,6 +87,20 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
         _tabulate(results, folder)
     log.info(f"The results are in {folder}.")
     return json.loads(run_dir.to_json(results[-1]))
+
+
+def _check_head(restored: Restored) -> None:
+    weights = restored.weights
+    if weights.num_classes == 1 and weights.metadata.config is None:
+        raise UserError(
+            f"{weights.source} has one logit, so it would be right about every image. eval scores "
+            "a choice among classes; `swinmesh predict` gives this head's probability."
+        )
+    if weights.metadata.multi_label:
+        log.warning(
+            f"{weights.source} is a multi-label model. Top-1 and top-5 rank its logits, and the "
+            "loss is a softmax's, which it was not trained for."
+        )
 
 
 def _task(config: Config, objects: Objects, restored: Restored, world: World) -> Classify:
@@ -138,7 +155,7 @@ def _score(
     config, weights = restored.config, restored.weights
     precision = Precision.choose(config.train.precision, world.device)
     wanted = config.eval.per_class or config.eval.confusion or config.eval.predictions
-    predictions = Predictions()
+    predictions = Predictions(weights.metadata.multi_label)
     on_batch = predictions.add if wanted else None
     absent = np.bincount(dataset.val.labels, minlength=len(dataset.classes)) == 0
     ruled_out = torch.from_numpy(absent) if config.eval.restrict_classes else None

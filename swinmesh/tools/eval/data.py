@@ -20,6 +20,23 @@ from swinmesh.tools.wiring.pretrained import Restored
 log = logging.getLogger(__name__)
 
 
+def is_imagenet_1k(restored: Restored, val_data: MapDataset | None) -> bool:
+    """For a 22k head: whether the data has no wnid beyond ImageNet-1k's."""
+    config = restored.config
+    if config.data.kind == "imagenet":
+        return True
+    found = open_dataset(
+        config.data,
+        seed=config.seed,
+        train=False,
+        hold_out=False,
+        val_data=val_data,
+        scored=config.eval.split,
+    ).classes
+    # Numbers are rows, of the smaller head if they can be.
+    return set(found) <= set(imagenet()) or (len(found) == 1000 and all(map(str.isdecimal, found)))
+
+
 def open_validation(
     restored: Restored, hold_out: bool, val_data: MapDataset | None = None
 ) -> Dataset:

@@ -33,12 +33,14 @@ class Prediction(NamedTuple):
 class Predictions:
     """Collects one rank's predictions from `evaluate`."""
 
-    def __init__(self) -> None:
+    def __init__(self, sigmoid: bool = False) -> None:
+        self._sigmoid = sigmoid
         self.rows: list[Prediction] = []
 
     def add(self, batch: EvalBatch, logits: Tensor) -> None:
         top1, top5, _ = verdicts(logits, batch.labels)
-        columns = batch.labels, logits.argmax(1), logits.softmax(1).amax(1), top1, top5
+        shares = logits.sigmoid() if self._sigmoid else logits.softmax(1)
+        columns = batch.labels, logits.argmax(1), shares.amax(1), top1, top5
         self.rows += map(Prediction, batch.indices.tolist(), *(c.tolist() for c in columns))
 
 

@@ -29,7 +29,11 @@ def survey(
     with torch.device("meta"):
         model = create_model(settings, 1, image_size, weights=None)
     device, grids = precision.device, tuple(settings.grids(image_size))
-    where = geometry.cached(grids, model.windows, device, resolve(settings.attention, device))
+    backend, pretrained = (
+        resolve(settings.attention, device),
+        settings.pretrained_windows(image_size),
+    )
+    where = geometry.cached(grids, model.windows, device, backend, pretrained)
     conditions = Conditions(precision.dtype, precision.products, recompute, compiled)
     stages: Any = model.stages
     for index, (stage, place) in enumerate(zip(stages, where.stages, strict=True)):

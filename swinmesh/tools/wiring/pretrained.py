@@ -18,7 +18,7 @@ from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.data.settings import DESCRIPTION, SPLITS, DataSettings
 from swinmesh.errors import UserError
 from swinmesh.swin import edits
-from swinmesh.swin.weights.class_names import Classes, classes_of
+from swinmesh.swin.weights.class_names import Classes, classes_of, with_1k_head
 from swinmesh.swin.weights.metadata import PREPROCESSING, usual
 from swinmesh.swin.weights.rebuild import fill, rebuild
 from swinmesh.swin.weights.shapes import SHAPE_KEYS, measure
@@ -37,11 +37,17 @@ class Restored(NamedTuple):
 
 
 def restore(
-    config: Config, checkpoint: str | None = None, model: nn.Module | edits.Modify | None = None
+    config: Config,
+    checkpoint: str | None = None,
+    model: nn.Module | edits.Modify | None = None,
+    *,
+    needs_head: bool = True,
+    only_1k: bool = False,
 ) -> Restored:
     """The user's keys win over what the weights state, and that over what is usual.
 
     `model` is the module to fill a copy of, or the function that makes it from a stock one.
+    `only_1k` cuts an ImageNet-22k head down to ImageNet-1k's rows.
     """
     checkpoint = checkpoint or config.checkpoint
     if not checkpoint:
@@ -52,7 +58,9 @@ def restore(
         if config.ema.enabled if "ema" in key else config.model.weights:
             _cannot_follow(config, f"{key} is a key of train, and is ignored here. Use {meant}.")
     weights = open_weights(checkpoint, config.eval.ema)
-    classes = classes_of(weights)
+    if only_1k:
+        weights = with_1k_head(weights)
+    classes = classes_of(weights) if needs_head or weights.num_classes else Classes((), False)
     tree = config.plain()
     tree["model"] = _model(config, weights)
     tree["data"] = _dataset(config, weights) | _preprocessing(config, weights)

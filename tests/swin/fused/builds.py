@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from swinmesh.swin import drop_path, geometry, model
+from swinmesh.swin import drop_path, geometry, v1, v2
 from swinmesh.swin.fused import candidates, operator
 from swinmesh.swin.fused.choice import shape_of
 from swinmesh.swin.fused.interface import Form
@@ -31,16 +31,17 @@ class Built(NamedTuple):
     spilled: int
 
 
-def launches(kind, width, dtype, *, window=7, depth=32, stream=None, recompute="cheap", only=None):
+def launches(kind, width, dtype, *, window=7, depth=32, stream=None, only=None, version=1):
     """Each (kernel, args, kwargs) of every candidate, in training and inference. None is run."""
     found, cuda = [], torch.device("cuda")
     side = 2 * window
     grids, tables = ((side, side), (window, window)), ((window, window),) * 2
-    where = geometry.build(grids, tables, torch.device("cpu")).stages[0]
+    where = geometry.build(grids, tables, torch.device("cpu"), pretrained=tables).stages[0]
+    parts, own_table = (v1, tables[:1]) if version == 1 else (v2, ())
     branch = {
-        "attention": lambda: model.Attention(width, width // depth, (window, window)),
-        "mlp": lambda: model.Mlp(width),
-        "merge": lambda: model.PatchMerging(width),
+        "attention": lambda: parts.Attention(width, width // depth, *own_table),
+        "mlp": lambda: parts.Mlp(width),
+        "merge": lambda: parts.PatchMerging(width),
     }[kind]()
     x = torch.zeros(1, side * side, width, dtype=stream or dtype, requires_grad=True)
 
@@ -54,7 +55,7 @@ def launches(kind, width, dtype, *, window=7, depth=32, stream=None, recompute="
         for backend in candidates.on_triton(shape_of(kind, branch, where, dtype), cuda):
             for trains in (True, False) if only in (None, backend.name) else ():
                 for windows in (where.plain, where.shifted) if kind == "attention" else (None,):
-                    form = Form(backend, recompute)
+                    form = Form(backend, "cheap")
                     with torch.set_grad_enabled(trains):
                         if kind == "merge":
                             out = operator.merge(branch, x, where.merge, form)

@@ -70,3 +70,25 @@ def test_the_other_formats_fit_the_smallest_card(name, kind, width, window, requ
 def test_the_largest_window_and_head_build_in_fp32(capability):
     launched = launches("attention", 64, torch.float32, window=16, depth=64, only="cublas")
     assert_fits(launched, capability, tensor_cores=False, spills=True)
+
+
+@pytest.mark.sampled("attention-96-8-90")
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    ("kind", "width", "window"),
+    [
+        ("attention", 96, 8),
+        ("attention", 768, 16),
+        ("mlp", 96, 8),
+        ("mlp", 192, 8),
+        ("merge", 384, 8),
+    ],
+)
+def test_v2_builds_on_tensor_cores(kind, width, window, capability):
+    stream = torch.float32 if width == 96 else None
+    only = "on-chip" if kind == "mlp" else "triton"
+    built = launches(
+        kind, width, torch.bfloat16, window=window, stream=stream, only=only, version=2
+    )
+    assert_fits(built, capability, spills=window == 16)

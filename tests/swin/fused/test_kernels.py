@@ -1,13 +1,14 @@
 """Every Triton kernel against the plain form in fp64."""
 
 import os
+import re
 
 import numpy as np
 import pytest
 import torch
 
 from swinmesh import UserError
-from swinmesh.swin import drop_path, geometry, model
+from swinmesh.swin import drop_path, geometry, model, v1, v2
 from swinmesh.swin.attention import window_attention
 from swinmesh.swin.fused import attention_op, operator
 from swinmesh.swin.fused.interface import Form
@@ -31,7 +32,7 @@ BACKENDS = {backend.name: backend for backend in (cuda.Triton(), cuda.Cublas(), 
 @outside
 @pytest.mark.slow
 def test_under_the_interpreter():
-    assert interpreter.passed_when_interpreted(__file__) == 77
+    assert interpreter.passed_when_interpreted(__file__) == 92
 
 
 @pytest.mark.exhaustive
@@ -44,12 +45,14 @@ def compare(backend, kind, dtype, *, width=48, grid=(7, 9), window=7, keep=(1, 0
     """One branch's output and every gradient. The row counts are no multiple of any tile."""
     recompute, frozen = options.get("recompute", "cheap"), options.get("frozen", ())
     halved = tuple(-(-side // 2) for side in grid)
-    where = geometry.build((grid, halved), ((window, window),) * 2, DEVICE).stages[0]
+    tables, post_norm = ((window, window),) * 2, options.get("version") == 2
+    where = geometry.build((grid, halved), tables, DEVICE, pretrained=tables).stages[0]
     windows = getattr(where, options.get("windows", "shifted")) if kind == "attention" else None
+    parts, own_table = (v2, ()) if post_norm else (v1, tables[:1])
     branch = {
-        "attention": lambda: model.Attention(width, options.get("heads", 2), (window, window)),
-        "mlp": lambda: model.Mlp(width),
-        "merge": lambda: model.PatchMerging(width),
+        "attention": lambda: parts.Attention(width, options.get("heads", 2), *own_table),
+        "mlp": lambda: parts.Mlp(width),
+        "merge": lambda: parts.PatchMerging(width),
     }[kind]()
     randomised(branch).to(DEVICE)
     for name, weight in branch.named_parameters():
@@ -79,8 +82,10 @@ def compare(backend, kind, dtype, *, width=48, grid=(7, 9), window=7, keep=(1, 0
         upstream = torch.randn(out.shape, generator=random.manual_seed(1)).to(out)
         inputs = [tensor for tensor in (start, *branch.parameters()) if tensor.requires_grad]
         results.append([out, inferred, *torch.autograd.grad(out, inputs, upstream)])
+    # Cosine attention multiplies the rounding of q and k by its scale.
+    limit = TOLERANCE[dtype] * (5 if post_norm and kind == "attention" else 1)
     for ours, theirs in zip(*results, strict=True):
-        assert (ours - theirs).abs().max() <= TOLERANCE[dtype] * theirs.abs().max()
+        assert (ours - theirs).abs().max() <= limit * theirs.abs().max()
 
 
 BRANCHES = [(b, kind) for kind in ("attention", "mlp", "merge") for b in ("triton", "cublas")]
@@ -93,6 +98,25 @@ BRANCHES.append(("on-chip", "mlp"))
 @pytest.mark.parametrize("keep", [(1, 0, 1), (0, 1, 0)], ids=["two kept", "one kept"])
 def test_a_branch_matches_plain(backend, kind, dtype, keep):
     compare(backend, kind, dtype, keep=keep, in_place=sum(keep) == 1)
+
+
+@runs_kernels
+@pytest.mark.parametrize(("backend", "kind"), BRANCHES)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (DTYPES[-1], {"in_place": True}),
+        (torch.float32, {"recompute": "full", "frozen": ("input",)}),
+    ],
+)
+def test_a_v2_branch_matches_plain(backend, kind, dtype, options):
+    compare(backend, kind, dtype, version=2, width=24, grid=(4, 5), window=3, **options)
+
+
+@runs_kernels
+def test_cosine_attention_over_a_window_of_several_tiles_matches_plain():
+    shape = {"width": 32, "heads": 1, "grid": (9, 18), "window": 9}
+    compare("triton", "attention", torch.float32, version=2, keep=(1,), **shape)
 
 
 @runs_kernels
@@ -233,12 +257,16 @@ def test_a_fused_model_matches_plain_to_the_second_order(half, tolerance):
         ["model.kernels=fused"],
         ["model.kernels=fused", "parallel.tp=1", "parallel.dp_mode=fsdp", "optim.freeze_stages=1"],
         ["model.kernels=auto", "model.depths=[1,1]"],
+        ["model.kernels=auto", "model.depths=[1,1]", "model.version=2"],
     ],
-    ids=["the operator", "tp", "fsdp, frozen", "tp, measured"],
+    ids=["the operator", "tp", "fsdp, frozen", "tp, measured", "v2, tp, measured"],
 )
 def test_two_interpreted_ranks_give_the_plain_run(tmp_path, keys):
     recipe = ["data.image_size=8", "train.batch_size=4", "train.max_steps=2", "optim=sgd"]
-    recipe += ["train.precision=fp32", *(key for key in keys if "freeze" in key or "depths" in key)]
+    recipe += [
+        "train.precision=fp32",
+        *(key for key in keys if re.search("freeze|depths|version", key)),
+    ]
     split = ["parallel.tp=2", "parallel.stages=[heads,heads]", "nproc=2"]
     command = jobs.arguments(tmp_path / "split", *recipe, *split, *keys)
     status, output = jobs.finish(jobs.start(command, env=os.environ | interpreter.ENVIRONMENT))

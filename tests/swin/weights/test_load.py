@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from swinmesh import UserError, create_model, load_weights
 from swinmesh.swin.settings import named
-from swinmesh.swin.weights.key_names import KEY_NAMES, to_naming
+from swinmesh.swin.weights.key_names import KEY_NAMES, block_name, to_naming
 from swinmesh.swin.weights.load import resize_table
 from swinmesh.swin.weights.metadata import describe, usual
 from swinmesh.swin.weights.shapes import measure
@@ -169,8 +169,9 @@ def test_any_one_missing_or_misshapen_tensor_is_named_and_nothing_changes(ours, 
         with pytest.raises(UserError, match=r"(?i)misshapen") as caught:
             load_weights(ours, whole | {name: whole[name][1:]})
         assert name.removesuffix("weight") in str(caught.value)
-    with pytest.raises(UserError, match=r"Extra: absolute_pos_embed.$"):
-        load_weights(ours, whole | {"absolute_pos_embed": torch.zeros(1, 64, 8)})
+    extra = f"{block_name(naming, 0, 0)}.gamma"
+    with pytest.raises(UserError, match=f"Extra: {extra}.$"):
+        load_weights(ours, whole | {extra: torch.zeros(8)})
     torch.testing.assert_close(ours.state_dict(), before, atol=0, rtol=0)
 
 
@@ -190,23 +191,19 @@ def test_the_wrong_size_of_model_says_which_is_right(changes, way_out):
         load_weights(model, timm_swin(named("micro", **changes)).state_dict())
 
 
-def test_swin_v2_and_other_models_are_refused_by_name(ours):
+def test_other_models_are_refused_by_name(ours):
     import timm
     import torchvision
 
     with torch.device("meta"):
         for model, message in [
-            (timm.create_model("swinv2_tiny_window8_256"), "Swin V2"),
-            (timm.create_model("swinv2_cr_tiny_224"), "Swin V2"),
-            (torchvision.models.swin_v2_t(), "Swin V2"),
-            (timm.create_model("vit_tiny_patch16_224"), "holds no Swin V1"),
+            (timm.create_model("swinv2_tiny_window8_256"), "Use model=v2_tiny"),
+            (timm.create_model("swinv2_cr_tiny_224"), "swinv2_cr"),
+            (torchvision.models.swin_v2_t(), "Use model=v2_tiny"),
+            (timm.create_model("vit_tiny_patch16_224"), "holds no Swin"),
         ]:
             with pytest.raises(UserError, match=message):
                 load_weights(ours, model.state_dict())
-    # Older releases of timm take a list of two for one window's height and width.
-    three = NANO.model_copy(update={"depths": (2, 2, 2), "heads": (2, 4, 8), "native_size": 32})
-    with pytest.raises(UserError, match="Swin S3"):
-        load_weights(create_model(three, 5), timm_swin(three, window_size=[2, 4, 4]).state_dict())
 
 
 def test_weights_that_are_not_finite_are_refused(ours, theirs):
@@ -334,4 +331,4 @@ def test_rows_of_the_head_follow_class_names(held, wanted, rows, caplog):
     with caplog.at_level(logging.WARNING):
         load_weights(ours, source, classes=list(wanted))
     assert torch.equal(ours.head.weight, expected)
-    assert ("new head" in caplog.text) == (rows != [0, 1, 2])
+    assert ("new head" in caplog.text) == (None in rows)

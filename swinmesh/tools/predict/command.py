@@ -1,4 +1,4 @@
-"""`swinmesh predict`"""
+"""Classifying images, and writing a record for each."""
 
 import json
 import logging
@@ -15,11 +15,13 @@ from swinmesh.data.batches import EvalFeed
 from swinmesh.data.dataset import image_files
 from swinmesh.data.loading.pixel_checks import warn_about_pixels
 from swinmesh.data.storage.source import Source
+from swinmesh.engine import run_dir
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
-from swinmesh.swin.weights.class_names import readable
+from swinmesh.swin.weights.class_names import readable, uses_sigmoid
 from swinmesh.text import one_line
+from swinmesh.tools.predict.maps import draw, look
 from swinmesh.tools.wiring import build, memory
 from swinmesh.tools.wiring.pretrained import Restored, restore
 
@@ -34,13 +36,14 @@ def run(config: Config) -> int:
     if out and (out.suffix != ".jsonl" or out.is_dir() or not out.parent.is_dir()):
         raise UserError(f"out={out}: predict writes a .jsonl file, in a folder that exists.")
 
-    stream = sys.stdout
+    stream, settings = sys.stdout, config.predict
+    as_json = out or settings.jsonl or settings.embeddings
     with join(build.watch(config)) as world, ExitStack() as stack:
         if not world.is_main:
             return 0
         # Standard output carries the predictions alone, so that it can be piped.
         stack.enter_context(redirect_stdout(sys.stderr))
-        restored = restore(config)
+        restored = restore(config, needs_head=not settings.embeddings or settings.heatmap)
         if (given := Path(config.images).expanduser()).is_dir() or given.is_file():  # Not a pipe.
             warn_about_pixels([source], restored.config.data)
         upright = config.data.exif if "data.exif" in config.given else True
@@ -49,10 +52,12 @@ def run(config: Config) -> int:
         for record in _classify(restored, source, world.device, upright):
             if out and not count:
                 stream = stack.enter_context(out.open("w", encoding="utf-8"))
-            print(json.dumps(record) if out or config.predict.jsonl else _text(record), file=stream)
+            print(json.dumps(record) if as_json else _text(record), file=stream)
             count += 1
         if not count:
             raise UserError(f"No image could be read from images={config.images}.")
+        if settings.heatmap:
+            log.info(f"The heat maps are in {config.run.dir}.")
         if out or count < len(source):
             where = f" into {out}" if out else ""
             log.info(f"Classified {count:,} of {len(source):,} images{where}.")
@@ -62,7 +67,7 @@ def run(config: Config) -> int:
 def _classify(
     restored: Restored, source: Source, device: torch.device, upright: bool
 ) -> Iterator[dict[str, Any]]:
-    config, model = restored.config, restored.model.to(device)
+    config, model = restored.config, restored.model.to(device).requires_grad_(False)
     classes = restored.classes.names
     names = readable(classes)
     precision = Precision.choose(config.train.precision, device)
@@ -74,22 +79,36 @@ def _classify(
         device=device,
         dtype=precision.dtype,
     )
+    settings, sigmoid = config.predict, uses_sigmoid(restored.weights)
+    if sigmoid:
+        log.info("Each of this head's logits is a yes or no, so the probabilities are sigmoids.")
+    folder = run_dir.make(Path(config.run.dir)) if settings.heatmap else None
     with closing(feed):
         for batch in filter(lambda batch: len(batch.images), feed):
-            with torch.no_grad(), precision.autocast():
-                shares = model(batch.images).double().softmax(1)
-            if not shares.isfinite().all():
+            with precision.autocast():
+                seen = look(model, batch.images, settings.embeddings, settings.heatmap)
+            logits = seen.logits.double()
+            if not logits.isfinite().all():
                 raise UserError("The model's outputs are not finite. Try train.precision=fp32.")
-            best = shares.topk(min(config.predict.top, len(classes)))
+            shares = logits.sigmoid() if sigmoid else logits.softmax(1)
+            best = shares.topk(min(settings.top, len(classes)))
             found = batch.indices.tolist(), best.indices.tolist(), best.values.tolist()
-            for sample, rows, values in zip(*found, strict=True):
+            for place, (sample, rows, values) in enumerate(zip(*found, strict=True)):
                 top = [
                     {"index": i, "class": classes[i], "name": names[i], "probability": value}
                     for i, value in zip(rows, values, strict=True)
                 ]
-                yield {"image": source.name(sample), "top": top}
+                record: dict[str, Any] = {"image": source.name(sample), "top": top}
+                if seen.embeddings is not None:
+                    record["embedding"] = seen.embeddings[place].tolist()
+                if folder and seen.heat is not None:
+                    path = folder / f"{sample}-{Path(record['image']).stem[:100]}.png"
+                    draw(batch.images[place], seen.heat[place], config.data).save(path)
+                    record["heatmap"] = str(path)
+                yield record
 
 
 def _text(record: dict[str, Any]) -> str:
     rows = [record["image"], *(f"  {c['probability']:6.1%}  {c['name']}" for c in record["top"])]
+    rows += [f"  heat map: {record['heatmap']}"] if "heatmap" in record else []
     return "\n".join(map(one_line, rows))

@@ -1,0 +1,59 @@
+"""What the last feature map tells: embeddings, and class activation maps."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from swinmesh.data.settings import DataSettings
+from swinmesh.errors import UserError
+from swinmesh.swin.edits import find_swin
+
+
+class Seen(NamedTuple):
+    logits: Tensor
+    embeddings: Tensor | None = None
+    """[B, C]"""
+    heat: Tensor | None = None
+    """[B, H, W] Each token's part in the largest logit."""
+
+
+def look(model: nn.Module, images: Tensor, embeddings: bool, heat: bool) -> Seen:
+    """The map is Grad-CAM at the last norm. With the stock head, that is the exact CAM."""
+    if not (embeddings or heat):
+        return Seen(model(images))
+    _, swin = find_swin(model)
+    found: list[Tensor] = []
+
+    def record(_: nn.Module, __: object, tokens: Tensor) -> Tensor:
+        found.append(tokens.detach().requires_grad_(heat))
+        return found[-1]
+
+    with swin.norm.register_forward_hook(record), torch.enable_grad():
+        logits = model(images)
+        if len(found) != 1:
+            raise UserError(
+                f"This changed model calls the Swin's last norm {len(found)} times, so it has no "
+                "one feature map for predict.embeddings or predict.heatmap."
+            )
+        slopes = torch.autograd.grad(logits.amax(1).sum(), found)[0] if heat else None
+    tokens = found[0].detach().to(images.dtype)
+    parts = None
+    if slopes is not None:
+        grid = swin.settings.grids((images.shape[2], images.shape[3]))[-1]
+        parts = (tokens * slopes.mean(1, keepdim=True)).sum(2).unflatten(1, grid)
+    return Seen(logits.detach(), tokens.mean(1) if embeddings else None, parts)
+
+
+def draw(image: Tensor, heat: Tensor, data: DataSettings) -> Image.Image:
+    """The crop that the model saw, under a map from the least part, in blue, to the largest."""
+    from matplotlib import colormaps
+
+    pixels = image.float().cpu().permute(1, 2, 0).numpy() * data.std + data.mean
+    smooth = F.interpolate(heat[None, None].float(), image.shape[1:], mode="bilinear")[0, 0].cpu()
+    shares = (smooth - smooth.min()) / (smooth.max() - smooth.min()).clamp(min=1e-12)
+    blend = 0.55 * pixels.clip(0, 1) + 0.45 * colormaps["turbo"](shares.numpy())[..., :3]
+    return Image.fromarray(np.rint(255 * blend).astype(np.uint8))

@@ -46,7 +46,7 @@ def test_another_augmentation_replaces_the_experiments():
         ("seed=${nothing}", "nothing"),
         ("data.mean=[0.5]", "data.mean=[0.5] is not valid: it should have 3 values."),
         ("data.std=[1,1,1,1]", "it should have at most 3 values."),
-        ("model.mlp_ratio=2", "There is no key model.mlp_ratio. `--help`"),
+        ("model.qk_norm=2", "There is no key model.qk_norm. `--help`"),
         ("data.image_size=10000000000", "data.image_size=10000000000 is not valid"),
         ("augment.padding=10000000000", "less than or equal to 65536"),
         ("optim.lr=1e39", "optim.lr=1e+39 is not valid"),

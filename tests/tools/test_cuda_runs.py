@@ -177,6 +177,7 @@ def _gibibytes(recipes):
 @pytest.mark.exhaustive
 def test_the_recipes_micro_batches_fill_more_than_half_of_a_40_gb_card_and_fit():
     recipes = ["imagenet_tiny", "imagenet_small", "imagenet_base", "cifar100_base", "finetune_384"]
+    recipes += ["imagenet_v2_tiny", "imagenet_v2_small", "imagenet_v2_base"]
     found = nullgpu.run(_gibibytes, recipes, zero_reads=True)
     assert {name: size for name, size in found.items() if not 20 < size < 36} == {}
 

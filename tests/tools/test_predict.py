@@ -27,6 +27,7 @@ def model(tmp_path):
 def predict(model, tmp_path, capsys):
     def command(images, *overrides, status=0):
         keys = [f"checkpoint={tmp_path}/timm.pth", f"images={tmp_path / images}", *overrides]
+        capsys.readouterr()
         assert main(["predict", *keys]) == status
         return capsys.readouterr()
 

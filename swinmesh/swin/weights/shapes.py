@@ -98,7 +98,7 @@ def v2_windows(weights: Weights, patch: int) -> dict[str, Any] | None:
     attention = names_of(naming, 2).scale.removesuffix("logit_scale")
     keys = (f"{block_name(naming, s, 0, 2)}.{attention}relative_coords_table" for s in stages)
     tables: list[Any] = [weights.derived.get(key) for key in keys]
-    if any(table is None or table.ndim != 4 or not table.numel() for table in tables):
+    if any(t is None or t.ndim != 4 or t.is_meta or not t.numel() for t in tables):
         return None
     found = _from_tables(weights, tuple(table[0, ..., 0].numel() for table in tables), patch)
     sides = tuple((table.shape[1] + 1) // 2 for table in tables)
@@ -159,7 +159,11 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
 
 
 def _other_size(weights: Weights, settings: ModelSettings) -> str:
-    def spelt(size: ModelSettings, keys: Any = SHAPE_KEYS) -> str:
+    shown = [
+        key for key in SHAPE_KEYS if key != "version" or weights.version + settings.version > 2
+    ]
+
+    def spelt(size: ModelSettings, keys: Any = tuple(shown)) -> str:
         values = size.model_dump(mode="json")
         return " ".join(f"model.{key}={json.dumps(values[key])}".replace(" ", "") for key in keys)
 

@@ -77,8 +77,7 @@ def test_a_transformers_repository_by_name_by_folder_and_by_file(snapshot):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"architecture": "swinv2_tiny_window8_256"}, "Swin V2"),
-        ({"model_type": "swinv2"}, "Swin V2"),
+        ({"model_type": "swinv2", "hidden_act": "relu"}, "hidden_act=relu"),
         ({"architecture": "resnet18"}, "a resnet18 model, not a Swin"),
         ({"model_type": "swin", "hidden_act": "relu"}, "hidden_act=relu"),
         ({"model_type": "swin", "id2label": {"first": "a"}}, "not understood"),

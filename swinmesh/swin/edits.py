@@ -48,9 +48,11 @@ def named(plugin: Plugin) -> Modify:
 
 def apply(modify: Modify, model: Swin, seed: int) -> nn.Module:
     """The module to train. New layers draw their weights from `seed`, the same on every rank."""
+    classes = model.num_classes
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(randomness.bits(seed, "modify")))
         modified = modify(model)
+    model.num_classes = classes  # The data's, even if a head of the user's gives them now.
     if modified is None:
         return model
     if not isinstance(modified, nn.Module):

@@ -1,6 +1,6 @@
 """What a pass shows besides its logits: feature maps and attention weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ Indices = int | Sequence[int] | None
 def stage_indices(indices: Indices, stages: int) -> list[int]:
     if indices is None:
         return list(range(stages))
-    chosen = list(range(-indices, 0) if isinstance(indices, int) else indices)
+    chosen = list(indices if isinstance(indices, Iterable) else range(-indices, 0))
     if not chosen or not all(isinstance(i, Integral) and -stages <= i < stages for i in chosen):
         raise UserError(
             f"The model has {stages} stages, so the indices cannot be {indices!r}. Give some of "

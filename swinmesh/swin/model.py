@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from swinmesh.errors import UserError
 from swinmesh.swin import drop_path, features, stock, v1, v2
 from swinmesh.swin.compiling import call, compile_module
 from swinmesh.swin.drop_path import Keep, Kept
@@ -71,9 +72,14 @@ def residual(
 
 @stock.register()
 class Block(nn.Module):
-    def __init__(self, attn: nn.Module, mlp: nn.Module) -> None:
+    def __init__(
+        self, width: int, heads: int, window: Size, hidden: int | None = None, version: int = 1
+    ) -> None:
         super().__init__()
-        self.attn, self.mlp = attn, mlp
+        self.attn = (
+            v1.Attention(width, heads, window) if version == 1 else v2.Attention(width, heads)
+        )
+        self.mlp = v1.Mlp(width, hidden) if version == 1 else v2.Mlp(width, hidden)
 
     def forward(
         self, x: Tensor, windows: Windows, kept: Sequence[Kept], forms: Sequence[Form]
@@ -104,13 +110,9 @@ class Stage(nn.Module):
 
 def _stage(settings: ModelSettings, index: int, window: Size) -> Stage:
     width, heads, version = settings.width << index, settings.heads[index], settings.version
-    parts: Any = v1 if version == 1 else v2
-    attention = (width, heads, window) if version == 1 else (width, heads)
-    blocks = [
-        Block(parts.Attention(*attention), parts.Mlp(width, settings.hidden(index)))
-        for _ in range(settings.depths[index])
-    ]
-    return Stage(blocks, parts.PatchMerging(width) if index + 1 < len(settings.depths) else None)
+    hidden, merge = settings.hidden(index), v1.PatchMerging if version == 1 else v2.PatchMerging
+    blocks = [Block(width, heads, window, hidden, version) for _ in range(settings.depths[index])]
+    return Stage(blocks, merge(width) if index + 1 < len(settings.depths) else None)
 
 
 class Swin(nn.Module):
@@ -210,8 +212,10 @@ class Swin(nn.Module):
     def get_classifier(self) -> nn.Module:
         return self.head
 
-    def reset_classifier(self, num_classes: int) -> None:
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """Start a new head. With 0 classes, the model gives its pooled features."""
+        if global_pool not in (None, "avg"):
+            raise UserError("The head always averages. For the map itself, call forward_features.")
         check_classes(num_classes)
         self.num_classes, self.head = num_classes, nn.Identity()
         if num_classes:

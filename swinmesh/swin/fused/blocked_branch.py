@@ -112,7 +112,8 @@ class Branch:
         norm = None
         if weights.gain is not None and weights.shift is not None:
             norm = _Norm(weights.gain, weights.shift, job.eps, self.exact)
-        self.before, self.after = (None, norm) if job.post_norm else (norm, None)
+        self.before = None if job.post_norm else norm
+        self.after = norm if job.post_norm else None
         self.cast: Any = Weights._make(w if w is None else w.to(job.dtype) for w in weights)
         self.mixer: Attention | Gelu | None = None
         if job.windows is not None:

@@ -54,7 +54,7 @@ def _unfold(job: Job, weights: Weights, d_first: Pair, d_norm: list[Tensor]) -> 
     """The gradients of gain, shift, first weight and first bias, from those of the folded layer."""
     d_weight, d_bias = d_first
     if job.post_norm or d_weight is None or d_bias is None:
-        return [*(d_norm or [None, None]), d_weight, d_bias]
+        return [*d_norm, d_weight, d_bias] if d_norm else [None, None, d_weight, d_bias]
     return [*weight_kernels.unfold(weights, d_weight, d_bias), d_weight, d_bias]
 
 
@@ -137,7 +137,7 @@ class Triton:
         where = _input_places(job, x)
         if second is None:
             inputs, rstd = _input_buffers(job, first, where.count // NEIGHBOURS)
-            y = torch.empty_like(out).flatten(0, 1) if job.post_norm else out.flatten(0, 1)
+            y: Any = torch.empty_like(out).flatten(0, 1) if job.post_norm else out.flatten(0, 1)
             self.gather_linear(x, where, inputs, rstd, job.eps, first.t(), Outputs(y, bias))
             if job.post_norm:
                 _post_norm(job, weights, y, None, out, places(out, None, None, None))

@@ -3,9 +3,11 @@
 import argparse
 import logging
 from collections.abc import Iterator, Mapping
+from numbers import Integral
+from types import SimpleNamespace
 from typing import Any
 
-from swinmesh.errors import UserError
+import numpy as np
 
 log = logging.getLogger(__name__)
 
@@ -16,23 +18,22 @@ _HOLDERS = ("meta", "dataset_meta", "hyper_parameters", "hparams", "args", "conf
 
 def find(content: Mapping[Any, Any], count: int, source: str) -> tuple[str, ...] | None:
     """The names of a head's `count` rows, from a list or an index map; None if there are none."""
-    found: dict[tuple[str, ...], str] = {}
+    maps: dict[tuple[str, ...], str] = {}
+    lists: dict[tuple[str, ...], str] = {}
     for key, value in _entries(content, levels=3):
         if (names := _in_order(value)) is None:
             continue
         if len(names) == count and len(set(names)) > count // 2:
-            # An index map says which row is which, and a list only suggests it.
-            if isinstance(value, Mapping) or names not in found:
-                found[names] = key
+            (maps if isinstance(value, Mapping) else lists).setdefault(names, key)
         elif count > 1:
             log.warning(f"{source}: {key} does not name the head's {count} rows, and is not used.")
-    maps = {names: key for names, key in found.items() if "idx" in key or "2" in key}
-    found = maps or found
-    if len(found) > 1:
-        raise UserError(
-            f"{source} names its classes differently in {' and '.join(found.values())}. Remove "
-            "the wrong one."
+    found = maps or lists  # An index map says which row is which, and a list only suggests it.
+    if len(set(map(frozenset, found))) < len(found):
+        log.warning(
+            f"{source} orders its classes differently in {' and '.join(found.values())}, so its "
+            "rows have no names. Remove the wrong one."
         )
+        return None
     for names, key in found.items():
         log.info(f"Taking the class names from {key} in {source}.")
         return names
@@ -40,7 +41,9 @@ def find(content: Mapping[Any, Any], count: int, source: str) -> tuple[str, ...]
 
 
 def _entries(content: Any, levels: int) -> Iterator[tuple[str, Any]]:
-    content = vars(content) if isinstance(content, argparse.Namespace) else content
+    content = (
+        vars(content) if isinstance(content, argparse.Namespace | SimpleNamespace) else content
+    )
     if levels and isinstance(content, Mapping):
         for key, value in content.items():
             if str(key).lower() in _KEYS:
@@ -51,14 +54,19 @@ def _entries(content: Any, levels: int) -> Iterator[tuple[str, Any]]:
 
 def _in_order(value: Any) -> tuple[str, ...] | None:
     """None for anything but names; empty for a map whose indices are not the rows."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, list | tuple):
-        return tuple(value) if value and all(isinstance(name, str) for name in value) else None
+        return (
+            tuple(map(str, value))
+            if value and all(isinstance(name, str) for name in value)
+            else None
+        )
     if not isinstance(value, Mapping) or not value:
         return None
-    by_name = all(isinstance(index, int) for index in value.values())
+    by_name = all(isinstance(index, Integral) for index in value.values())
     pairs = [(index, name) for name, index in value.items()] if by_name else list(value.items())
     if not all(isinstance(name, str) and str(index).isdecimal() for index, name in pairs):
         return None
-    rows = {int(index): name for index, name in pairs}
+    rows = {int(index): str(name) for index, name in pairs}
     whole = sorted(rows) == list(range(len(pairs)))
     return tuple(rows[row] for row in range(len(rows))) if whole else ()

@@ -36,11 +36,11 @@ def create_model(
     `pretrained` is any source of `load_weights`. Its class count, image size, windows and options
     are then the defaults. With `features_only`, the model gives the maps of `out_indices`.
     """
-    if pretrained is True:  # type: ignore[comparison-overlap]
+    if pretrained is True:
         raise UserError(
             'pretrained names the weights, such as "microsoft/swin-tiny-patch4-window7-224".'
         )
-    weights = None if pretrained in (None, False) else open_weights(pretrained)  # type: ignore[arg-type]
+    weights = None if pretrained in (None, False) else open_weights(pretrained)
     if weights is not None:
         own = factory.settings_of(name, changes)
         num_classes = weights.num_classes if num_classes is None else num_classes

@@ -121,7 +121,7 @@ KEY_NAMES = {
 }
 
 _HF_V2 = KeyNames._make(
-    f"swinv2.{name.removeprefix('swin.')}" if str(name).startswith("swin.") else name
+    f"swinv2.{str(name).removeprefix('swin.')}" if str(name).startswith("swin.") else name
     for name in KEY_NAMES["hf-hub"]
 )._replace(
     scale="attention.self.logit_scale",

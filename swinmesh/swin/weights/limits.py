@@ -37,6 +37,10 @@ def difference(naming: str, settings: ModelSettings, size: Size) -> str | None:
             return f"{where}, and torchvision pads the stage instead of shrinking the window"
         if (hf or openmmlab) and shrunk and settings.version == 1:
             return f"{where}, and {library} cannot shrink its bias tables"
+        if hf and settings.version == 2:
+            floors = (side // settings.patch >> stage for side in size)
+            if any(low <= window and low != side for low, side in zip(floors, grid, strict=True)):
+                return f"{where}, and transformers rounds that down to choose its window and shift"
         if (hf or official or openmmlab) and shifted and min(grid) <= window:
             return f"{where}, and {library} shifts both axes or neither"
         if (hf or official or openmmlab) and shrunk and grid[0] != grid[1]:

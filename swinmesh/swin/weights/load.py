@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,9 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.swin import edits
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.model import Backbone, Swin, resize_grid
+from swinmesh.swin.settings import ModelSettings
 from swinmesh.swin.weights.class_names import IMAGENET_22K, classes_of, with_1k_head
-from swinmesh.swin.weights.key_names import from_naming
+from swinmesh.swin.weights.key_names import from_naming, to_naming
 from swinmesh.swin.weights.limits import difference, mask_difference
 from swinmesh.swin.weights.shapes import check_fit, held_windows, measure, position_grid, v2_windows
 from swinmesh.swin.weights.sources import Source, Weights, open_weights
@@ -42,9 +44,11 @@ def load_weights(
     weights = source if isinstance(source, Weights) else open_weights(source, ema, prefix)
     if weights.metadata.edits:
         return _load_edited(whole, weights, classes)
+    if isinstance(model, Backbone):
+        weights = _completed(weights, model)
     check_fit(weights, model.settings)
     is_22k = weights.num_classes == IMAGENET_22K and classes_of(weights).is_22k
-    if is_22k and model.num_classes == 1000 and classes is None:
+    if is_22k and model.num_classes == 1000 and all(map(str.isdecimal, classes or ())):
         weights = with_1k_head(weights)
     tensors = from_naming(weights.tensors, model.settings, weights.naming)
     if model.settings.version == 1:
@@ -72,6 +76,17 @@ def _after_last_map(model: Backbone) -> tuple[str, ...]:
     last = len(model.stages) - 1
     later = (f"stages.{stage}." for stage in range(last + 1, len(model.settings.depths)))
     return f"stages.{last}.merge.", *later, "norm.", "head."
+
+
+def _completed(weights: Weights, model: Backbone) -> Weights:
+    """With stand-ins for the layers that the backbone does not use, which a source may lack."""
+    with torch.device("meta"):
+        whole = Swin(model.settings, model.image_size, 0, model.recompute).state_dict()
+    unused = {
+        n: torch.zeros(t.shape) for n, t in whole.items() if n.startswith(_after_last_map(model))
+    }
+    stand_ins = to_naming(unused, model.settings, weights.naming)
+    return replace(weights, tensors=stand_ins | weights.tensors)
 
 
 def resize_table(table: Tensor, old: Size, new: Size) -> Tensor:
@@ -146,7 +161,8 @@ def _check_v2_windows(weights: Weights, model: Swin) -> None:
         )
         return
     held = measure(weights)
-    size = weights.metadata.preprocessing.get("image_size") or held.native_size
+    fixed = weights.metadata.windows.get("size")
+    size = fixed or weights.metadata.preprocessing.get("image_size") or held.native_size
     size = (size, size) if isinstance(size, int) else tuple(size)
     scales = held.pretrained_windows(size) or ()
     if scales != own.pretrained_windows(model.image_size):
@@ -156,6 +172,15 @@ def _check_v2_windows(weights: Weights, model: Swin) -> None:
         )
     elif held.windows(size) != model.windows:
         log.warning(f"{weights.source} was trained with other windows. Expect to fine-tune.")
+    elif fixed and _shifts(held, size) != _shifts(own, model.image_size):
+        log.warning(
+            f"transformers shifts the windows of {weights.source} as at {size[0]} x {size[1]} px, "
+            "and so gives other logits at this image size."
+        )
+
+
+def _shifts(settings: ModelSettings, size: Size) -> list[bool]:
+    return [a != b for a, b in zip(settings.grids(size), settings.windows(size), strict=True)]
 
 
 def _listed(value: object) -> str:

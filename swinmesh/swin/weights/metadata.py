@@ -45,7 +45,8 @@ class Metadata:
     val_from_python: bool = False
     """Whether the run was scored on a dataset that its config does not describe."""
     windows: dict[str, Any] = field(default_factory=dict)
-    """`window` and `pretrained`, if another library's config states them for V2."""
+    """`window` and `pretrained`, if another library's config states them for V2.
+    transformers fixes them for a `size`, whatever images it then gets."""
     multi_label: bool = False
 
 
@@ -99,8 +100,8 @@ def of_file(content: Mapping[str, Any], source: str) -> Metadata:
         stated = json.loads(content[DESCRIPTION])
         classes = tuple(stated["classes"]) if stated["classes"] else None
         settings, held_out = ModelSettings(**stated["model"]), stated["held_out"]
-        found = Metadata(stated["preprocessing"], "the file", classes, settings, held_out=held_out)
-        return replace(found, multi_label=stated.get("multi_label", False))
+        own = Metadata(stated["preprocessing"], "the file", classes, settings, held_out=held_out)
+        return replace(own, multi_label=stated.get("multi_label", False))
 
     config, arguments = content.get("config"), content.get("args")
     if isinstance(config, Mapping):
@@ -154,7 +155,8 @@ def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], sourc
     windows = {}
     if kind == "swinv2":
         pretrained = config.get("pretrained_window_sizes", ())[: len(config.get("depths", ()))]
-        windows = _windows(config.get("window_size"), pretrained)
+        if windows := _windows(config.get("window_size"), pretrained):
+            windows["size"] = config.get("image_size")
     names, multi_label = _names(config.get("id2label")), config.get("problem_type") == _MULTI_LABEL
     return Metadata(_stated(found), origin, names, windows=windows, multi_label=multi_label)
 

@@ -33,6 +33,8 @@ def find(tensors: Mapping[str, Tensor], source: str, prefix: str | None, ema: bo
     """The Swin under `prefix`, or else the only one. `ema` asks for an averaged copy."""
     if any(".meta_mlp." in name for name in tensors):
         raise UserError(f"{source} is one of timm's swinv2_cr models, which are not Swin V2.")
+    # timm's `features_only` joins each stage's number to its name.
+    tensors = {re.sub(r"\blayers_(?=\d+\.)", "layers.", name): t for name, t in tensors.items()}
     swins = _candidates(tensors)
     if not swins:
         raise UserError(
@@ -42,11 +44,13 @@ def find(tensors: Mapping[str, Tensor], source: str, prefix: str | None, ema: bo
     names = first_few(swin.prefix or "no prefix" for swin in swins)
     averaged = [swin for swin in swins if _AVERAGES & set(swin.prefix.split("."))]
     plain = [swin for swin in swins if not _AVERAGES & set(swin.prefix.split("."))]
+    chosen = averaged if ema else plain or averaged
     if prefix is not None:
-        chosen = [swin for swin in swins if swin.prefix.rstrip(".") == prefix.rstrip(".")]
-        if not chosen:
+        named = [swin for swin in swins if swin.prefix.rstrip(".") == prefix.rstrip(".")]
+        if not named:
             raise UserError(f"{source} has no Swin under {prefix!r}. It has one under: {names}")
-    elif not (chosen := averaged if ema else plain or averaged):
+        chosen = named if not ema or _AVERAGES & set(prefix.split(".")) else []
+    if not chosen:
         raise UserError(f"{source} holds no EMA weights; ask for its plain weights instead.")
     if len(chosen) > 1:
         example = chosen[0].prefix.rstrip(".")
@@ -55,6 +59,13 @@ def find(tensors: Mapping[str, Tensor], source: str, prefix: str | None, ema: bo
             f"in FILE#{example}, or give load_weights prefix={example!r}."
         )
     (swin,) = chosen
+    root = names_of(swin.naming, key_names.version_of(swin.tensors)).root
+    for other in swins:
+        if other is not swin and other.prefix.startswith(swin.prefix):
+            inner = other.prefix.removeprefix(swin.prefix)
+            for name in [n for n in swin.tensors if inner and n.startswith(root + inner)]:
+                del swin.tensors[name]
+                swin.aside.append(swin.prefix + name.removeprefix(root))
     if swin.aside:
         groups = Counter(_group(name, swin.prefix) for name in swin.aside)
         log.warning(
@@ -119,7 +130,7 @@ def _outer_head(tensors: Mapping[str, Tensor], prefix: str, names: KeyNames) -> 
         name: name.removeprefix(parent)
         for name in tensors
         if name.startswith(parent) and not name.startswith(prefix)
-        if not re.search(r"data_preprocessor\.|^n_averaged$|^steps$", name)
+        if not re.search(r"data_preprocessor\.|loss|criterion|^n_averaged$|^steps$", name)
     }
     head = {f"{names.head}.weight", f"{names.head}.bias"}
     return beside if set(beside.values()) <= head else {}

@@ -91,7 +91,7 @@ def v2_windows(weights: Weights, patch: int) -> dict[str, Any] | None:
                 f"{list(pretrained)}. Write each other stage's own window in place of its 0."
             )
         found = {"window": window, "pretrained_window": pretrained}
-        size = weights.metadata.preprocessing.get("image_size")
+        size = stated.get("size") or weights.metadata.preprocessing.get("image_size")
         return found | (
             {"native_size": size if isinstance(size, int) else max(size)} if size else {}
         )

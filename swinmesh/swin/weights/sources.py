@@ -139,7 +139,7 @@ def _from_repository(
 
 
 def _from_content(content: Any, source: str, wanted: _Wanted) -> Weights:
-    held, is_average = state_dicts.model_tensors(content, source, wanted.ema)
+    held, is_average = state_dicts.model_tensors(content, source, wanted.ema, wanted.prefix)
     _, naming, tensors, _ = prefixes.find(
         held, source, wanted.prefix, wanted.ema and not is_average
     )

@@ -136,7 +136,9 @@ def _read_pickle(path: Path) -> Any:
         ) from None
 
 
-def model_tensors(content: Any, source: str, ema: bool) -> tuple[dict[str, Tensor], bool]:
+def model_tensors(
+    content: Any, source: str, ema: bool, prefix: str | None = None
+) -> tuple[dict[str, Tensor], bool]:
     """The state dict inside a checkpoint, without the names that wrappers give its keys.
 
     Also whether it is one that the checkpoint keeps as its EMA weights.
@@ -149,12 +151,19 @@ def model_tensors(content: Any, source: str, ema: bool) -> tuple[dict[str, Tenso
     )
     if averaged == "ema_state_dict" and plain and "meta" in content:
         averaged = plain  # MMEngine swaps the two before it saves them.
-    if key := averaged if ema and averaged else plain or averaged:
+    others = [str(k) for k, v in content.items() if k not in (plain, averaged) and _is_model(v)]
+    key = averaged if ema and averaged else plain or averaged
+    if key and (prefix or "").partition(".")[0] not in others:
+        if others := [other for other in others if other not in EMA_KEYS]:
+            log.warning(
+                f"Taking the weights under {key!r} in {source}. It has others, which "
+                f"FILE#{others[0]} would take, under: {first_few(others)}."
+            )
         if averaged:
             log.info(
                 "%s holds EMA weights, under %r; taking those under %r.", source, averaged, key
             )
-        inner, is_average = model_tensors(content[key], source, ema and key != averaged)
+        inner, is_average = model_tensors(content[key], source, ema and key != averaged, prefix)
         return inner, is_average or key == averaged
 
     tensors: dict[str, Tensor] = {}
@@ -176,5 +185,13 @@ def _tensors_in(content: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
     for name, value in content.items():
         if isinstance(value, Tensor):
             yield str(name), value
-        elif isinstance(value, Mapping):
+        elif _is_model(value):
             yield from ((f"{name}.{k}", v) for k, v in value.items() if isinstance(v, Tensor))
+
+
+def _is_model(value: object) -> bool:
+    """Whether it is the state dict of a model with attention."""
+    return isinstance(value, Mapping) and any(
+        isinstance(tensor, Tensor) and re.search(r"\.(attn|attention)\.", str(name))
+        for name, tensor in value.items()
+    )

@@ -5,6 +5,7 @@ import datetime
 import json
 import types
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -91,6 +92,42 @@ def test_two_swins_are_a_question(trained, tmp_path):
         assert_loads(content, trained, prefix="pupil")
 
 
+def test_what_lies_beside_a_swin_is_left_aside_and_can_be_chosen(trained, caplog):
+    body = named(trained)
+    assert_loads(body | {"stats": {"mean": torch.ones(3)}}, trained, head=True)
+    assert_loads(body | prefixed("ema.", zeroed(body)), trained, head=True)
+    assert_loads(body | prefixed("teacher.", zeroed(body)), trained, head=True, prefix="")
+    assert_loads(named(trained, "hf-hub") | {"loss_fct.weight": torch.ones(3)}, trained, head=True)
+    assert_loads({"model": body, "teacher": zeroed(body)}, trained, head=True)
+    assert "FILE#teacher" in caplog.text
+    assert_loads({"model": zeroed(body), "teacher": body}, trained, head=True, prefix="teacher")
+    with pytest.raises(UserError, match="no EMA weights"):
+        assert_loads({"student": body}, trained, prefix="student", ema=True)
+
+
+@pytest.mark.parametrize("indices", [(0,), (0, 1)])
+def test_a_backbone_takes_a_backbones_weights(indices):
+    theirs = timm.create_model(
+        "swin_tiny_patch4_window7_224",
+        features_only=True,
+        img_size=16,
+        patch_size=2,
+        window_size=4,
+        embed_dim=8,
+        depths=(2, 2),
+        num_heads=(2, 4),
+        out_indices=indices,
+    )
+    shape = {"width": 8, "depths": (2, 2), "heads": (2, 4), "native_size": 16}
+    first, second = (
+        create_model("micro", features_only=True, out_indices=indices, **shape) for _ in range(2)
+    )
+    load_weights(first, randomised(theirs).state_dict())
+    load_weights(second, prefixed("detector.body.", first.state_dict()))
+    batch = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(second.eval()(batch)[-1], theirs.eval()(batch)[-1].movedim(3, 1))
+
+
 def test_averaged_copies_are_taken_on_request(trained):
     body = named(trained, head=False)
     assert_loads(
@@ -142,6 +179,9 @@ def test_standard_containers_are_safe(trained, tmp_path):
     [
         {"classes": ["cow", "ant", "bee"]},
         {"class_to_idx": {"ant": 1, "bee": 2, "cow": 0}, "classes": ["ant", "bee", "cow"]},
+        {"class_map": {"ant": 1, "bee": 2, "cow": 0}, "idx_to_class": ["ant", "bee", "cow"]},
+        {"class_to_idx": {"ant": 1, "bee": 2, "cow": 0}, "id2label": dict(enumerate("xyz"))},
+        {"args": types.SimpleNamespace(classes=np.array(["cow", "ant", "bee"]))},
         {"idx_to_class": {2: "bee", 0: "cow", 1: "ant"}},
         {"meta": {"dataset_meta": {"classes": ("cow", "ant", "bee")}}},
         {
@@ -161,8 +201,9 @@ def test_class_names_that_do_not_fit_are_not_used(trained, caplog):
         caplog.clear()
         assert not classes_of(open_weights(state | carried)).stated
         assert "does not name the head's 3 rows" in caplog.text
-    with pytest.raises(UserError, match="differently in classes and class_names"):
-        open_weights(state | {"classes": list("abc"), "class_names": list("cab")})
+    both = open_weights(state | {"classes": list("abc"), "class_names": list("cab")})
+    assert not classes_of(both).stated
+    assert "differently in classes and class_names" in caplog.text
 
 
 ROWS = {0: 359, 1: 368, 2: 460, 850: 5564, 999: 21817}

@@ -5,6 +5,7 @@ import argparse
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 
 from swinmesh import UserError, create_model, load_weights
 from swinmesh.swin.weights.key_names import KEY_NAMES, to_naming
@@ -129,3 +130,21 @@ def test_absolute_positions_are_resized_as_the_official_repo_does(caplog):
 def test_an_option_that_a_library_lacks_is_refused(changes, format, tmp_path):
     with pytest.raises(UserError, match=f"cannot hold .*model.{next(iter(changes))}"):
         write(create_model(NANO, 5, **changes), tmp_path / "out.pth", format)
+
+
+def test_transformers_v2_fixes_its_windows_by_the_rounded_size_of_its_config(tmp_path, caplog):
+    with pytest.raises(UserError, match="transformers rounds that down"):
+        write(create_model(NANO_V2, 5, 18), tmp_path / "odd", "hf")
+    write(create_model(NANO_V2, 5), tmp_path / "out", "hf")
+    held = tmp_path / "out/model.safetensors"
+    save_file(load_file(held), held)  # Without our own description.
+    load_weights(create_model(NANO_V2, 5, 32), tmp_path / "out")
+    assert "shifts the windows" in caplog.text
+
+    file = tmp_path / "out/preprocessor_config.json"
+    file.write_text(file.read_text().replace("16", "12"))
+    caplog.clear()
+    create_model(NANO_V2, image_size=16, pretrained=tmp_path / "out")
+    assert "window" not in caplog.text
+    create_model(NANO_V2, pretrained=tmp_path / "out")
+    assert "set model.pretrained_window=[4,4]" in caplog.text

@@ -81,3 +81,6 @@ class BenchSettings(Settings):
 class PlanSettings(Settings):
     classes: PositiveInt | None = None
     """The class count to plan for. By default, that of `data`, and 1,000 for a folder."""
+    memory_gib: Annotated[float, Field(gt=0)] | None = None
+    """One device's memory. With it, `plan` searches for the layouts that fit. The `parallel`
+    keys that you set stay as they are."""

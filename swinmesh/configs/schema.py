@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr
 from pydantic.fields import FieldInfo
 
+import swinmesh.ranks
 from swinmesh.configs.command_keys import (
     AlignSettings,
     BenchSettings,
@@ -45,7 +46,10 @@ class Config(Settings):
     ] = 0
     """With the recipe, it decides the run."""
     nproc: Annotated[
-        PositiveInt, Field(le=1024), Mark.PER_HOST, ReadBy(*TRAINS, "align", "eval", "plan")
+        PositiveInt,
+        Field(le=1024),
+        Mark.PER_HOST,
+        ReadBy(*TRAINS, "align", "eval", "predict", "plan"),
     ] = 1
     """Start this many ranks on this machine, through torchrun."""
     checkpoint: Annotated[str | None, Mark.PATH, ReadBy("eval", "predict", "export")] = None
@@ -82,7 +86,7 @@ class Config(Settings):
     ema: Annotated[EmaSettings, Role.RECIPE, ReadBy(*TRAINS)]
     hooks: Annotated[dict[str, Plugin | None], Role.RECIPE, ReadBy(*TRAINS)] = {}  # noqa: RUF012
     """Your own hooks by name, each with a `_target_` and its arguments."""
-    parallel: Annotated[ParallelSettings, ReadBy(*TRAINS, "align", "eval", "plan")]
+    parallel: Annotated[ParallelSettings, ReadBy(*TRAINS, "align", "eval", "predict", "plan")]
     eval: Annotated[EvalSettings, ReadBy("eval")]
     predict: Annotated[PredictSettings, ReadBy("predict")]
     sweep: Annotated[SweepSettings, ReadBy("sweep")]
@@ -107,6 +111,13 @@ class Config(Settings):
     def is_whole_recipe(self) -> bool:
         """Whether it comes from such a file, whose keys for training other commands must bear."""
         return "experiment" in self._given
+
+    @property
+    def splits_predictions(self) -> bool:
+        """Whether `predict` is to split each image over the ranks of one tp group."""
+        needs_whole_maps = self.predict.embeddings or self.predict.heatmap
+        ranks = swinmesh.ranks.size() if swinmesh.ranks.launched() else self.nproc
+        return 1 < ranks == self.parallel.tp and not (self.is_whole_recipe or needs_whole_maps)
 
     def in_folder(self, folder: Path | str) -> Self:
         return self.model_copy(update={"run": self.run.model_copy(update={"dir": str(folder)})})

@@ -99,13 +99,16 @@ class TrainFeed:
             data,
             augment,
             seed=seed,
-            batch_size=len(share),
+            batch_size=max(1, len(share)),
             device=device,
             transform=transform,
         )
 
     def batches(self, start: int) -> Generator[tuple[Tensor, Tensor], None, None]:
         """Images [n, 3, height, width] and soft targets [n, classes], from step `start` on."""
+        while not self._share:  # Others of its tp group load the images.
+            nothing = self._normalize(torch.empty(0, *self._data.size, 3, dtype=torch.uint8))
+            yield nothing, nothing.new_empty(0, self._classes)
         with closing(self.unmixed(start)) as batches:
             for images, labels, mixes in batches:
                 targets = soft_targets(labels, self._classes, self._smoothing, images.dtype)

@@ -37,6 +37,17 @@ def shard(samples: range, world: World) -> range:
     return samples[world.rank :: world.size]
 
 
+def infer(model: ParallelModel, images: Tensor, held: list[int], micro_batch: int | None) -> Tensor:
+    """The logits of this rank's `images`. Each rank of the tp group has at most its `held`."""
+    parts = []
+    for counts in model.layout.passes(held, micro_batch):
+        count, size = counts[model.tp_rank], max(1, counts[model.tp_rank])
+        own, images = images[:count], images[count:]
+        logits = check_logits(model(pad(own, size), counts), size, model.swin.num_classes)
+        parts.append(logits[: len(own)])
+    return torch.cat(parts)
+
+
 def evaluate(
     model: ParallelModel,
     feed: Feed,
@@ -47,10 +58,11 @@ def evaluate(
     ruled_out: Tensor | None = None,
     on_batch: Callable[[Any, Tensor], None] | None = None,
     should_stop: Callable[[], bool] = lambda: False,
+    micro_batch: int | None = None,
 ) -> Score:
     """Score the ranks' feeds together. `on_batch` sees this rank's batches and their logits.
 
-    `ruled_out` marks the classes that do not compete.
+    `ruled_out` marks the classes that do not compete. A tp group takes `micro_batch` at a time.
     """
     task, classes = task or Classify(), model.swin.num_classes
     tally = Tally(classes, world.device)
@@ -59,7 +71,7 @@ def evaluate(
     (rounds,) = world.largest(len(feed))
     # A fault that only one rank meets is raised on all, at their next agreement.
     batches, problem = iter(feed), ""
-    with model.evaluating() as module, terminal.progress() as bar:
+    with model.evaluating(), terminal.progress() as bar:
         for _ in bar.track(range(rounds), description="Scoring"):
             batch = None
             try:
@@ -71,18 +83,18 @@ def evaluate(
                 problem = "" if should_stop() else str(error)
             images = blank if batch is None else batch.images
             skipped += [] if batch is None else batch.skipped
-            failed, stop, widest = world.largest(bool(problem), should_stop(), len(images))
+            own = [len(images) * (rank == model.tp_rank) for rank in range(model.layout.tp)]
+            failed, stop, *widest = world.largest(bool(problem), should_stop(), *own)
             if failed:
                 raise UserError(max(world.gather(problem)))
             if stop:
                 raise Interrupted
-            # A sharded model needs every rank in every pass; the filler's logits are cut off.
-            count = widest if model.layout.sharded else len(images)
-            if not count:
+            # A sharded model needs every rank in every pass.
+            held = widest if model.layout.sharded else own
+            if not any(held):
                 continue
             with precision.autocast():
-                logits = module(pad(images, count))
-            logits = check_logits(logits, count, classes)[: len(images)].to(precision.dtype)
+                logits = infer(model, images, held, micro_batch).to(precision.dtype)
             if ruled_out is not None:
                 logits = logits.masked_fill(ruled_out.to(logits.device), -torch.inf)
             if batch is not None and len(images):

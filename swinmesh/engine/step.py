@@ -13,6 +13,7 @@ from swinmesh.engine import user_code
 from swinmesh.engine.precision import LossScaler, Precision
 from swinmesh.engine.settings import TrainSettings
 from swinmesh.engine.tasks.classify import Classify
+from swinmesh.parallel.layout import Counts
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.sbp import local, whole_norms
 from swinmesh.swin import drop_path
@@ -33,10 +34,11 @@ class Pass(NamedTuple):
 
     images: Tensor
     targets: Tensor
+    counts: Counts
     keep: NDArray[np.bool]
-    """Drop path's masks: [branches, ranks of the tp group, images]"""
+    """Drop path's masks: [branches, images of the tp group]"""
     real: int
-    """How many of the images are no filler."""
+    """How many of this rank's images are no filler, which has no loss."""
 
 
 def pad(batch: Tensor, count: int) -> Tensor:
@@ -69,7 +71,8 @@ class TrainStep:
         if model.edits or self.has_own_loss:
             self.watch = user_code.Watch(model, seed, shares[0].start)
         self.scaler = LossScaler(precision)
-        self._pass_size = model.layout.pass_size(settings.batch_size, settings.micro_batch_size)
+        self.cuts = model.layout.passes(list(map(len, shares)), settings.micro_batch_size)
+        """What each rank of the tp group brings to each pass."""
         self._multiplied = [
             model.parameters[name]
             for prefix, layer in model.module.named_modules()
@@ -102,7 +105,7 @@ class TrainStep:
     def run_pass(self, one: Pass, *, more_to_come: bool) -> Tensor:
         with self.model.accumulating(more_to_come):
             with self.precision.autocast():
-                logits = self.model(one.images, one.keep)
+                logits = self.model(one.images, one.counts, one.keep)
             logits = user_code.check_logits(logits, *one.targets.shape)
             if one.real < len(logits):
                 logits = logits[: one.real]
@@ -169,12 +172,20 @@ class TrainStep:
             self.optimizer.step()
         self.scaler.update(skip)
 
+    @property
+    def share(self) -> range:
+        return self.shares[self.model.tp_rank]
+
     def passes(self, step: int, images: Tensor, targets: Tensor) -> list[Pass]:
-        # The ranks of a tp group pass equal counts. Filler has no loss.
-        real, widest = len(images), max(map(len, self.shares))
-        images, targets = pad(images, widest), pad(targets, widest)
-        positions = np.add.outer([share.start for share in self.shares], np.arange(widest))
-        keep = drop_path.draw(self.model.swin.drop_rates, self.seed, step, positions.ravel())
-        keep = keep.reshape(-1, *positions.shape)
-        cuts = (slice(at, at + self._pass_size) for at in range(0, widest, self._pass_size))
-        return [Pass(images[c], targets[c], keep[..., c], len(range(real)[c])) for c in cuts]
+        passes, rank = [], self.model.tp_rank
+        cuts = np.array(self.cuts)
+        starts = cuts.cumsum(0) - cuts
+        firsts = np.array([share.start for share in self.shares]) + starts
+        positions = np.concatenate(list(map(np.arange, firsts.flat, (firsts + cuts).flat)))
+        keep = drop_path.draw(self.model.swin.drop_rates, self.seed, step, positions)
+        masks = np.split(keep, cuts.sum(1).cumsum()[:-1], 1)
+        for counts, start, mask in zip(self.cuts, starts[:, rank].tolist(), masks, strict=True):
+            own, size = slice(start, start + counts[rank]), max(1, counts[rank])
+            batch = pad(images[own], size), pad(targets[own], size)
+            passes.append(Pass(*batch, counts, mask, len(range(len(images))[own])))
+        return passes

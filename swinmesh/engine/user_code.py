@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from swinmesh import randomness
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError, first_few
-from swinmesh.parallel.model import ParallelModel
+from swinmesh.parallel.model import ParallelModel, default_generators
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +69,7 @@ class Watch:
 
     def __init__(self, model: ParallelModel, seed: int, position: int) -> None:
         self._model, self._seed, self._position = model, seed, position
-        self._generators = [torch.default_generator]
-        if model.device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        self._generators = default_generators(model.device)
         self._is_first = True
 
     @contextmanager

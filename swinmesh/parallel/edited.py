@@ -1,13 +1,16 @@
 """Which layouts a model that a user has changed can take."""
 
 import logging
+import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
-import torch
 from torch import nn
 
 from swinmesh.errors import UserError, first_few
+from swinmesh.parallel import probes, user_rules
 from swinmesh.parallel.layout import Layout
 from swinmesh.swin import edits
 from swinmesh.swin.model import Swin
@@ -17,38 +20,75 @@ log = logging.getLogger(__name__)
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
-def fit_layout(module: nn.Module, layout: Layout, *, auto: bool) -> Layout:
-    """The layout for `module`. With `auto`, stages that cannot be split by head go on batch."""
+def fit_layout(
+    module: nn.Module, layout: Layout, *, auto: bool, rules: Mapping[str, str] | None = None
+) -> Layout:
+    """The layout for `module` under the user's `rules`.
+
+    With `auto`, a stage that cannot be split as the layout says goes on batch.
+    """
     if not layout.sharded:
         return layout
     _check_parameters(module, layout)
+    if layout.tp == 1:
+        return layout
     (_, swin), changed = edits.find_swin(module), edits.edits_of(module)
-    stages = list(layout.stages)
-    for index in (index for index, mode in enumerate(stages) if mode == "heads"):
-        blocks = f"stages.{index}.blocks."
-        inside = {name: what for name, what in changed.items() if f"{name}.".startswith(blocks)}
-        if unsplit := {n: what for n, what in inside.items() if not _is_elementwise(swin, n, what)}:
-            why = f"Stage {index + 1} cannot be split by head: {edits.in_words(unsplit)}."
+    matches = user_rules.match(module, rules or {}, layout)
+    ruled = set(map(user_rules.branch_of, matches)) - {None}
+    # A backbone may lack the last stages.
+    stages = [*layout.stages[: len(swin.stages)]]
+    for index, mode in enumerate(stages):
+        starts = f"stages.{index}.", *(["norm."] if index + 1 == len(stages) else [])
+        inside = {name: what for name, what in changed.items() if f"{name}.".startswith(starts)}
+        if mode == "batch":
+            continue
+        if mode == "heads":
+            inside = {n: what for n, what in inside.items() if user_rules.branch_of(n) not in ruled}
+            faults, how = _against_heads(module, swin, inside), "by head"
+        else:
+            faults, how = _against_bands(swin, index, inside), "in bands"
+        if faults:
+            why = f"Stage {index + 1} cannot be split {how}: {edits.in_words(faults)}."
             if not auto:
                 raise UserError(f"{why} Put it on batch in parallel.stages, or leave that on auto.")
-            log.warning(f"{why} It is on batch, which splits no weights over tp.")
+            log.warning(f"{why} It is on batch, which splits only the batch over tp.")
             stages[index] = "batch"
-    return replace(layout, stages=tuple(stages))
+    stages += stages[-1:] * (len(layout.stages) - len(stages))
+    return user_rules.apply(module, matches, replace(layout, stages=tuple(stages)))
 
 
-def _is_elementwise(swin: Swin, name: str, what: str) -> bool:
-    """Whether a layer is an activation that gives the same on a part of the channels."""
-    if not name.endswith(".mlp.act") or what == edits.REMOVED:
-        return False
-    act = swin.get_submodule(name)
-    if [*act.parameters(), *act.buffers()]:
-        return False
-    x = torch.linspace(-3, 3, 48, device="cpu").view(2, 3, 8)
-    try:
-        parts = torch.cat([act(part.clone()) for part in x.chunk(2, -1)], -1)
-        return torch.allclose(parts, act(x.clone()), atol=1e-5)
-    except (RuntimeError, ValueError):  # It needs its own number of channels.
-        return False
+def _against_heads(module: nn.Module, swin: Swin, changed: edits.Structure) -> edits.Structure:
+    """Every rank repeats a merge or the last norm, so only edits inside blocks matter."""
+    own = {*swin.embed.parameters(), *swin.stages.parameters()}
+    own |= {*swin.norm.parameters(), *swin.head.parameters()}
+    # A hook could bring in weights from outside, whose gradients would then count tp times.
+    has_others = any(weight not in own for weight in module.parameters())
+
+    def matters(name: str, what: str) -> bool:
+        if ".blocks." not in f"{name}.":
+            return has_others and what.endswith(edits.HOOKED)
+        is_act = name.endswith(".mlp.act") and what != edits.REMOVED
+        return not (is_act and probes.is_elementwise(swin.get_submodule(name)))
+
+    return {name: what for name, what in changed.items() if matters(name, what)}
+
+
+def _against_bands(swin: Swin, stage: int, changed: edits.Structure) -> edits.Structure:
+    """A layer on a band must not look past its windows. Nobody knows what a hook looks at."""
+
+    @cache
+    def works(unit: str) -> bool:
+        removed = changed.get(unit) == edits.REMOVED
+        return removed or probes.works_on_bands(swin, stage, unit)
+
+    def matters(name: str) -> bool:
+        unit = re.match(r"(norm|stages\.\d+\.(merge|blocks\.\d+\.(attn|mlp)))(?=\.|$)", name)
+        return not (unit and works(unit[0]))
+
+    hooked = {name: what for name, what in changed.items() if what.endswith(edits.HOOKED)}
+    if stage + 1 == len(swin.stages) and swin.stages[stage].merge is not None:
+        return {f"stages.{stage + 1}": edits.REMOVED}
+    return hooked or {name: what for name, what in changed.items() if matters(name)}
 
 
 def _check_parameters(module: nn.Module, layout: Layout) -> None:

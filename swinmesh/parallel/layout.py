@@ -1,21 +1,35 @@
 """How ranks divide a model and a batch. Plain arithmetic, which needs no process group."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Self
+
+import numpy as np
 
 from swinmesh.errors import UserError
 from swinmesh.parallel.settings import Mode, ParallelSettings
-from swinmesh.swin.settings import ModelSettings
+from swinmesh.swin.settings import ModelSettings, Size
 
 log = logging.getLogger(__name__)
 
+Counts = tuple[int, ...]
+"""A number of images for each rank of a tp group."""
 
-def _divisors(number: int) -> list[int]:
+
+def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def _auto(model: ModelSettings, image_size: tuple[int, int], tp: int) -> tuple[Mode, ...]:
+def bands(rows: int, window: int, ranks: int) -> tuple[range, ...]:
+    """Each rank's rows of tokens, in whole rows of windows. No band is larger than the first."""
+    count = -(-rows // window)
+    edges = (min(rows, -(-count * rank // ranks) * window) for rank in range(ranks + 1))
+    return tuple(range(*ends) for ends in pairwise(edges))
+
+
+def _auto(model: ModelSettings, image_size: Size, tp: int) -> tuple[Mode, ...]:
     """`heads` wherever heads divide and the weights outweigh the traffic of a pair of images.
 
     A block has 12 C^2 weights, and on `heads` it reduces 4 x tokens x C values for each image.
@@ -28,6 +42,17 @@ def _auto(model: ModelSettings, image_size: tuple[int, int], tp: int) -> tuple[M
     return tuple(modes)
 
 
+def _auto_for_few(model: ModelSettings, image_size: Size, tp: int) -> tuple[Mode, ...]:
+    """`windows`, except in later stages where that leaves a rank idle and the heads divide."""
+    modes: list[Mode] = []
+    for stage, (grid, window) in enumerate(
+        zip(model.grids(image_size), model.windows(image_size), strict=True)
+    ):
+        idle = not all(bands(grid[0], window[0], tp))
+        modes.append("heads" if stage and idle and model.heads[stage] % tp == 0 else "windows")
+    return tuple(modes)
+
+
 @dataclass(frozen=True)
 class Layout:
     """A (dp, tp) mesh, on which rank = dp index x tp + tp index."""
@@ -36,20 +61,32 @@ class Layout:
     tp: int
     fsdp: bool
     stages: tuple[Mode, ...]
+    ruled: Mapping[str, str] = field(default_factory=dict)
+    """What `parallel.rules` gives a parameter on the tp axis, by its name in the Swin."""
+    partial: frozenset[str] = frozenset()
+    """In the branches that those rules split, the copied weights whose gradients add up."""
 
     @classmethod
     def choose(
-        cls, settings: ParallelSettings, model: ModelSettings, size: tuple[int, int], ranks: int
+        cls,
+        settings: ParallelSettings,
+        model: ModelSettings,
+        size: Size,
+        ranks: int,
+        at_once: int | None = None,
     ) -> Self:
-        """The layout that `settings` asks for on `ranks` ranks, for images of `size`."""
+        """The layout that `settings` asks for on `ranks` ranks, for images of `size`.
+
+        `at_once` is how many ranks of a tp group could bring images to one pass; by default, all.
+        """
         tp, stages = settings.tp, settings.stages
         if ranks % tp:
             raise UserError(
                 f"parallel.tp={tp} does not divide the number of ranks, {ranks}. Use parallel.tp="
-                f"{' or '.join(map(str, _divisors(ranks)))}, or start a multiple of {tp} ranks "
+                f"{' or '.join(map(str, divisors(ranks)))}, or start a multiple of {tp} ranks "
                 f"(nproc={tp}; for plan, world_size={tp})."
             )
-        auto = _auto(model, size, tp)
+        auto = (_auto if at_once is None or at_once >= tp else _auto_for_few)(model, size, tp)
         would_work = f"parallel.stages=auto gives [{','.join(auto)}]"
         if stages == "auto":
             stages = auto
@@ -61,7 +98,7 @@ class Layout:
         split = [heads for heads, mode in zip(model.heads, stages, strict=True) if mode == "heads"]
         for stage, (heads, mode) in enumerate(zip(model.heads, stages, strict=True)):
             if mode == "heads" and heads % tp:
-                fitting = [n for n in _divisors(ranks) if all(h % n == 0 for h in split)]
+                fitting = [n for n in divisors(ranks) if all(h % n == 0 for h in split)]
                 raise UserError(
                     f"parallel.stages puts stage {stage + 1} on heads, but parallel.tp={tp} does "
                     f"not divide its {heads} heads. At this tp, {would_work}; these stages would "
@@ -69,7 +106,7 @@ class Layout:
                 )
         if tp == 1:
             stages = tuple("batch" for _ in stages)
-        elif not split:
+        elif set(stages) == {"batch"}:
             log.warning(
                 f"No stage is on heads, so parallel.tp={tp} splits no weights. "
                 f"The stages have {list(model.heads)} heads."
@@ -81,20 +118,26 @@ class Layout:
         """Whether a forward pass needs other ranks."""
         return self.fsdp or self.tp > 1
 
+    @property
+    def least_images(self) -> int:
+        """Of a tp group. Ranks without images would idle through a first stage on `batch`."""
+        return self.tp if self.stages[0] == "batch" else 1
+
     def shares(self, batch: int, rank: int, *, pairs: bool) -> list[range]:
         """The positions of the global batch that each rank of this rank's tp group loads."""
         unit = 2 if pairs else 1
-        step, least = self.dp * unit, self.dp * self.tp * unit
+        step, least = self.dp * unit, self.dp * self.least_images * unit
         if batch % step or batch < least:
             below = batch // step * step
             near = sorted({max(least, below), max(least, below + step)})
+            other = ", or set mixup.enabled=false" if pairs and batch % self.dp == 0 else ""
             if batch % self.dp:
                 cause = f"does not divide among {self.dp} data ranks"
             elif batch % step:
                 cause = f"gives a rank an odd share, {batch // self.dp}, which mixup cannot pair"
             else:
                 cause = f"leaves some of the {self.dp * self.tp} ranks without images"
-            other = ", or set mixup.enabled=false" if pairs and batch % self.dp == 0 else ""
+                other += _OR_WINDOWS
             use = f"a multiple of {step}, such as {' or '.join(map(str, near))}"
             if step == 1:
                 use = f"{least} or more"
@@ -102,20 +145,38 @@ class Layout:
                 use = f"{least}, or a larger multiple of {step}"
             raise UserError(f"train.batch_size={batch} {cause}. Use {use}{other}.")
         start, units = rank // self.tp * batch // self.dp, batch // step
-        edges = [start + unit * (units * index // self.tp) for index in range(self.tp + 1)]
-        return [range(edges[index], edges[index + 1]) for index in range(self.tp)]
+        among = min(units, self.tp)
+        edges = (start + unit * (units * min(i, among) // among) for i in range(self.tp + 1))
+        return [range(*ends) for ends in pairwise(edges)]
 
     def pass_size(self, batch: int, micro_batch: int | None) -> int:
-        """The most images that one rank brings to a forward pass."""
+        """The most images that one rank brings to a forward pass, if all bring as many."""
         if micro_batch is None:
             return batch
-        if micro_batch < self.tp:
+        if micro_batch < self.least_images:
             raise UserError(
                 f"train.micro_batch_size={micro_batch} cannot be split among the {self.tp} ranks "
-                f"of a tp group. Use {self.tp} or more."
+                f"of a tp group. Use {self.tp} or more{_OR_WINDOWS}."
             )
-        return micro_batch // self.tp
+        return max(1, micro_batch // self.tp)
+
+    def passes(self, held: Sequence[int], micro_batch: int | None) -> list[Counts]:
+        """Cut the images that each rank of a tp group holds into micro-batches.
+
+        Without `windows`, ranks bring equal counts if they can, and make them up with filler.
+        """
+        size = micro_batch or self.tp * max(held)
+        if "windows" not in self.stages and all(held) and size >= self.tp:
+            held, size = [max(held)] * self.tp, size - size % self.tp
+        # The ranks take turns to add an image.
+        owners = np.nonzero(np.arange(max(held))[:, None] < held)[1]
+        places = np.arange(len(owners)) // max(size, 1) * self.tp + owners
+        counts = np.bincount(places, minlength=-(-len(owners) // max(size, 1)) * self.tp)
+        return list(map(tuple, counts.reshape(-1, self.tp).tolist()))
 
     def __str__(self) -> str:
         data = f"{'fsdp' if self.fsdp else 'dp'} {self.dp}"
         return data if self.tp == 1 else f"{data} x tp {self.tp} [{','.join(self.stages)}]"
+
+
+_OR_WINDOWS = ", or put the first stage on windows in parallel.stages"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,28 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from swinmesh import randomness
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel import rules, sbp
+from swinmesh.parallel.activations import GroupSplit
 from swinmesh.parallel.flat_gradients import FlatGradients
-from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.layout import Counts, Layout
 from swinmesh.parallel.tensor_parallel import split_model
 from swinmesh.swin import edits
+from swinmesh.swin.model import Swin
+from swinmesh.swin.split import Split, whole
+
+
+class _Pass(NamedTuple):
+    counts: Counts
+    masks: list[NDArray[np.bool]] | None
+
+
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """What a user's layer draws from."""
+    on_gpu = device.type == "cuda"
+    own = [torch.cuda.default_generators[torch.cuda.current_device()]] if on_gpu else []
+    return [torch.default_generator, *own]
 
 
 def _keep_gradients_in_fp32(unit: nn.Module, _: object) -> None:
@@ -52,7 +68,7 @@ class ParallelModel:
         self.edits = edits.edits_of(module)
         """How the model differed from the stock one when it was sharded."""
         self.wrapped: nn.Module = module
-        self._masks: list[NDArray[np.bool]] | None = None
+        self._pass: _Pass | None = None
         self._compiled = compile
         self.tp_rank = 0
         self.flat: FlatGradients | None = None
@@ -67,7 +83,13 @@ class ParallelModel:
             )
             self.tp_rank = self.mesh.get_local_rank("tp")
         if layout.tp > 1:
-            split_model(self.swin, self.mesh["tp"], layout)
+            split_model(module, self.name_in_swin, self.mesh["tp"], layout)
+            for stage, mode in zip(self.swin.stages, layout.stages, strict=False):
+                if mode == "heads" and self.edits:
+                    stage.register_forward_pre_hook(self._draw_alike)
+        if self.swin is not module or set(layout.stages) != {"batch"}:
+            # Not the bound method, so that a copy of the module does not copy this object.
+            self.swin.splitter = lambda swin, images: self._split(swin, images)
         if compile:
             # A block's graph is already the grain at which DDP overlaps its traffic.
             config: Any = torch._dynamo.config
@@ -103,7 +125,7 @@ class ParallelModel:
             )
             inner = {name: self.name_in_swin(name) for name in shapes}
             self._signatures = {n: rules.weight_signature(inner[n], layout) for n in shapes}
-            self._replicated = [n for n in shapes if rules.is_replicated(inner[n], layout)]
+            self._replicated = [n for n in shapes if self._signatures[n][1] == sbp.B]
             self._repeated = [
                 n for n in self._replicated if not rules.has_partial_gradient(inner[n], layout)
             ]
@@ -111,13 +133,10 @@ class ParallelModel:
             for name, own in self._own.items():
                 view = self._view(name, own, shapes[name])
                 self.parameters[name] = nn.Parameter(view, own.requires_grad)
-        if self.swin is not module:
-            self.swin.register_forward_pre_hook(self._pass_masks, with_kwargs=True)
         self._structure = edits.structure(module, hooks=False)
 
     def name_in_swin(self, name: str) -> str:
-        inside = name.startswith(self._prefix)
-        return name.removeprefix(self._prefix) if inside else edits.OUTSIDE + name
+        return edits.name_in_swin(name, self._prefix)
 
     def late_edits(self) -> edits.Structure:
         """The layers that have changed since it was sharded. One that would not train is an
@@ -142,31 +161,57 @@ class ParallelModel:
         part = sbp.local(part).detach()
         return sbp.assemble(part, self._weight_mesh, self._signatures[name], shape)
 
-    def __call__(self, images: Tensor, keep: NDArray[np.bool]) -> Tensor:
-        """The logits of this rank's images. `keep` is [branches, ranks of the tp group, images]."""
-        modes = np.repeat(self.layout.stages, 2 * np.array(self.swin.settings.depths))
-        masks = [
-            mask.ravel() if mode == "heads" else mask[self.tp_rank]
-            for mask, mode in zip(keep, modes, strict=True)
-        ]
-        if self.swin is self.module:
-            return self.wrapped(images, masks)
-        self._masks, self._count = masks, len(images)
-        try:
-            return self.wrapped(images)
-        finally:
-            self._masks = None
+    def __call__(self, images: Tensor, counts: Counts, keep: NDArray[np.bool] | None = None) -> Any:
+        """The logits of this rank's images, of which each rank of the tp group brings its count.
 
-    def _pass_masks(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A module around the Swin takes the images alone."""
-        if self._masks is None:
-            return None
-        if len(args[0] if args else kwargs["images"]) != self._count:
-            raise UserError(
-                "The module around the Swin changes the number of images, and drop path has one "
-                "mask for each. To pass several views, call the Swin once for each."
-            )
-        return args, kwargs | {"keep": self._masks}
+        A rank that has none brings one of filler. `keep` is [branches, images of the group];
+        without it, the pass is for scoring.
+        """
+        masks = None
+        if keep is not None:
+            start, count = sum(counts[: self.tp_rank]), counts[self.tp_rank]
+            own = keep[:, start : start + count] if count else np.ones((len(keep), 1), bool)
+            modes = np.repeat(self.layout.stages, 2 * np.array(self.swin.settings.depths))
+            masks = [(own if mode == "batch" else keep)[i] for i, mode in enumerate(modes)]
+        self._pass = _Pass(counts, masks)
+        try:
+            if masks is None:
+                return self.module(images)
+            # A module around the Swin takes the images alone.
+            return self.wrapped(images, masks) if self.swin is self.module else self.wrapped(images)
+        finally:
+            self._pass = None
+
+    def _split(self, swin: Swin, images: Tensor) -> Split:
+        """Called directly, as by a hook, the module takes as many images on each rank."""
+        counts, masks = self._pass or _Pass((len(images),) * self.layout.tp, None)
+        if len(images) != max(1, counts[self.tp_rank]):
+            if masks is not None or len(set(counts)) > 1:
+                raise UserError(
+                    "The module around the Swin changes the number of images, and drop path has "
+                    "one mask for each. To pass several views, call the Swin once for each."
+                )
+            counts = (len(images),) * self.layout.tp
+        if set(self.layout.stages) == {"batch"} or self.layout.tp == 1:
+            return whole(swin, images, masks)
+        # An embedding of the user's may look past a band, so it gets whole images.
+        is_stock = not any(f"{name}.".startswith("embed.") for name in self.edits)
+        modes, group = self.layout.stages, self.mesh.get_group("tp")
+        return GroupSplit(swin, images, masks, modes, counts, group, embeds_bands=is_stock)
+
+    def _draw_alike(self, *_: object) -> None:
+        """Before a stage on `heads`, where all ranks must repeat a user's random draws.
+
+        Their generators started alike, but may have drawn for parts of different sizes since.
+        """
+        if not (self._pass and self._pass.masks):
+            return
+        if "windows" in self.layout.stages or len(set(self._pass.counts)) > 1:
+            for generator in default_generators(self.device):
+                seed = generator.initial_seed()
+                unused = torch.Generator(generator.device).manual_seed(seed)
+                if not generator.get_state().equal(unused.get_state()):
+                    generator.manual_seed(int(randomness.bits(seed, "heads")))
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[None]:
         """Hold back DDP's reduction. FSDP reduces each pass, to keep only shards of gradients."""

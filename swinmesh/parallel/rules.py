@@ -1,61 +1,77 @@
 """The sharding rules: each parameter's and activation's signature on the (dp, tp) mesh."""
 
+import re
 from fnmatch import fnmatchcase
 
 from swinmesh.parallel.layout import Layout
-from swinmesh.parallel.sbp import B, S, Signature
+from swinmesh.parallel.sbp import B, S, Sbp, Signature
 from swinmesh.parallel.settings import Mode
-from swinmesh.swin.edits import OUTSIDE
 
-# On the tp axis; the first match wins. A linear weight is [out, in].
-WEIGHTS = {
-    "batch": {"*": B},
-    "heads": {
-        "stages.*.blocks.*.attn.qkv.*": S(0),  # its rows run head by head
-        "stages.*.blocks.*.attn.table": S(1),
-        "stages.*.blocks.*.attn.[qv]_bias": S(0),
-        "stages.*.blocks.*.attn.logit_scale": S(0),
-        "stages.*.blocks.*.attn.cpb.out.weight": S(0),
-        "stages.*.blocks.*.attn.proj.weight": S(1),  # its output is P, reduced before the bias
-        "stages.*.blocks.*.mlp.fc1.*": S(0),
-        "stages.*.blocks.*.mlp.fc2.weight": S(1),  # likewise
-        "*": B,
-    },
+# On the tp axis, for a block of a stage on `heads`. All else is B. A linear weight is [out, in].
+BY_HEAD = {
+    "attn.qkv.weight": S(0),  # its rows run head by head
+    "attn.qkv.bias": S(0),
+    "attn.table": S(1),
+    "attn.q_bias": S(0),
+    "attn.v_bias": S(0),
+    "attn.logit_scale": S(0),
+    "attn.cpb.out.weight": S(0),
+    "attn.proj.weight": S(1),  # its output is P, reduced before the bias
+    "mlp.fc1.weight": S(0),
+    "mlp.fc1.bias": S(0),
+    "mlp.fc2.weight": S(1),  # likewise
+}
+BEFORE_THE_SPLIT = "attn.norm.*", "mlp.norm.*", "attn.cpb.hidden.*"
+"""Copied weights whose layers feed only this rank's heads, so that their gradients add up."""
+
+ACTIVATIONS = {
+    "batch": Signature([S(0), S(0)]),
+    "heads": Signature([S(0), B]),
+    "windows": Signature([S(0), S(1)]),
 }
 
-ACTIVATIONS = {"batch": Signature([S(0), S(0)]), "heads": Signature([S(0), B])}
+
+def in_block(name: str) -> tuple[str, str] | None:
+    """For a name inside a block: the block's own, and the rest."""
+    found = re.fullmatch(r"(stages\.\d+\.blocks\.\d+)\.(.+)", name)
+    return (found[1], found[2]) if found else None
 
 
 def mode_of(name: str, layout: Layout) -> Mode:
-    """The mode that a parameter works in. Images arrive split; the head follows the last stage."""
+    """The mode that a layer works in. Around the stages, a rank has its own images."""
     match name.split("."):
-        case ["embed", *_]:
-            return "batch"
         case ["stages", stage, *_]:
             return layout.stages[int(stage)]
-        case [outer, *_] if outer.startswith(OUTSIDE):
-            return "batch"
-    return layout.stages[-1]
+        case ["norm", *_]:
+            return layout.stages[-1]
+    return "batch"
+
+
+def built_in(name: str, layout: Layout) -> Sbp:
+    inside = in_block(name)
+    return BY_HEAD.get(inside[1], B) if inside and mode_of(name, layout) == "heads" else B
+
+
+def on_tp(name: str, layout: Layout) -> Sbp:
+    return Signature(layout.ruled[name])[0] if name in layout.ruled else built_in(name, layout)
 
 
 def weight_signature(name: str, layout: Layout) -> Signature:
-    rules = WEIGHTS[mode_of(name, layout)]
-    on_tp = next(sbp for pattern, sbp in rules.items() if fnmatchcase(name, pattern))
-    return Signature([S(0) if layout.fsdp else B, on_tp])
+    return Signature([S(0) if layout.fsdp else B, on_tp(name, layout)])
 
 
-def enters_split(name: str, layout: Layout) -> bool:
-    """Whether a parameter is replicated, and its layer's output goes into split weights."""
-    layers = "attn.norm", "mlp.norm", "attn.cpb.hidden"
-    matches = (fnmatchcase(name, f"stages.*.blocks.*.{layer}.*") for layer in layers)
-    return mode_of(name, layout) == "heads" and any(matches)
-
-
-def is_replicated(name: str, layout: Layout) -> bool:
-    """Whether the ranks of a tp group each hold a copy of a parameter."""
-    return weight_signature(name, layout)[1] == B
+def is_ruled(branch: str, layout: Layout) -> bool:
+    """Whether `parallel.rules` decides how a branch is split."""
+    return any(name.startswith(f"{branch}.") for name in layout.ruled)
 
 
 def has_partial_gradient(name: str, layout: Layout) -> bool:
-    """Whether each tp rank has a part of a parameter's gradient: its own images', or heads'."""
-    return mode_of(name, layout) == "batch" or enters_split(name, layout)
+    """Whether each tp rank has a part of a copied weight's gradient, and not the whole."""
+    if mode_of(name, layout) != "heads":
+        return True
+    if not (inside := in_block(name)):
+        return False
+    block, rest = inside
+    if is_ruled(f"{block}.{rest.partition('.')[0]}", layout):
+        return name in layout.partial
+    return any(fnmatchcase(rest, pattern) for pattern in BEFORE_THE_SPLIT)

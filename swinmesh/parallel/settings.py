@@ -6,7 +6,7 @@ from pydantic import PositiveInt
 
 from swinmesh.settings import Settings
 
-Mode = Literal["batch", "heads"]
+Mode = Literal["batch", "heads", "windows"]
 
 
 class ParallelSettings(Settings):
@@ -15,4 +15,8 @@ class ParallelSettings(Settings):
     dp_mode: Literal["ddp", "fsdp"] = "ddp"
     """On the data axis, replicate the weights (ddp) or split them (fsdp)."""
     stages: Literal["auto"] | tuple[Mode, ...] = "auto"
-    """How each stage uses the tp axis: it splits its `batch`, or its `heads` and MLP."""
+    """How each stage uses the tp axis: it splits its `batch`, its `heads` and MLP, or each image's
+    rows of `windows`."""
+    rules: dict[str, str] = {}  # noqa: RUF012
+    """Signatures on the tp axis, such as S(0), by patterns of parameters' names. The first match
+    wins, and these come before the built-in ones."""

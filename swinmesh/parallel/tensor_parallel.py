@@ -1,6 +1,6 @@
-"""The tp axis: local weight shards, one reduction per branch each way, and the stage borders."""
+"""Weights on the tp axis: local shards, and one reduction for each branch, each way."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from swinmesh.parallel import rules, sbp
 from swinmesh.parallel.layout import Layout
-from swinmesh.parallel.settings import Mode
 from swinmesh.swin import stock
 from swinmesh.swin.fused.interface import compute_dtype
-from swinmesh.swin.model import Swin
+
+_LINEARS = {"attn": ("qkv", "proj"), "mlp": ("fc1", "fc2")}
 
 
 def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
@@ -34,6 +34,10 @@ class _Enter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _sum(grad.to(ctx.dtype).contiguous(), ctx.group).to(grad.dtype), None, None
+
+
+def sum_gradient(x: Tensor, group: ProcessGroup, dtype: torch.dtype) -> Tensor:
+    return _Enter.apply(x, group, dtype)
 
 
 class _Leave(torch.autograd.Function):
@@ -103,7 +107,8 @@ class LeavingLinear(nn.Linear):
         self.weight, self.bias, self.group = shard.weight, shard.bias, group
 
     def leave(self, part: Tensor) -> Tensor:
-        return _Leave.apply(part, self.group) + self.bias.to(part.dtype)
+        total = _Leave.apply(part, self.group)
+        return total if self.bias is None else total + self.bias.to(part.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.leave(F.linear(x, self.weight))
@@ -128,38 +133,58 @@ def _connect(branch: Any, first: str, last: str, group: ProcessGroup) -> None:
     setattr(branch, last, LeavingLinear(getattr(branch, last), group))
 
 
-def _cross(x: Tensor, mesh: DeviceMesh, source: Mode, target: Mode) -> Tensor:
-    """Carry activations over a border between modes. The dp axis is S(0) on both sides."""
-    before, after = rules.ACTIVATIONS[source][1:], rules.ACTIVATIONS[target][1:]
-    return sbp.convert(sbp.assemble(x, mesh, before), after).to_local()
+def _connect_ruled(branch: nn.Module, name: str, layout: Layout, group: ProcessGroup) -> None:
+    """Each linear layer that the user's rules split communicates by itself."""
+    for path, layer in list(branch.named_modules()):
+        if type(layer) is nn.Linear:
+            axis = rules.on_tp(f"{name}.{path}.weight", layout)
+            if axis != sbp.B:
+                kind = EnteringLinear if axis == sbp.S(0) else LeavingLinear
+                branch.set_submodule(path, kind(layer, group))
 
 
-def split_model(model: Swin, mesh: DeviceMesh, layout: Layout) -> None:
-    """Keep this rank's part of `model` on the 1-D tp `mesh`.
+class GatheredLinear(nn.Linear):
+    """A layer outside the blocks, which stores shards and computes with the whole."""
 
-    Afterwards each rank of the group passes in as many images, and gets the logits of its own.
-    """
-    for name, whole in list(model.named_parameters()):
-        on_tp = rules.weight_signature(name, layout)[1]
-        if on_tp != sbp.B:
+    def __init__(self, shard: nn.Linear, mesh: DeviceMesh, name: str, layout: Layout) -> None:
+        super().__init__(shard.in_features, shard.out_features, device="meta")
+        self._shapes = {key: whole.shape for key, whole in self.named_parameters()}
+        self._axes = {key: rules.on_tp(f"{name}.{key}", layout) for key in self._shapes}
+        self._gradient = sbp.P if rules.has_partial_gradient(name, layout) else sbp.B
+        self.weight, self.bias, self._mesh = shard.weight, shard.bias, mesh
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self._whole("weight"), self._whole("bias"))
+
+    def _whole(self, key: str) -> Any:
+        part = getattr(self, key)
+        if part is None or self._axes[key] == sbp.B:
+            return part
+        spread = sbp.assemble(part, self._mesh, [self._axes[key]], self._shapes[key])
+        return spread.full_tensor(grad_placements=[self._gradient.placement])
+
+
+def split_model(
+    module: nn.Module, inner: Callable[[str], str], mesh: DeviceMesh, layout: Layout
+) -> None:
+    """Keep this rank's part of `module` on the 1-D tp `mesh`. `inner` gives names in the Swin."""
+    gathered = set()
+    for name, whole in list(module.named_parameters()):
+        if (axis := rules.on_tp(inner(name), layout)) != sbp.B:
             owner, _, attribute = name.rpartition(".")
-            part = sbp.place(whole.detach(), mesh, [on_tp]).to_local()
+            part = sbp.place(whole.detach(), mesh, [axis]).to_local()
             part = part.clone(memory_format=torch.contiguous_format)
-            setattr(model.get_submodule(owner), attribute, nn.Parameter(part, whole.requires_grad))
-    stages: Any = model.stages
-    for stage, stage_mode in zip(stages, layout.stages, strict=True):
-        for block in stage.blocks if stage_mode == "heads" else ():
-            _connect(block.attn, "qkv", "proj", mesh.get_group())
-            _connect(block.mlp, "fc1", "fc2", mesh.get_group())
-
-    mode: Mode = "batch"
-    for stage, wanted in zip(model.stages, layout.stages, strict=True):
-        if wanted != mode:
-            cross = partial(_cross, mesh=mesh, source=mode, target=wanted)
-            stage.register_forward_pre_hook(
-                lambda _, args, cross=cross: (cross(args[0]), *args[1:])
-            )
-            mode = wanted
-    if mode != "batch":
-        # A copy, because FSDP hangs its hooks on the output and warns about a view.
-        model.register_forward_hook(lambda _, __, out: _cross(out, mesh, mode, "batch").clone())
+            setattr(module.get_submodule(owner), attribute, nn.Parameter(part, whole.requires_grad))
+            if not rules.in_block(inner(name)):
+                gathered.add(owner)
+    for name in gathered:
+        shard: Any = module.get_submodule(name)
+        module.set_submodule(name, GatheredLinear(shard, mesh, inner(name), layout))
+    for path, branch in list(module.named_modules()):
+        name = inner(path)
+        _, kind = rules.in_block(name) or ("", "")
+        if kind in _LINEARS and rules.mode_of(name, layout) == "heads":
+            if rules.is_ruled(name, layout):
+                _connect_ruled(branch, name, layout, mesh.get_group())
+            else:
+                _connect(branch, *_LINEARS[kind], mesh.get_group())

@@ -14,7 +14,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_KINDS = {"allreduce": "all-reduce", "allgather": "all-gather", "reducescatter": "reduce-scatter"}
+_KINDS = {
+    "allreduce": "all-reduce",
+    "allgather": "all-gather",
+    "reducescatter": "reduce-scatter",
+    "alltoall": "all-to-all",
+}
 
 
 class Collective(NamedTuple):
@@ -22,7 +27,8 @@ class Collective(NamedTuple):
     """The process group's name."""
     kind: str
     nbytes: int
-    """Of the whole tensor: what is reduced, or what has been gathered."""
+    """Of the whole tensor: what is reduced, or what has been gathered. Of an all-to-all, what this
+    rank sends."""
 
 
 @contextmanager
@@ -61,7 +67,8 @@ class Trace(TorchDispatchMode):
         if "c10d" in func.namespace and not func.__name__.startswith(("wait", "_wrap")):
             bare = func.__name__.replace("_", "")
             kind = next((kind for key, kind in _KINDS.items() if key in bare), func.__name__)
-            nbytes = max(tensor.numel() * tensor.element_size() for tensor in inputs + outputs)
+            counted = inputs if kind == "all-to-all" else inputs + outputs
+            nbytes = max(tensor.numel() * tensor.element_size() for tensor in counted)
             self.collectives.append(Collective(_group_name(args), kind, nbytes))
         if func.is_view:
             # A fake view of a real weight has a storage of its own, but takes no memory.

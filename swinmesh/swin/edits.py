@@ -19,6 +19,7 @@ Structure = dict[str, str]
 
 OUTSIDE = "outside:"
 REMOVED = "removed"
+HOOKED = " with a hook"
 
 
 def find_swin(module: nn.Module) -> tuple[str, Swin]:
@@ -36,6 +37,11 @@ def find_swin(module: nn.Module) -> tuple[str, Swin]:
         )
     name, swin = found[0]
     return name and f"{name}.", swin
+
+
+def name_in_swin(name: str, prefix: str) -> str:
+    """From a name in the module whose Swin has `prefix`."""
+    return name.removeprefix(prefix) if name.startswith(prefix) else OUTSIDE + name
 
 
 def named(plugin: Plugin) -> Modify:
@@ -85,7 +91,7 @@ def _describe(layer: nn.Module, hooks: bool) -> str:
     if "forward" in vars(layer):
         words += " with another forward"
     if hooks and stock.has_forward_hooks(layer):
-        words += " with a hook"
+        words += HOOKED
     return words
 
 

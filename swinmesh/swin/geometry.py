@@ -175,19 +175,24 @@ def of_stage(tiling: Tiling, *, merges: bool) -> StageGeometry:
     return StageGeometry(tiling.grid, plain, shifted, unmoved, merge)
 
 
-def build(
+def tilings(
     grids: tuple[Size, ...],
     tables: tuple[Size, ...],
     device: torch.device,
     backend: str = "matmul",
     pretrained: tuple[Size, ...] | None = None,
-) -> Geometry:
-    """The geometry of stages of `grids` tokens whose bias tables cover windows of `tables`."""
-    stages = []
-    for stage, (grid, table) in enumerate(zip(grids, tables, strict=True)):
-        tiling = Tiling(grid, table, pretrained[stage] if pretrained else None, backend, device)
-        stages.append(of_stage(tiling, merges=stage + 1 < len(grids)))
-    return Geometry(stages)
+) -> tuple[Tiling, ...]:
+    """Of stages of `grids` tokens whose bias tables cover windows of `tables`."""
+    return tuple(
+        Tiling(grid, table, pretrained[stage] if pretrained else None, backend, device)
+        for stage, (grid, table) in enumerate(zip(grids, tables, strict=True))
+    )
+
+
+def build(*arguments: Any, **options: Any) -> Geometry:
+    """The geometry of whole images, from the arguments of `tilings`."""
+    every = tilings(*arguments, **options)
+    return Geometry([of_stage(t, merges=i + 1 < len(every)) for i, t in enumerate(every)])
 
 
 @lru_cache(maxsize=16)

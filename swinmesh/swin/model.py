@@ -24,6 +24,7 @@ from swinmesh.swin.geometry import Size, Windows
 from swinmesh.swin.passes import StagePlan, prepare
 from swinmesh.swin.recompute import recomputed_branch
 from swinmesh.swin.settings import ModelSettings, Recompute, check_classes
+from swinmesh.swin.split import Halo, Split, Splitter, whole
 
 # Pickled models name V1's classes by this module.
 from swinmesh.swin.v1 import Attention as Attention
@@ -46,8 +47,10 @@ class PatchEmbedding(nn.Module):
         if positions:
             self.position = nn.Parameter(torch.empty(*positions, width))
 
-    def forward(self, images: Tensor, grid: Size, fused: bool = False) -> Tensor:
-        """[B, 3, H, W] -> [B, tokens, C]"""
+    def forward(
+        self, images: Tensor, grid: Size, fused: bool = False, rows: tuple[int, int] | None = None
+    ) -> Tensor:
+        """[B, 3, H, W] -> [B, tokens, C]. The pixels may be those of only some `rows` of `grid`."""
         if fused:
             x = self.norm(operator.project_patches(self.proj, images))
         else:
@@ -56,13 +59,18 @@ class PatchEmbedding(nn.Module):
             return x
         if position.shape[:2] != grid:
             position = resize_grid(position, grid)
+        if rows:
+            position = position[rows[0] : rows[1]]
         return x + position.flatten(0, 1).to(x.dtype)
 
 
 def residual(
-    branch: nn.Module, x: Tensor, kept: Kept, form: Form, windows: Windows | None = None
+    branch: nn.Module, x: Tensor, kept: Kept, form: Form, windows: Windows | Halo | None = None
 ) -> Tensor:
     """x + drop_path(branch(x))"""
+    if isinstance(windows, Halo):
+        shared = Form(form.backend, form.recompute)  # The parts are views of one stream.
+        return windows.attend(lambda part, own: residual(branch, part, kept, shared, own), x)
     if form.backend is not None:
         return operator.residual(branch, x, kept, form, windows)
     arguments = () if windows is None else (windows,)
@@ -82,7 +90,7 @@ class Block(nn.Module):
         self.mlp = v1.Mlp(width, hidden) if version == 1 else v2.Mlp(width, hidden)
 
     def forward(
-        self, x: Tensor, windows: Windows, kept: Sequence[Kept], forms: Sequence[Form]
+        self, x: Tensor, windows: Windows | Halo, kept: Sequence[Kept], forms: Sequence[Form]
     ) -> Tensor:
         x = residual(self.attn, x, kept[0], forms[0], windows)
         return residual(self.mlp, x, kept[1], forms[1])
@@ -98,11 +106,12 @@ class Stage(nn.Module):
     def forward(self, x: Tensor, plan: StagePlan) -> Tensor:
         blocks, merge = plan.route(self, x)
         for block, arguments in zip(self.blocks, blocks, strict=True):
-            x = call(block, x, *arguments, eager=arguments.fused)
+            x = call(block, x, *arguments, eager=arguments.eager)
         if plan.maps is not None:
-            plan.maps.append(x.unflatten(1, plan.where.grid))
+            plan.maps.append(plan.split.to_map(plan.number, x))
         if self.merge is None or plan.where.merge is None:
             return x
+        x = plan.split.before_merge(plan.number, x)
         if merge.backend is not None:
             return operator.merge(self.merge, x, plan.where.merge, merge)
         return call(self.merge, x, plan.where.merge, merge.recompute != "none")
@@ -117,6 +126,9 @@ def _stage(settings: ModelSettings, index: int, window: Size) -> Stage:
 
 class Swin(nn.Module):
     """Build one with `create_model`, which also initialises it."""
+
+    splitter: Splitter = staticmethod(whole)
+    """Says for each pass where its activations lie. A model on a mesh has one of its own."""
 
     def __init__(
         self, settings: ModelSettings, image_size: Size, num_classes: int, recompute: Recompute
@@ -141,28 +153,29 @@ class Swin(nn.Module):
         `keep` holds, on the host, one boolean mask over the batch for each of `drop_rates`.
         Without it, a model in training mode draws them from torch's global generator.
         """
-        x, _ = self._run(images, keep)
-        return self.head(self.norm(x).mean(1))
+        x, _, split = self._run(images, keep)
+        return split.classify(self.head, self.norm(x))
 
     def _run(
         self, images: Tensor, keep: Keep | None, maps: Sequence[int] = (), stages: int | None = None
-    ) -> tuple[Tensor, list[Tensor]]:
+    ) -> tuple[Tensor, list[Tensor], Split]:
         """The output of the first `stages` stages, and the [B, H, W, C] maps of those in `maps`."""
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
         plan = prepare(self, images, keep, traced)
         if torch.jit.is_tracing():
             # A trace holds the indices of one size. This makes it refuse images of another.
             images = images.expand(-1, 3, *map(int, images.shape[2:]))
-        x = call(self.embed, images, *plan.embedding)
+        x = call(self.embed, plan.split.pixels(images), *plan.embedding)
         found: dict[int, list[Tensor]] = {index: [] for index in maps}
         for index, stage_plan in enumerate(plan.stages[:stages]):
+            x = plan.split.enter(index, x)
             x = self.stages[index](x, stage_plan._replace(maps=found.get(index)))
-        return x, [found[index][0] for index in maps]
+        return x, [found[index][0] for index in maps], plan.split
 
     def forward_features(self, images: Tensor, keep: Keep | None = None) -> Tensor:
         """[B, 3, H, W] -> [B, H / 32, W / 32, C], after the last norm."""
-        x, _ = self._run(images, keep)
-        return self._as_map(self.norm(x), images)
+        x, _, split = self._run(images, keep)
+        return split.to_map(len(self.stages) - 1, self.norm(x))
 
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
         """[B, H, W, C] -> [B, classes], or with `pre_logits` the pooled [B, C]."""
@@ -186,18 +199,18 @@ class Swin(nn.Module):
         """
         last = len(self.stages) - 1
         wanted = sorted(set(features.stage_indices(indices, last + 1)))
-        x, maps = self._run(images, keep, wanted, wanted[-1] + 1 if intermediates_only else None)
-        if norm and wanted[-1] == last:
-            maps[-1] = self.norm(maps[-1])
-        maps = features.in_format(maps, output_fmt)
-        return maps if intermediates_only else (self._as_map(self.norm(x), images), maps)
-
-    def _as_map(self, x: Tensor, images: Tensor) -> Tensor:
-        grids = self.settings.grids((int(images.shape[2]), int(images.shape[3])))
-        return x.unflatten(1, grids[len(self.stages) - 1])
+        normed = norm and wanted[-1] == last
+        stages = wanted[-1] + 1 if intermediates_only else None
+        x, maps, split = self._run(images, keep, wanted[:-1] if normed else wanted, stages)
+        if normed or not intermediates_only:
+            x = split.to_map(last, self.norm(x))
+        maps = features.in_format([*maps, x] if normed else maps, output_fmt)
+        return maps if intermediates_only else (x, maps)
 
     def attention_weights(self, images: Tensor) -> list[AttentionWeights]:
         """Each block's attention weights, in a pass that drops no path."""
+        if type(self.splitter(self, images)) is not Split:
+            raise UserError("attention_weights needs the whole model on one rank: parallel.tp=1.")
         keep = drop_path.Planned([Kept()] * len(self.drop_rates))
         return features.record_attention(self.blocks(), lambda: self._run(images, keep))
 

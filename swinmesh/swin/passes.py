@@ -10,15 +10,15 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from swinmesh.errors import UserError
-from swinmesh.swin import drop_path, geometry, stock
-from swinmesh.swin.attention import resolve
+from swinmesh.swin import drop_path, stock
 from swinmesh.swin.compiling import is_compiled, runs_compiled
 from swinmesh.swin.drop_path import Keep, Kept, Planned
 from swinmesh.swin.fused.candidates import Kind
 from swinmesh.swin.fused.choice import Chooser, Site, can_fuse
 from swinmesh.swin.fused.interface import Backend, Form
-from swinmesh.swin.geometry import Geometry, StageGeometry, Windows
+from swinmesh.swin.geometry import StageGeometry, Windows
 from swinmesh.swin.settings import Recompute
+from swinmesh.swin.split import Halo, Split, is_exported
 
 if TYPE_CHECKING:
     from swinmesh.swin.model import Swin
@@ -27,17 +27,20 @@ if TYPE_CHECKING:
 class BlockPlan(NamedTuple):
     """A block's arguments, with an entry in `kept` and `forms` for each of its two branches."""
 
-    windows: Windows
+    windows: Windows | Halo
     kept: list[Kept]
     forms: list[Form]
 
     @property
-    def fused(self) -> bool:
-        return any(form.backend is not None for form in self.forms)
+    def eager(self) -> bool:
+        """Whether the block must run as if it were not compiled."""
+        fused = any(form.backend is not None for form in self.forms)
+        return fused or isinstance(self.windows, Halo)
 
 
 class StagePlan(NamedTuple):
-    where: StageGeometry
+    split: Split
+    number: int
     kept: list[Kept]
     backends: list[Backend | None]
     """For each branch and then the merge, unless it turns out to be hooked."""
@@ -47,6 +50,10 @@ class StagePlan(NamedTuple):
     maps: list[Tensor] | None = None
     """If given, the stage adds its feature map to it."""
 
+    @property
+    def where(self) -> StageGeometry:
+        return self.split.stages[self.number]
+
     def route(self, stage: Any, x: Tensor) -> tuple[list[BlockPlan], Form]:
         """Each block's arguments and the merge's form, for the hooks that are there now."""
         for batch in self.batches:
@@ -55,15 +62,13 @@ class StagePlan(NamedTuple):
         forms = [Form(None, self.recompute)] * len(self.backends)
         if any(backend is not None for backend in self.backends):
             forms = self._forms(stage)
-        blocks = []
+        blocks, shifted = [], self.split.halo(self.number) or self.where.shifted
         for index, block in enumerate(stage.blocks):
             both = slice(2 * index, 2 * index + 2)
             windows, kept = self.where.plain, self.kept[both]
             if forms[both.start].backend is None and runs_compiled(block):
                 windows, kept = self.where.unmoved, list(map(drop_path.of_any_count, kept))
-            blocks.append(
-                BlockPlan(self.where.shifted if index % 2 else windows, kept, forms[both])
-            )
+            blocks.append(BlockPlan(shifted if index % 2 else windows, kept, forms[both]))
         return blocks, forms[-1]
 
     def _forms(self, stage: Any) -> list[Form]:
@@ -92,23 +97,10 @@ class StagePlan(NamedTuple):
 
 
 class Plan(NamedTuple):
+    split: Split
     embedding: tuple[Any, ...]
     """Its arguments after the images."""
     stages: list[StagePlan]
-
-
-def _exported() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
-def locate(model: "Swin", images: Tensor) -> Geometry:
-    """The indices for a pass on these images that starts now."""
-    settings, device = model.settings, images.device
-    grids = tuple(settings.grids((int(images.shape[2]), int(images.shape[3]))))
-    # A tracer's stand-in tensors must not get into the cache.
-    build = geometry.cached if type(images) is Tensor and not _exported() else geometry.build
-    pretrained = settings.pretrained_windows(model.image_size)
-    return build(grids, model.windows, device, resolve(settings.attention, device), pretrained)
 
 
 @torch.compiler.disable
@@ -120,7 +112,8 @@ def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> P
             f"not {images.dtype} of shape {list(images.shape)}."
         )
     settings, rates = model.settings, model.drop_rates
-    exported, where = _exported(), locate(model, images)
+    exported, split = is_exported(), model.splitter(model, images)
+    keep = split.keep if keep is None else keep
     compiled = is_compiled(model.embed) and not exported
     draws = keep is None and model.training and rates.any()
     if draws and not exported:
@@ -143,18 +136,21 @@ def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> P
         chooser = Chooser(settings, images, recompute, compiled)
     stages, all_kept, all_sizes = [], iter(kept), iter(sizes)
     # A backbone may lack the last stages.
-    for index, (stage, place) in enumerate(zip(model.stages, where.stages, strict=False)):
+    for index, (stage, place) in enumerate(zip(model.stages, split.stages, strict=False)):
         count = 2 * settings.depths[index]
         batches = [size for size in islice(all_sizes, count) if size is not None]
         backends: list[Backend | None] = [None] * (count + 1)
         if chooser and stock.has_stock_forward(stage):
-            site = Site(index, place, batches[0] if batches else len(images))
+            site = Site(index, place, batches[0] if batches else split.batch(index))
             backends = _backends(stage, site, chooser)
-        stages.append(StagePlan(place, list(islice(all_kept, count)), backends, recompute, batches))
+        kept = list(islice(all_kept, count))
+        stages.append(StagePlan(split, index, kept, backends, recompute, batches))
     if chooser:
         chooser.announce()
-    grid = where.stages[0].grid
-    return Plan((grid, True) if chooser and _is_patch_product(model.embed) else (grid,), stages)
+    fused = chooser is not None and _is_patch_product(model.embed)
+    # An embedding of the user's gets the grid alone.
+    options = (fused, split.rows) if split.rows else (True,) if fused else ()
+    return Plan(split, (split.grid, *options), stages)
 
 
 def _masks(keep: Sequence[ArrayLike], branches: int) -> list[NDArray[np.bool]]:

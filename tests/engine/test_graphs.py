@@ -39,7 +39,7 @@ def test_steps_at_every_level_of_capacity_are_the_ordinary_ones(monkeypatch):
     (captured, _), levels = rehearsal.capture_and_check(step), set()
     for number in range(12):
         batch = rehearsal.noise_batch(step, seed=number)
-        levels.add(captured.plans[16].load(step.passes(number, *batch)[0].keep[:, 0]))
+        levels.add(captured.plans[16].load(step.passes(number, *batch)[0].keep))
         outcomes = (run(number, 1e-3 * number, *batch) for run in (captured, ordinary))
         torch.testing.assert_close(*outcomes, rtol=0, atol=1e-9)
     assert levels == {0, 1, 2}

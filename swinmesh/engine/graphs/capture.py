@@ -15,7 +15,7 @@ from swinmesh.engine.step import Outcome, Pass, TrainStep
 from swinmesh.parallel.flat_gradients import FlatGradients
 from swinmesh.swin.compiling import is_compiled
 from swinmesh.swin.drop_path import FixedPlan, Planned
-from swinmesh.swin.passes import locate
+from swinmesh.swin.split import locate
 
 Work = Callable[[], None]
 
@@ -123,7 +123,7 @@ class CapturedStep:
         size = len(one.images)
         self._images[:size].copy_(one.images)
         self._targets[:size].copy_(one.targets)
-        fitting = self.plans[size].load(one.keep[:, 0])
+        fitting = self.plans[size].load(one.keep)
         self._graphs[size, fitting if level is None else level]()
 
     def update(self, lr: float) -> Outcome:

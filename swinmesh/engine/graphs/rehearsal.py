@@ -40,7 +40,7 @@ class Times(NamedTuple):
 def noise_batch(step: TrainStep, seed: int) -> tuple[Tensor, Tensor]:
     """Images and targets of the shape of this rank's share."""
     module, device, dtype = step.model.swin, step.precision.device, step.precision.dtype
-    random, count = torch.Generator(device).manual_seed(seed), len(step.shares[0])
+    random, count = torch.Generator(device).manual_seed(seed), len(step.share)
     images = torch.randn(count, 3, *module.image_size, generator=random, device=device, dtype=dtype)
     scores = torch.randn(count, module.num_classes, generator=random, device=device, dtype=dtype)
     return images, F.softmax(4 * scores, 1)
@@ -101,7 +101,7 @@ def capture_and_check(step: TrainStep) -> tuple[CapturedStep, list[Gap]]:
 
 def _fitting_every_level(one: Pass, captured: CapturedStep) -> Pass:
     smallest = captured.plans[len(one.images)].capacities[0]
-    return one._replace(keep=one.keep & (one.keep.cumsum(2) <= smallest[:, None, None]))
+    return one._replace(keep=one.keep & (one.keep.cumsum(1) <= smallest[:, None]))
 
 
 def _ordinary_pass(step: TrainStep, one: Pass) -> tuple[Tensor, list[Tensor]]:

@@ -112,6 +112,7 @@ class Validation(BuiltIn):
                 step.precision,
                 task=step.task,
                 should_stop=lambda: stop.requested,
+                micro_batch=trainer.settings.micro_batch_size,
             ).fields()
 
         fields = score()

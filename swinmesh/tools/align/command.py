@@ -106,6 +106,8 @@ def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, 
             reference = Reference(config, weights, train_step, schedule, feed.steps_per_epoch)
             for note in reference.not_compared():
                 log.warning(f"Not compared: {note}.")
+            if "windows" in layout.stages:
+                log.warning("Not compared: the outputs of the modules on windows.")
             # A feed of its own, so that a wrong share of the batch shows too.
             alone = Layout(1, 1, False, layout.stages), World(device=world.device)
             unmixed = closed(closed(build.train_feed(config, dataset, *alone)).unmixed(0))

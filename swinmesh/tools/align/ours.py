@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from swinmesh.engine.step import TrainStep
 from swinmesh.parallel import rules
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.settings import Mode
 from swinmesh.parallel.world import World
 from swinmesh.tools.align.traces import Place, Trace, digest, places
 
@@ -24,10 +26,20 @@ def _whole(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
     }
 
 
+def _mode(place: Place, layout: Layout) -> Mode:
+    if place.ours == "embed" and layout.stages[0] == "windows":
+        return "windows"
+    if place.ours == "head" and layout.stages[-1] == "heads":
+        return "heads"
+    return rules.mode_of(place.ours, layout)
+
+
 class Watched:
     def __init__(self, train_step: TrainStep, world: World) -> None:
         self.train_step, self.model, self.world = train_step, train_step.model, world
-        self.share = train_step.shares[self.model.tp_rank]
+        layout = self.model.layout
+        self.places = [p for p in places(self.model.swin.settings) if _mode(p, layout) != "windows"]
+        """Those whose output some rank has whole."""
 
     def step(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Trace:
         """Train on this rank's share, and return the trace of the global batch."""
@@ -66,12 +78,13 @@ class Watched:
     def _recording(self, outputs: dict[str, Tensor]) -> Iterator[None]:
         """Fill `outputs` with the digests of this rank's own images, over all passes."""
         module, layout = self.model.swin, self.model.layout
-        done, count = 0, 0
+        rank, cuts, share = self.model.tp_rank, iter(self.train_step.cuts), self.train_step.share
+        done, counts = 0, (0,) * layout.tp
         masks: list[Any] = []
 
         def begin_pass(_: object, arguments: tuple[Any, ...]) -> None:
-            nonlocal done, count, masks
-            done, count, masks = done + count, len(arguments[0]), arguments[1]
+            nonlocal done, counts, masks
+            done, counts, masks = done + counts[rank], next(cuts), arguments[1]
 
         def record(place: Place, _: object, __: object, output: Tensor) -> None:
             rows = digest(output)
@@ -80,15 +93,15 @@ class Watched:
                 # A branch that skips computes the kept images, in order, and then perhaps filler.
                 kept = rows[keep] if len(rows) == len(keep) else rows[: int(keep.sum())]
                 rows = rows.new_zeros(len(keep), rows.shape[1]).index_put((keep,), kept)
-            if rules.mode_of(place.ours, layout) == "heads":
-                rows = rows.chunk(layout.tp)[self.model.tp_rank]
-            whole = outputs.setdefault(place.ours, rows.new_zeros(len(self.share), rows.shape[1]))
-            own = whole[done : done + count]
+            if _mode(place, layout) == "heads":
+                rows = rows.split(list(counts))[rank]
+            whole = outputs.setdefault(place.ours, rows.new_zeros(len(share), rows.shape[1]))
+            own = whole[done : done + counts[rank]]
             own.copy_(rows[: len(own)])
 
         with ExitStack() as hooks:
             hooks.enter_context(module.register_forward_pre_hook(begin_pass))
-            for place in places(module.settings):
+            for place in self.places:
                 watched = module.get_submodule(place.ours)
                 hooks.enter_context(watched.register_forward_hook(partial(record, place)))
             yield

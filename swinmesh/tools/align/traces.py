@@ -108,7 +108,7 @@ def compare(ours: Trace, theirs: Trace, model: ModelSettings) -> list[Gap]:
     ]
     for name, wanted in theirs.batch.items():
         gaps.append(Gap("inputs", f"the mixed {name}", _gap(ours.batch[name], wanted)))
-    for name in modules:
+    for name in (name for name in modules if name in ours.outputs):
         size = _gap(ours.outputs[name], theirs.outputs[name])
         gaps.append(Gap("outputs", f"the output of {name}", size))
     gaps.append(Gap("loss", "the loss", _gap(ours.loss, theirs.loss)))

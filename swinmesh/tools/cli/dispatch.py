@@ -93,7 +93,8 @@ def _dispatch(argv: list[str]) -> int | None:
     if name == "sweep" and not args.cfg:
         return import_module(module).run(args.overrides, **source)
     config = load(args.overrides, command=name, **source)
-    if not args.cfg and COMMANDS[name].on_ranks and launch.is_needed(config):
+    on_ranks = COMMANDS[name].on_ranks or (name == "predict" and config.splits_predictions)
+    if not args.cfg and on_ranks and launch.is_needed(config):
         if preflight := getattr(import_module(module), "preflight", None):
             preflight(config, config.nproc)
         return launch.torchrun(config.nproc, argv)

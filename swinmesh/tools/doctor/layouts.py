@@ -34,14 +34,22 @@ RECIPE = [
 ]
 GRAPHS = "train.cuda_graphs=true"
 FSDP, TP = "parallel.dp_mode=fsdp", ["parallel.tp=2", "parallel.stages=[batch,heads]"]
+WINDOWS = ["parallel.tp=2", "parallel.stages=[windows,heads]"]
 LAYOUTS = {
-    2: {"dp 2": [], "dp 2, graphs": [GRAPHS], "fsdp 2": [FSDP], "tp 2": TP},
+    2: {
+        "dp 2": [],
+        "dp 2, graphs": [GRAPHS],
+        "fsdp 2": [FSDP],
+        "tp 2": TP,
+        "tp 2, windows": WINDOWS,
+    },
     4: {
         "dp 4": [],
         "dp 4, graphs": [GRAPHS],
         "fsdp 4": [FSDP],
         "dp 2 x tp 2": TP,
         "fsdp 2 x tp 2": [*TP, FSDP],
+        "fsdp 2 x tp 2, windows": [*WINDOWS, FSDP],
     },
 }
 

@@ -18,8 +18,6 @@ from swinmesh.engine.metrics import in_words
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError
-from swinmesh.parallel.edited import fit_layout
-from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join, leave_to_watchdog
 from swinmesh.tools.eval.data import is_imagenet_1k, open_validation
@@ -60,8 +58,7 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     _check_head(restored)
     settled, task = restored.config, _task(config, objects, restored, world)
     agreement.check_keys(settled, "eval", world)
-    layout = Layout.choose(settled.parallel, settled.model, settled.data.size, world.size)
-    layout = fit_layout(restored.model, layout, auto=settled.parallel.stages == "auto")
+    layout = build.scoring_layout(settled, restored.model, world, settled.train.micro_batch_size)
     dataset = open_validation(restored, "data.holdout" in config.given, objects.val_data)
     agreement.check_data(dataset, world)
     folder = world.on_main(lambda: _folder(config))
@@ -160,7 +157,14 @@ def _score(
     absent = np.bincount(dataset.val.labels, minlength=len(dataset.classes)) == 0
     ruled_out = torch.from_numpy(absent) if config.eval.restrict_classes else None
     fields = evaluate(
-        model, feed, world, precision, task=task, ruled_out=ruled_out, on_batch=on_batch
+        model,
+        feed,
+        world,
+        precision,
+        task=task,
+        ruled_out=ruled_out,
+        on_batch=on_batch,
+        micro_batch=config.train.micro_batch_size,
     ).fields()
     build.check_skipped(config, dataset)(fields["skipped"])
     rows = sorted(row for part in world.gather(predictions.rows) for row in part)

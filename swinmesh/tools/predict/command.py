@@ -21,7 +21,8 @@ from swinmesh.errors import UserError
 from swinmesh.parallel.world import join
 from swinmesh.swin.weights.class_names import readable, uses_sigmoid
 from swinmesh.text import one_line
-from swinmesh.tools.predict.maps import draw, look
+from swinmesh.tools.predict.group import Group
+from swinmesh.tools.predict.maps import Seen, draw, look
 from swinmesh.tools.wiring import build, memory
 from swinmesh.tools.wiring.pretrained import Restored, restore
 
@@ -39,21 +40,35 @@ def run(config: Config) -> int:
     stream, settings = sys.stdout, config.predict
     as_json = out or settings.jsonl or settings.embeddings
     with join(build.watch(config)) as world, ExitStack() as stack:
-        if not world.is_main:
+        splits = config.splits_predictions and world.size > 1
+        if not (world.is_main or splits):
             return 0
         # Standard output carries the predictions alone, so that it can be piped.
         stack.enter_context(redirect_stdout(sys.stderr))
         restored = restore(config, needs_head=not settings.embeddings or settings.heatmap)
+        stack.enter_context(memory.for_scoring())
+        group = Group(restored, world) if splits else None
+        if group and not world.is_main:
+            group.follow()
+            return 0
+        if group:
+            log.info(f"Layout: {group.model.layout}")
+        elif config.given & {"nproc", "parallel.tp"} and not config.is_whole_recipe:
+            log.warning(
+                "predict runs on one rank, unless nproc equals parallel.tp and it makes neither "
+                "embeddings nor heat maps."
+            )
         if (given := Path(config.images).expanduser()).is_dir() or given.is_file():  # Not a pipe.
             warn_about_pixels([source], restored.config.data)
         upright = config.data.exif if "data.exif" in config.given else True
-        stack.enter_context(memory.for_scoring())
         count = 0
-        for record in _classify(restored, source, world.device, upright):
+        for record in _classify(restored, source, world.device, upright, group):
             if out and not count:
                 stream = stack.enter_context(out.open("w", encoding="utf-8"))
             print(json.dumps(record) if as_json else _text(record), file=stream)
             count += 1
+        if group:
+            group.close()
         if not count:
             raise UserError(f"No image could be read from images={config.images}.")
         if settings.heatmap:
@@ -65,7 +80,7 @@ def run(config: Config) -> int:
 
 
 def _classify(
-    restored: Restored, source: Source, device: torch.device, upright: bool
+    restored: Restored, source: Source, device: torch.device, upright: bool, group: Group | None
 ) -> Iterator[dict[str, Any]]:
     config, model = restored.config, restored.model.to(device).requires_grad_(False)
     classes = restored.classes.names
@@ -86,7 +101,8 @@ def _classify(
     with closing(feed):
         for batch in filter(lambda batch: len(batch.images), feed):
             with precision.autocast():
-                seen = look(model, batch.images, settings.embeddings, settings.heatmap)
+                wanted = settings.embeddings, settings.heatmap
+                seen = Seen(group(batch.images)) if group else look(model, batch.images, *wanted)
             logits = seen.logits.double()
             if not logits.isfinite().all():
                 raise UserError("The model's outputs are not finite. Try train.precision=fp32.")

@@ -81,9 +81,13 @@ def set_up(
 
 def check(config: Config, ranks: int) -> Layout:
     """Make every check that needs no data and no device, and return the layout."""
-    layout = Layout.choose(config.parallel, config.model, config.data.size, ranks)
-    layout.shares(config.train.batch_size, 0, pairs=config.mixup.enabled)
-    layout.pass_size(config.train.batch_size, config.train.micro_batch_size)
+    batch, micro_batch = config.train.batch_size, config.train.micro_batch_size
+    # A mixup pair is loaded by one rank.
+    loads = batch * config.parallel.tp // ranks // (2 if config.mixup.enabled else 1)
+    at_once = min(loads, micro_batch or loads)
+    layout = Layout.choose(config.parallel, config.model, config.data.size, ranks, at_once)
+    layout.shares(batch, 0, pairs=config.mixup.enabled)
+    layout.pass_size(batch, micro_batch)
     trial = [{"params": [torch.zeros(2, 2, requires_grad=True)]}]
     construct(resolve(config.optim, "optim"), config.optim, trial)
     if not callable(instance(config.schedule, "schedule")):
@@ -118,6 +122,16 @@ def arithmetic(config: Config, device: torch.device) -> dict[str, str]:
     }
 
 
+def _fit(config: Config, module: nn.Module, layout: Layout) -> Layout:
+    parallel = config.parallel
+    return fit_layout(module, layout, auto=parallel.stages == "auto", rules=parallel.rules)
+
+
+def scoring_layout(config: Config, module: nn.Module, world: World, at_once: int | None) -> Layout:
+    layout = Layout.choose(config.parallel, config.model, config.data.size, world.size, at_once)
+    return _fit(config, module, layout)
+
+
 def train_step(
     config: Config, module: nn.Module, layout: Layout, world: World, task: Classify | None = None
 ) -> TrainStep:
@@ -125,9 +139,9 @@ def train_step(
     precision = Precision.choose(config.train.precision, world.device)
     compiled = compiles(config, world.device)
     batch, micro_batch = config.train.batch_size, config.train.micro_batch_size
-    if world.size > 1 or layout.pass_size(batch, micro_batch) < batch:
+    layout = _fit(config, module, layout)
+    if layout.pass_size(batch, micro_batch) < batch or world.size > 1:
         check_whole_batches(module)
-    layout = fit_layout(module, layout, auto=config.parallel.stages == "auto")
     model = ParallelModel(module, layout, world.device, compile=compiled, half=precision.half)
     factory = resolve(config.optim, "optim")
     return TrainStep(

@@ -7,7 +7,10 @@ from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError, needing_memory
 from swinmesh.parallel.layout import Layout
 
-_PLAN = "`swinmesh plan` with the same keys and world_size=RANKS shows what a rank needs."
+_PLAN = (
+    "`swinmesh plan` with the same keys, world_size=RANKS and plan.memory_gib=GIB finds the "
+    "layouts that fit."
+)
 _SMALLER = "Choose a smaller model, or lower model.width or model.depths."
 
 
@@ -30,13 +33,13 @@ def for_images(config: Config) -> AbstractContextManager[None]:
 
 def for_training(config: Config, layout: Layout) -> AbstractContextManager[None]:
     train, ways = config.train, []
-    if (train.micro_batch_size or train.batch_size // layout.dp) > layout.tp:
+    if (train.micro_batch_size or train.batch_size // layout.dp) > layout.least_images:
         ways.append("a lower train.micro_batch_size")
     if train.recompute != "full":
         ways.append("train.recompute=full")
     if layout.dp > 1 and not layout.fsdp:
         ways.append("parallel.dp_mode=fsdp")
-    advice = "Use more ranks, a smaller model, or a lower data.image_size or model.window."
+    advice = "Use more ranks with parallel.tp, a smaller model, or a lower data.image_size."
     if ways:
         advice = f"Set {' or '.join(ways)}, which leaves the run the same."
     return needing_memory("a training step", f"{advice} {_PLAN}")

@@ -1,6 +1,7 @@
-"""`swinmesh plan`: one real training step of rank 0, on fake tensors and a fake process group."""
+"""One real training step of rank 0, on fake tensors and a fake process group."""
 
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,13 +10,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from rich.table import Table
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from swinmesh import terminal
 from swinmesh.configs.schema import Config
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.step import TrainStep
@@ -45,13 +44,21 @@ class Plan:
     """Bytes by axis and kind of collective, as `calls` counts them."""
 
 
+def classes_of(config: Config) -> int:
+    known = CLASSES | {"synthetic": config.data.synthetic_classes}
+    return config.plan.classes or known.get(config.data.kind, 1000)
+
+
+def unwritten_model(config: Config) -> nn.Module:
+    """Memory that is never written takes no room, so the weights may be real. DDP needs that."""
+    with torch.device("meta"):
+        module = initial.initial_model(config, [""] * classes_of(config), with_weights=False)
+    return module.to_empty(device="cpu")
+
+
 def make_plan(config: Config) -> Plan:
     ranks = config.world_size or config.nproc
-    layout = build.check(config, ranks)
-    kind = config.data.kind
-    classes = config.plan.classes or CLASSES.get(kind, 1000)
-    if kind == "synthetic":
-        classes = config.plan.classes or config.data.synthetic_classes
+    layout, classes = build.check(config, ranks), classes_of(config)
     here = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     precision = Precision.choose(config.train.precision, here).name
     # Rate 0 is drop path's worst case: no sample is left out.
@@ -59,22 +66,20 @@ def make_plan(config: Config) -> Plan:
     train = config.train.model_copy(update={"precision": precision, "compile": False})
     config = config.model_copy(update={"model": model, "train": train})
 
-    with torch.device("meta"):
-        module = initial.initial_model(config, [""] * classes)
-    # Memory that is never written takes no room, so the weights may be real. DDP needs that.
-    module.to_empty(device="cpu")
+    module = unwritten_model(config)
     with pretend_ranks(ranks):
         step = build.train_step(config, module, layout, World(size=ranks))
         step.watch = None
-        size = layout.pass_size(train.batch_size, train.micro_batch_size)
-        widest = max(map(len, step.shares))
-        plan = Plan(step.model.layout, precision, classes, passes=-(-widest // size))
-        # All passes but the last are alike, so the first of them stands for the rest.
-        step.shares = [range(widest - size * max(0, plan.passes - 2))] * layout.tp
+        # Rank 0 has the largest band. Here it has the most images too.
+        *cuts, last = (tuple(sorted(counts, reverse=True)) for counts in step.cuts)
+        plan = Plan(step.model.layout, precision, classes, passes=len(step.cuts))
+        # Passes before the last that are alike are traced once.
+        repeats = Counter(cuts)
+        step.cuts = [*repeats, last]
         if isinstance(ddp := step.model.wrapped, DistributedDataParallel):
             ddp.register_comm_hook(ddp.process_group, _reduce_bucket)
         with FakeTensorMode(allow_non_fake_inputs=True):
-            _trace(step, plan)
+            _trace(step, plan, [*repeats.values(), 1])
     if config.ema.enabled:
         plan.memory["EMA"] = plan.memory["weights"]
     return plan
@@ -93,7 +98,7 @@ def _nbytes(tensors: Iterable[Any]) -> int:
     return sum(shard.numel() * shard.element_size() for shard in shards)
 
 
-def _trace(step: TrainStep, plan: Plan) -> None:
+def _trace(step: TrainStep, plan: Plan, repeats: list[int]) -> None:
     model, layout, module = step.model, plan.layout, step.model.swin
     trace = Trace()
     starts: list[int] = []  # how many collectives came before each pass
@@ -106,14 +111,15 @@ def _trace(step: TrainStep, plan: Plan) -> None:
     def note_input(name: str, mode: str, _: object, args: tuple[Tensor, ...]) -> None:
         note(name, mode, args[0])
 
-    module.register_forward_pre_hook(lambda *_: starts.append(len(trace.collectives)), prepend=True)
-    module.register_forward_pre_hook(partial(note_input, "images", "batch"))
-    for index, (stage, mode) in enumerate(zip(module.stages, layout.stages, strict=True)):
+    outer = model.module
+    outer.register_forward_pre_hook(lambda *_: starts.append(len(trace.collectives)), prepend=True)
+    outer.register_forward_pre_hook(partial(note_input, "images", "batch"))
+    for index, (stage, mode) in enumerate(zip(module.stages, layout.stages, strict=False)):
         stage.register_forward_pre_hook(partial(note_input, f"stages.{index}", mode))
-    module.register_forward_hook(lambda _, __, logits: note("logits", "batch", logits))
-    module.register_forward_hook(lambda *_: held.append(trace.live_bytes()))
+    outer.register_forward_hook(lambda _, __, logits: note("logits", "batch", logits))
+    outer.register_forward_hook(lambda *_: held.append(trace.live_bytes()))
 
-    count, dtype = len(step.shares[0]), step.precision.dtype
+    count, dtype = sum(counts[0] for counts in step.cuts), step.precision.dtype
     images = torch.zeros(count, 3, *module.image_size, dtype=dtype)
     with trace:
         step.backward(0, images, torch.zeros(count, plan.classes, dtype=dtype))
@@ -124,7 +130,7 @@ def _trace(step: TrainStep, plan: Plan) -> None:
     if layout.dp * layout.tp > 1:
         axes |= {model.mesh.get_group(axis).group_name: axis for axis in ("dp", "tp")}
     for index, (group, kind, nbytes) in enumerate(trace.collectives):
-        times = plan.passes - 1 if plan.passes > 1 and index < starts[1] else 1
+        times = repeats[bisect_right(starts, index) - 1]
         axis = "dp" if layout.tp == 1 else "tp" if layout.dp == 1 else axes[group]
         plan.calls[axis, kind] += times
         plan.traffic[axis, kind] += times * nbytes
@@ -146,42 +152,3 @@ def _trace(step: TrainStep, plan: Plan) -> None:
         )
         shapes = (str(list(tensor.shape)) for tensor in (weight, local(weight)))
         plan.parameters.append((group, str(sbp), *shapes))
-
-
-def _show(title: str, header: str, rows: Iterable[Iterable[str]]) -> None:
-    table = Table(title=title, title_justify="left", box=None, min_width=60)
-    for name in header.split("|"):
-        is_number = name in ("calls", "MiB", "bytes")
-        table.add_column(name, justify="right" if is_number else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    terminal.console.print("", table, markup=False, sep="\n")
-
-
-def _sizes(nbytes: int) -> tuple[str, str]:
-    return f"{nbytes / 2**20:,.1f}", f"{nbytes:,}"
-
-
-def run(config: Config) -> None:
-    plan = make_plan(config)
-    height, width = config.data.size
-    print(
-        f"{config.model.name} at {height} x {width} px with {plan.classes:,} classes, "
-        f"{plan.precision}, recompute {config.train.recompute}\n"
-        f"{plan.layout.dp * plan.layout.tp:,} ranks as {plan.layout}; "
-        f"batch {config.train.batch_size:,} in "
-        f"{plan.passes} forward {'pass' if plan.passes == 1 else 'passes'} a step"
-    )
-    _show("Parameters", "name|[dp, tp]|whole shape|local shape", plan.parameters)
-    _show("Activations of one pass", "name|mode|[dp, tp]|local shape", plan.activations)
-    memory = plan.memory | {"total": sum(plan.memory.values())}
-    _show("Memory per rank", "what|MiB|bytes", [(k, *_sizes(v)) for k, v in memory.items()])
-    traffic = [(*key, str(plan.calls[key]), *_sizes(n)) for key, n in sorted(plan.traffic.items())]
-    _show("Collectives per step", "axis|kind|calls|MiB|bytes", traffic)
-    print(
-        "\nThis is the worst case: drop path drops no sample. Activations are what a pass holds\n"
-        "for backward, traced with the CPU's operators; on a GPU they are an estimate. Bytes are\n"
-        "those of each collective's whole tensor. DDP sends its bytes in buckets of about 25 MiB."
-    )
-    if config.task.teacher:
-        print("The teacher is not counted. Each rank holds it whole.")

@@ -1,0 +1,118 @@
+"""`parallel.rules`: matching a user's table to a model, and refusing what changes its function."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+from torch.distributed.tensor import Shard
+
+from swinmesh.errors import UserError, first_few
+from swinmesh.parallel import probes, rules
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.sbp import B, P, S, Sbp, Signature
+from swinmesh.swin import edits, stock
+
+
+class Match(NamedTuple):
+    pattern: str
+    on_tp: Sbp
+    owner: nn.Module
+
+
+def _parse(pattern: str, text: str, layout: Layout) -> Sbp:
+    *on_dp, on_tp = Signature(text)
+    follows = [S(0) if layout.fsdp else B]
+    if len(on_dp) > 1 or (on_dp and layout.dp > 1 and on_dp != follows):
+        raise UserError(
+            f"parallel.rules gives {pattern} the signature {text}, but parallel.dp_mode makes "
+            f"every weight {follows[0]} on the dp axis. Write the tp axis alone: {on_tp}."
+        )
+    if on_tp == P:
+        raise UserError(
+            f"parallel.rules makes {pattern} P. An optimizer cannot update the terms of a sum one "
+            "by one, so a weight is B or S(d)."
+        )
+    return on_tp
+
+
+def match(module: nn.Module, table: Mapping[str, str], layout: Layout) -> dict[str, Match]:
+    """The first rule that fits each parameter, by its name in the Swin."""
+    parsed = {pattern: _parse(pattern, text, layout) for pattern, text in table.items()}
+    prefix, found = edits.find_swin(module)[0], {}
+    for name, weight in module.named_parameters():
+        if pattern := next((p for p in parsed if fnmatchcase(name, p)), None):
+            if isinstance(cut := parsed[pattern].placement, Shard) and cut.dim >= weight.ndim:
+                raise UserError(
+                    f"parallel.rules makes {pattern} {parsed[pattern]}, and {name} has the shape "
+                    f"{list(weight.shape)}."
+                )
+            owner = module.get_submodule(name.rpartition(".")[0])
+            found[edits.name_in_swin(name, prefix)] = Match(pattern, parsed[pattern], owner)
+    if idle := [p for p in parsed if all(m.pattern != p for m in found.values())]:
+        raise UserError(
+            f"parallel.rules has {first_few(idle, 3)}, which is the first match of no parameter. "
+            "`swinmesh plan` without the rules lists their names."
+        )
+    return found
+
+
+def branch_of(name: str) -> str | None:
+    block, rest = rules.in_block(name) or ("", "")
+    kind = rest.partition(".")[0]
+    return f"{block}.{kind}" if kind in ("attn", "mlp") else None
+
+
+def apply(module: nn.Module, matches: Mapping[str, Match], layout: Layout) -> Layout:
+    """`layout` with the rules. Inside blocks, they hold for the stages on `heads`."""
+    acting = {
+        name: rule
+        for name, rule in matches.items()
+        if not rules.in_block(name) or rules.mode_of(name, layout) == "heads"
+    }
+    patterns = {rule.pattern for rule in acting.values()}
+    for name, (pattern, on_tp, owner) in matches.items():
+        if on_tp != B and pattern not in patterns:
+            raise UserError(
+                f"parallel.rules splits {pattern}, but only in stages that are not on heads, whose "
+                f"blocks need whole weights. The layout is {layout}; set parallel.stages."
+            )
+        inside = rules.in_block(name)
+        gathers = type(owner) is nn.Linear and stock.unedited(owner) and not stock.hooked(owner)
+        if name in acting and on_tp != B and not (branch_of(name) if inside else gathers):
+            raise UserError(
+                f"parallel.rules makes {name.removeprefix(edits.OUTSIDE)} {on_tp}. Outside a "
+                "block's attn and mlp, only a plain nn.Linear can be split."
+            )
+    layout = replace(layout, ruled={name: str(rule.on_tp) for name, rule in acting.items()})
+    ruled, partial = dict(layout.ruled), set[str]()
+    for branch in dict.fromkeys(filter(None, map(branch_of, acting))):
+        if (found := _check_branch(module, branch, layout)) is None:
+            ruled = {name: axis for name, axis in ruled.items() if branch_of(name) != branch}
+        partial.update(f"{branch}.{name}" for name in found or ())
+    return replace(layout, ruled=ruled, partial=frozenset(partial))
+
+
+def _check_branch(module: nn.Module, name: str, layout: Layout) -> list[str] | None:
+    """Its copied weights with partial gradients; None if it is ours, and split as we split it."""
+    swin = edits.find_swin(module)[1]
+    branch = swin.get_submodule(name)
+    given = {key: rules.on_tp(f"{name}.{key}", layout) for key, _ in branch.named_parameters()}
+    axes = {key: s.placement.dim for key, s in given.items() if isinstance(s.placement, Shard)}
+    if not axes:
+        return []  # Every rank computes all of it.
+    if any(stock.has_forward_hooks(layer) for layer in branch.modules()):
+        raise UserError(f"parallel.rules splits {name}, whose hooks would see only a part of it.")
+    usual = all(axis == rules.built_in(f"{name}.{key}", layout) for key, axis in given.items())
+    if usual and stock.unedited(branch):
+        return None
+    partial = probes.partial_gradients(swin, int(name.split(".")[1]), name, axes, layout.tp)
+    if partial is None:
+        listed = ", ".join(f"{key} {axis}" for key, axis in given.items())
+        raise UserError(
+            f"Under parallel.rules, {name} would compute another function: {listed}. A linear "
+            "layer whose weight is S(0) needs its bias S(0) too, and must lead to one whose "
+            "weight is S(1) and whose bias is B. Or make the whole branch B."
+        )
+    return partial

@@ -1,0 +1,92 @@
+"""Where the activations of one pass lie. Here, whole on one rank; `parallel` divides them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from swinmesh.swin import geometry
+from swinmesh.swin.attention import resolve
+from swinmesh.swin.drop_path import Keep
+from swinmesh.swin.geometry import Geometry, Size, StageGeometry, Windows
+
+if TYPE_CHECKING:
+    from swinmesh.swin.model import Swin
+
+
+class Halo(ABC):
+    """Shifted windows, some of whose tokens are on another rank."""
+
+    @abstractmethod
+    def attend(self, residual: Callable[[Tensor, Windows], Tensor], x: Tensor) -> Tensor:
+        """Apply `residual` to whole windows, and return the result for the tokens of `x`."""
+
+
+def is_exported() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def may_cache(images: Tensor) -> bool:
+    """A tracer's stand-in tensors must not get into a cache."""
+    return type(images) is Tensor and not is_exported()
+
+
+def geometry_arguments(
+    model: "Swin", images: Tensor
+) -> tuple[tuple[Size, ...], tuple[Size, ...], torch.device, str, tuple[Size, ...] | None]:
+    settings, device = model.settings, images.device
+    grids = tuple(settings.grids((int(images.shape[2]), int(images.shape[3]))))
+    pretrained = settings.pretrained_windows(model.image_size)
+    return grids, model.windows, device, resolve(settings.attention, device), pretrained
+
+
+def locate(model: "Swin", images: Tensor) -> Geometry:
+    """The indices for a pass on these images that starts now."""
+    build = geometry.cached if may_cache(images) else geometry.build
+    return build(*geometry_arguments(model, images))
+
+
+class Split:
+    """The model calls it wherever a tensor might have to move between ranks."""
+
+    def __init__(self, stages: list[StageGeometry], count: int, keep: Keep | None = None) -> None:
+        self.stages, self._count = stages, count
+        self.keep = keep
+        """The drop-path masks for a call that brings none."""
+        self.grid = stages[0].grid
+        """Of the whole image's patches."""
+        self.rows: tuple[int, int] | None = None
+        """The first and the end row of `grid` that this rank embeds, if not all."""
+
+    def batch(self, stage: int) -> int:
+        return self._count
+
+    def halo(self, stage: int) -> Halo | None:
+        """What takes the place of the stage's shifted windows."""
+        return None
+
+    def pixels(self, images: Tensor) -> Tensor:
+        return images
+
+    def enter(self, stage: int, x: Tensor) -> Tensor:
+        return x
+
+    def before_merge(self, stage: int, x: Tensor) -> Tensor:
+        return x
+
+    def to_map(self, stage: int, x: Tensor) -> Tensor:
+        """A stage's tokens, as [B, H, W, C] for this rank's images."""
+        return x.unflatten(1, self.stages[stage].grid)
+
+    def classify(self, head: nn.Module, x: Tensor) -> Tensor:
+        """From the last norm's output to the logits of this rank's images."""
+        return head(x.mean(1))
+
+
+def whole(model: "Swin", images: Tensor, keep: Keep | None = None) -> Split:
+    return Split(locate(model, images).stages, len(images), keep)
+
+
+Splitter = Callable[["Swin", Tensor], Split]

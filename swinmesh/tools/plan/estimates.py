@@ -1,0 +1,191 @@
+"""Formulas for a layout's memory and time on GPUs, quick enough to compare thousands of layouts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from swinmesh.parallel.layout import Counts, Layout, bands
+from swinmesh.swin.fused.verdicts import LARGEST_TRIAL
+from swinmesh.swin.settings import ModelSettings, Recompute, Size
+
+CUDA_BYTES = 2**30
+"""For the context, the libraries' workspaces and NCCL's buffers."""
+MARGIN = 1.1
+"""For what the allocator cannot reuse."""
+
+# Only the order of the layouts depends on these, which are round figures for a recent cluster.
+FLOPS, LINK, NETWORK, HOST_RANKS = 300e12, 150e9, 25e9, 8
+SECONDS_A_BLOCK = 0.5e-3
+"""The host's time in one pass."""
+RECOMPUTED = {"none": 1.0, "cheap": 1.04, "full": 1.2}
+
+
+class Parameters(NamedTuple):
+    """Counts of values."""
+
+    by_head: tuple[int, ...]
+    """For each stage, those that `heads` splits."""
+    total: int
+    largest_block: int
+    outside_blocks: int
+    training: float
+    """The share that is not frozen."""
+
+
+class Workload(NamedTuple):
+    model: ModelSettings
+    size: Size
+    classes: int
+    parameters: Parameters
+    slots: float
+    """Values that the optimizer and the EMA hold for each weight that trains."""
+    full: int
+    """Bytes of a weight."""
+    half: int
+    """Bytes of a product's operand."""
+
+
+class Cost(NamedTuple):
+    """Of one rank in one step."""
+
+    seconds: float
+    dp_bytes: float
+    tp_bytes: float
+    work: float
+    """Its computation, over that of an even share with nothing recomputed."""
+    passes: int
+
+
+class _Stage(NamedTuple):
+    """One rank's part of a stage in one pass."""
+
+    mode: str
+    tokens: int
+    """Of one image."""
+    images: int
+    width: int
+    inner: float
+    """The share of the heads and of the MLP."""
+    depth: int
+    area: int
+    heads: int
+    halo: int
+    """Tokens that a shifted block lends."""
+
+    @property
+    def values(self) -> int:
+        return self.images * self.tokens * self.width
+
+
+def _stages(work: Workload, layout: Layout, counts: Counts) -> Iterator[_Stage]:
+    model = work.model
+    every = zip(layout.stages, model.grids(work.size), model.windows(work.size), strict=True)
+    for index, (mode, (rows, columns), window) in enumerate(every):
+        own = len(bands(rows, window[0], layout.tp)[0]) if mode == "windows" else rows
+        tokens = (own + -own % window[0]) * (columns + -columns % window[1])
+        yield _Stage(
+            mode,
+            tokens,
+            images=max(counts) if mode == "batch" else sum(counts),
+            width=model.width << index,
+            inner=1 / layout.tp if mode == "heads" else 1,
+            depth=model.depths[index],
+            area=window[0] * window[1],
+            heads=model.heads[index],
+            halo=window[0] // 2 * columns if own < rows else 0,
+        )
+
+
+def _on_rank(work: Workload, layout: Layout) -> tuple[float, float]:
+    """The parameters that a tp rank has, and those of them that all others have too."""
+    counts = zip(work.parameters.by_head, layout.stages, strict=True)
+    split = sum(count for count, mode in counts if mode == "heads")
+    return work.parameters.total - split * (1 - 1 / layout.tp), work.parameters.total - split
+
+
+def _state_bytes(work: Workload, layout: Layout) -> float:
+    """Weights, gradients and optimizer state, with their passing copies."""
+    (local, copied), sizes = _on_rank(work, layout), work.parameters
+    shards = layout.dp if layout.fsdp else 1
+    # Beside the gradients: DDP's buckets, and the buffer for the sum over tp.
+    buffers = (local if layout.dp > 1 and not layout.fsdp else 0) + (copied if layout.tp > 1 else 0)
+    values = (local + sizes.training * (local * (1 + work.slots) + buffers)) / shards
+    if layout.fsdp:
+        gathered = (2 * sizes.largest_block + sizes.outside_blocks) * (
+            2 * work.half + 2 * work.full
+        )
+        return work.full * values + gathered + work.half * local
+    return work.full * values + work.half * local
+
+
+def _activation_bytes(
+    work: Workload, layout: Layout, counts: Counts, recompute: Recompute
+) -> float:
+    """The most at any time: what the stages so far hold, and one block's backward.
+
+    The factors count tensors of a stage's tokens x channels, in the products' dtype.
+    """
+    ratio, is_v2, wide = work.model.mlp_ratio, work.model.version == 2, work.full / work.half
+    inputs, inner = 2 + 2 * is_v2, 4 + ratio + (ratio if recompute == "none" else 0)
+    held = peak = 0.0
+    for index, stage in enumerate(_stages(work, layout, counts)):
+        stream = wide if index == 0 else 1
+        # Windows that are too large for the kernel have their scores in memory.
+        scores = stage.area * stage.heads / stage.width if stage.area > 144 else 0
+        block = inputs + stage.inner * (inner + (2 * is_v2 + scores / 2) * (scores > 0))
+        kept = 2.2 * stream + is_v2 if recompute == "full" else block + 0.2
+        # Beside the blocks: the embedding, the merge, and the windows' masks.
+        held += stage.values * work.half * (stage.depth * kept + 1.5 + (3 if index == 0 else 0))
+        held += 8 * stage.tokens * stage.area
+        passing = 3 * stream + 2 + stage.inner * (2 * ratio + 3 * scores)
+        passing += block if recompute == "full" else 0
+        peak = max(peak, held + stage.values * work.half * passing)
+    return peak
+
+
+def memory(
+    work: Workload, layout: Layout, images: int, counts: Counts, recompute: Recompute
+) -> float:
+    """The peak bytes of a rank that loads `images`, and whose group passes `counts` at a time."""
+    pixels = 3 * work.size[0] * work.size[1]
+    # Two batches, mixup's copies, the loader's queue, and the noise for erasing.
+    data = max(images, 1) * (4 * work.full * (pixels + work.classes) + 4 * pixels)
+    data += 13 * work.full * pixels
+    largest = max(stage.values for stage in _stages(work, layout, counts))
+    measuring = 160 * min(largest, max(LARGEST_TRIAL, largest // max(counts)))
+    passing = max(measuring, _activation_bytes(work, layout, counts, recompute))
+    at_start = work.full * work.parameters.total * (1.5 if layout.sharded else 1)
+    return CUDA_BYTES + MARGIN * max(at_start, _state_bytes(work, layout) + data + passing)
+
+
+def _flops(work: Workload, stage: _Stage) -> float:
+    per_token = (4 + 2 * work.model.mlp_ratio) * stage.width + 2 * stage.area
+    return 6 * stage.depth * stage.values * stage.inner * per_token
+
+
+def cost(work: Workload, layout: Layout, passes: list[Counts], recompute: Recompute) -> Cost:
+    """The first pass stands for all, in proportion to their images."""
+    counts, tp, dp = passes[0], layout.tp, layout.dp
+    times = sum(map(sum, passes)) / sum(counts)
+    stages = list(_stages(work, layout, counts))
+    alone = Layout(1, 1, False, tuple("batch" for _ in stages))
+    least = sum(_flops(work, stage) for stage in _stages(work, alone, (sum(counts),))) / tp
+    flops = RECOMPUTED[recompute] * sum(_flops(work, stage) for stage in stages)
+
+    around = 2 * (tp - 1) / tp  # what a ring sends of a tensor that it reduces
+    sent, before = 0.0, "batch"
+    for stage in stages:
+        if stage.mode == "heads":
+            sent += 4 * stage.depth * around * stage.values
+        sent += 4 * (stage.depth // 2) * stage.images * stage.halo * stage.width
+        sent += 2 * stage.values * (stage.mode != before)
+        before = stage.mode
+    (local, copied), training = _on_rank(work, layout), work.parameters.training
+    tp_bytes = times * sent * work.half
+    tp_bytes += around * training * copied * work.full / (dp if layout.fsdp else 1)
+    each = len(passes) * (2 * work.half + training * work.full) if layout.fsdp else 0
+    dp_bytes = (dp - 1) / dp * local * (each or 2 * training * work.full)
+
+    seconds = times * flops / FLOPS + len(passes) * SECONDS_A_BLOCK * sum(work.model.depths)
+    seconds += tp_bytes / (LINK if tp <= HOST_RANKS else NETWORK)
+    seconds += dp_bytes / (LINK if tp * dp <= HOST_RANKS else NETWORK)
+    return Cost(seconds, dp_bytes, tp_bytes, flops / least, len(passes))

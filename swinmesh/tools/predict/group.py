@@ -1,0 +1,40 @@
+"""Classifying on the ranks of one tp group. Rank 0 reads the images, and the others follow it."""
+
+import torch
+from torch import Tensor
+
+from swinmesh.engine.evaluation import infer
+from swinmesh.engine.precision import Precision
+from swinmesh.parallel.model import ParallelModel
+from swinmesh.parallel.world import World, leave_to_watchdog
+from swinmesh.tools.wiring import agreement, build
+from swinmesh.tools.wiring.pretrained import Restored
+
+
+class Group:
+    def __init__(self, restored: Restored, world: World) -> None:
+        config, self._world = restored.config, world
+        agreement.check_model(restored.model, None, world)
+        layout = build.scoring_layout(config, restored.model, world, at_once=1)
+        self.model = ParallelModel(restored.model, layout, world.device)
+        leave_to_watchdog(self.model.mesh)
+        self._precision = Precision.choose(config.train.precision, world.device)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """On rank 0, the logits of a batch."""
+        self._world.largest(len(images))
+        return self._pass(images, len(images))
+
+    def close(self) -> None:
+        """On rank 0, let the others go."""
+        self._world.largest(0)
+
+    def follow(self) -> None:
+        size, dtype = self.model.swin.image_size, self._precision.dtype
+        nothing = torch.empty(0, 3, *size, dtype=dtype, device=self._world.device)
+        while count := self._world.largest(0)[0]:
+            self._pass(nothing, count)
+
+    def _pass(self, images: Tensor, count: int) -> Tensor:
+        with self.model.evaluating(), self._precision.autocast():
+            return infer(self.model, images, [count, *[0] * (self._world.size - 1)], None)

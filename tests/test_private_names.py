@@ -360,16 +360,20 @@ def _functional_collectives():
 
     own, group = torch.tensor([1.0 + dist.get_rank()]), dist.group.WORLD
     total = collectives.wait_tensor(collectives.all_reduce(own, "sum", group))
-    return own.tolist(), total.tolist()
+    # Only the first rank sends, and only to the second.
+    got, sent = ([0, 0], [0, 1]) if dist.get_rank() == 0 else ([1, 0], [0, 0])
+    moved = collectives.all_to_all_single(own[: sum(sent)], got, sent, group)
+    return own.tolist(), total.tolist(), collectives.wait_tensor(moved).tolist()
 
 
 @pytest.mark.slow
 @guards(
     "torch.distributed._functional_collectives.all_reduce",
+    "torch.distributed._functional_collectives.all_to_all_single",
     "torch.distributed._functional_collectives.wait_tensor",
 )
 def test_functional_collectives_return_their_result_and_leave_their_input():
-    assert jobs.on_ranks(2, _functional_collectives) == [([1], [3]), ([2], [3])]
+    assert jobs.on_ranks(2, _functional_collectives) == [([1], [3], []), ([2], [3], [1])]
 
 
 @guards("torch._inductor.runtime.triton_heuristics.CachingAutotuner")

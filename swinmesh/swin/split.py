@@ -86,7 +86,7 @@ class Split:
 
 
 def whole(model: "Swin", images: Tensor, keep: Keep | None = None) -> Split:
-    return Split(locate(model, images).stages, len(images), keep)
+    return Split(locate(model, images).stages, images.shape[0], keep)
 
 
 Splitter = Callable[["Swin", Tensor], Split]

@@ -90,6 +90,7 @@ RUNS = {
 
 
 @pytest.mark.slow
+@pytest.mark.sampled("padded", "one image", "v2")
 @pytest.mark.parametrize("name", RUNS)
 def test_windows_give_the_one_process_run(tmp_path, name):
     recipe, layouts = RUNS[name]

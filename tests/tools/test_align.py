@@ -235,11 +235,12 @@ def test_it_holds_on_a_mesh(tmp_path):
             "train.micro_batch_size=6",
         ],
         "fsdp": ["parallel.dp_mode=fsdp", "optim=lamb", "optim.trust_ratio=timm"],
+        "windows": ["parallel.stages=[windows,heads]", "train.batch_size=4"],
     }
     commands = [
         arguments(tmp_path / name, "parallel.tp=2", *keys) for name, keys in layouts.items()
     ]
-    assert jobs.on_ranks(4, _statuses, commands) == [[0, 0, 0]] * 4
+    assert jobs.on_ranks(4, _statuses, commands) == [[0] * len(layouts)] * 4
     for name in layouts:
         assert_aligned(tmp_path / name)
 

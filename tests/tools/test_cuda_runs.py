@@ -53,6 +53,7 @@ LAYOUTS = {
     "default": (ONE_STAGE, "CUDA graphs: the whole step, captured"),
     "fsdp": ([*QUICK, "parallel.dp_mode=fsdp"], "No CUDA graphs: the layout fsdp 2"),
     "tp": ([*QUICK, "parallel.tp=2", "parallel.stages=[batch,heads]"], "No CUDA graphs"),
+    "windows": ([*QUICK, "parallel.tp=2", "parallel.stages=[windows,windows]"], "No CUDA graphs"),
 }
 
 

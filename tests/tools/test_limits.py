@@ -20,6 +20,7 @@ def test_a_step_that_runs_out_of_memory_is_told_what_is_left_to_try(tmp_path, ca
 
     first = advice("first")
     assert "a lower train.micro_batch_size or train.recompute=full, which" in first
+    assert "plan.memory_gib" in first
     last = advice("last", "train.micro_batch_size=1", "train.recompute=full")
     assert "a smaller model" in last
     assert "micro_batch_size" not in last

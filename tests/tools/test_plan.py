@@ -30,12 +30,19 @@ CASES = {
         "parallel.stages=[heads,heads]",
         "train.recompute=full",
     ],
+    "one image in bands": [
+        "parallel.tp=4",
+        "data.image_size=64",
+        "train.batch_size=1",
+        "mixup.enabled=false",
+    ],
 }
 # The profiler's name for each collective, and which input is the whole tensor.
 OPERATORS = {
     "gloo:all_reduce": ("all-reduce", 0),
     "c10d::_allgather_base_": ("all-gather", 0),
     "c10d::_reduce_scatter_base_": ("reduce-scatter", 1),
+    "c10d::alltoall_base_": ("all-to-all", 1),
 }
 
 
@@ -92,7 +99,8 @@ def _measure(overrides):
     with join() as world:
         module = initial.initial_model(config, range(10))
         step = build.train_step(config, module, build.check(config, 4), world)
-    batch = torch.randn(16, 3, 16, 16), torch.eye(10)[torch.arange(16) % 10]
+    count = len(step.share)
+    batch = torch.randn(count, 3, *config.data.size), torch.eye(10)[torch.arange(count) % 10]
     for warm_up in range(2):
         step(warm_up, 1e-3, *batch)
 
@@ -104,8 +112,6 @@ def _measure(overrides):
         if event.name() in OPERATORS:
             kind, whole = OPERATORS[event.name()]
             traffic[kind] += 4 * math.prod(event.shapes()[whole])
-        elif event.name() == "_c10d_functional::all_gather_into_tensor":
-            traffic["all-gather"] += 4 * math.prod(event.shapes()[0]) * config.parallel.tp
     # Gloo carries out a reduce-scatter as an all-reduce.
     traffic["all-reduce"] -= traffic["reduce-scatter"]
     weights = sum(local(parameter).nbytes for parameter in module.parameters())
@@ -140,8 +146,21 @@ def test_a_branch_reduces_once_each_way_and_replicated_gradients_once_a_step():
     layout = ["parallel.tp=2", "parallel.stages=[heads,heads]", "train.micro_batch_size=8"]
     plan = make_plan(load([*BASE, *layout]))
     assert plan.passes == 4
-    assert plan.calls["tp", "all-reduce"] == 4 * (8 * 2) + 1
+    # In each pass, the gradient of the pooled features is summed too.
+    assert plan.calls["tp", "all-reduce"] == 4 * (8 * 2 + 1) + 1
     assert plan.traffic["dp", "all-reduce"] == plan.memory["gradients"]
+
+
+@pytest.mark.exhaustive
+def test_bands_of_one_large_image_hold_a_quarter_and_send_little():
+    keys = ["model=base", "data.image_size=1792", "train.batch_size=1", "mixup.enabled=false"]
+    keys += ["train.precision=bf16", "model.kernels=plain"]
+    mesh = [*keys, "world_size=4", "parallel.tp=4"]
+    heads = "parallel.stages=[heads,heads,heads,heads]"
+    alone, bands, by_head = (make_plan(load(each)) for each in (keys, mesh, [*mesh, heads]))
+    assert bands.layout.stages == ("windows",) * 4
+    assert bands.memory["activations"] <= 0.3 * alone.memory["activations"]
+    assert bands.traffic["tp", "all-to-all"] <= 0.1 * by_head.traffic["tp", "all-reduce"]
 
 
 def test_the_report_needs_no_dataset(capsys):

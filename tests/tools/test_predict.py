@@ -9,6 +9,7 @@ from swinmesh import create_model, load_weights
 from swinmesh.data.settings import DataSettings
 from swinmesh.tools.cli import main
 from swinmesh.tools.predict.maps import draw, look
+from tests import jobs
 from tests.swin.peers import NANO, images, randomised, timm_swin
 from tests.tools.weights_fixtures import photos, timm_logits
 
@@ -58,6 +59,23 @@ def test_one_file_prints_its_top_classes_by_name(model, predict, tmp_path):
     lines = predict("photos/a/0.png").out.splitlines()
     assert len(lines) == 6
     assert lines[1].strip() == f"{share:.1%}  tabby, tabby cat"
+
+
+@pytest.mark.slow
+def test_a_tp_group_classifies_as_one_process_does(predict, tmp_path):
+    keys = ["train.precision=fp64", "train.batch_size=3", "data.image_size=[96,64]"]
+    alone = predict("photos", "predict.jsonl=true", *keys).out
+    keys += [f"checkpoint={tmp_path}/timm.pth", f"images={tmp_path}/photos", "parallel.tp=2"]
+    command = ["predict", *keys, "nproc=2", f"out={tmp_path}/split.jsonl"]
+    status, output = jobs.finish(jobs.start(command))
+    assert status == 0, output
+    assert "tp 2 [windows," in output
+    ours, theirs = (
+        [entry["probability"] for line in text.splitlines() for entry in json.loads(line)["top"]]
+        for text in ((tmp_path / "split.jsonl").read_text(), alone)
+    )
+    assert len(ours) == 20
+    assert ours == pytest.approx(theirs, abs=1e-12)
 
 
 def test_a_photo_is_turned_upright(predict, tmp_path):

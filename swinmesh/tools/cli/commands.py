@@ -31,7 +31,7 @@ COMMANDS = {
         on_ranks=True,
     ),
     "plan": Command(
-        "signatures, memory and traffic of a layout, with no devices",
+        "memory and traffic of a layout, or the layouts that fit plan.memory_gib; needs no devices",
         "model=base world_size=64 parallel.tp=2 train.batch_size=1024",
     ),
     "bench": Command(

@@ -52,6 +52,8 @@ def _recommend(config: Config, gib: float) -> None:
         "\nThese are modelled figures, for one rank and one step. Memory is the peak on a GPU,\n"
         "with room for CUDA itself. Without plan.memory_gib, plan traces one layout."
     )
+    if config.model.kernels != "fused":
+        print("Memory is the plain form's, which a card may take. model.kernels=fused needs less.")
     if config.model.modify:
         print("model.modify's parameters are counted, and its activations are not.")
 

@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from swinmesh.parallel.layout import Counts, Layout, bands
+from swinmesh.swin.fused.attention_op import LARGEST_AREA
 from swinmesh.swin.fused.verdicts import LARGEST_TRIAL
 from swinmesh.swin.settings import ModelSettings, Recompute, Size
 
 CUDA_BYTES = 2**30
 """For the context, the libraries' workspaces and NCCL's buffers."""
-MARGIN = 1.1
+MARGIN = 1.2
 """For what the allocator cannot reuse."""
 
 # Only the order of the layouts depends on these, which are round figures for a recent cluster.
-FLOPS, LINK, NETWORK, HOST_RANKS = 300e12, 150e9, 25e9, 8
+FLOPS, LINK, NETWORK, HOST_RANKS = 150e12, 150e9, 25e9, 8
 SECONDS_A_BLOCK = 0.5e-3
-"""The host's time in one pass."""
+"""The host's time in one pass. FSDP doubles it."""
 RECOMPUTED = {"none": 1.0, "cheap": 1.04, "full": 1.2}
 
 
@@ -117,28 +118,38 @@ def _state_bytes(work: Workload, layout: Layout) -> float:
     return work.full * values + work.half * local
 
 
+def _held_by_a_block(work: Workload, stage: _Stage, stream: float, recompute: Recompute) -> float:
+    """In tensors of the stage's tokens x channels, in the products' dtype, as counted on CUDA.
+
+    `stream` is the size of the block's input. `model.kernels=auto` may take the plain form, which
+    holds more, and so do windows that are too large for the kernel.
+    """
+    model, is_v2 = work.model, work.model.version == 2
+    hidden = model.mlp_ratio * (2 if recompute == "none" else 1)
+    if recompute == "full":
+        return 0.2 + 2 * stream + is_v2
+    if model.kernels == "fused" and stage.area <= LARGEST_AREA:
+        return 2.2 + 2 * is_v2 + stage.inner * (4 + hidden)
+    if is_v2:
+        return 8.2 + stage.inner * (9.5 + hidden)
+    return (6.2 if recompute == "none" else 0.2 + 2 * stream) + stage.inner * (5 + hidden)
+
+
 def _activation_bytes(
     work: Workload, layout: Layout, counts: Counts, recompute: Recompute
 ) -> float:
-    """The most at any time: what the stages so far hold, and one block's backward.
-
-    The factors count tensors of a stage's tokens x channels, in the products' dtype.
-    """
-    ratio, is_v2, wide = work.model.mlp_ratio, work.model.version == 2, work.full / work.half
-    inputs, inner = 2 + 2 * is_v2, 4 + ratio + (ratio if recompute == "none" else 0)
+    """The most at any time: what the stages so far hold, and one block's backward."""
     held = peak = 0.0
     for index, stage in enumerate(_stages(work, layout, counts)):
-        stream = wide if index == 0 else 1
-        # Windows that are too large for the kernel have their scores in memory.
-        scores = stage.area * stage.heads / stage.width if stage.area > 144 else 0
-        block = inputs + stage.inner * (inner + (2 * is_v2 + scores / 2) * (scores > 0))
-        kept = 2.2 * stream + is_v2 if recompute == "full" else block + 0.2
-        # Beside the blocks: the embedding, the merge, and the windows' masks.
-        held += stage.values * work.half * (stage.depth * kept + 1.5 + (3 if index == 0 else 0))
-        held += 8 * stage.tokens * stage.area
-        passing = 3 * stream + 2 + stage.inner * (2 * ratio + 3 * scores)
-        passing += block if recompute == "full" else 0
-        peak = max(peak, held + stage.values * work.half * passing)
+        unit, stream = stage.values * work.half, work.full / work.half if index == 0 else 1
+        # Beside the blocks: the merge, the embedding, and the windows' masks.
+        held += unit * (2 + 4 * (index == 0)) + 8 * stage.tokens * stage.area
+        held += unit * stage.depth * _held_by_a_block(work, stage, stream, recompute)
+        scores = stage.area * stage.heads / stage.width
+        passing = 2 + 2 * stream + stage.inner * (work.model.mlp_ratio + 2 * scores)
+        if recompute == "full":  # One branch at a time is computed again.
+            passing += _held_by_a_block(work, stage, stream, "none") / 2
+        peak = max(peak, held + unit * passing)
     return peak
 
 
@@ -150,9 +161,12 @@ def memory(
     # Two batches, mixup's copies, the loader's queue, and the noise for erasing.
     data = max(images, 1) * (4 * work.full * (pixels + work.classes) + 4 * pixels)
     data += 13 * work.full * pixels
-    largest = max(stage.values for stage in _stages(work, layout, counts))
-    measuring = 160 * min(largest, max(LARGEST_TRIAL, largest // max(counts)))
-    passing = max(measuring, _activation_bytes(work, layout, counts, recompute))
+    passing = _activation_bytes(work, layout, counts, recompute)
+    if work.model.kernels == "auto":
+        # It compares a branch with the plain form in fp32, on at least one image.
+        stage = max(_stages(work, layout, counts), key=lambda stage: stage.values)
+        tried = min(stage.values, max(LARGEST_TRIAL, stage.values // stage.images))
+        passing = max(passing, 40 * 4 * tried)
     at_start = work.full * work.parameters.total * (1.5 if layout.sharded else 1)
     return CUDA_BYTES + MARGIN * max(at_start, _state_bytes(work, layout) + data + passing)
 
@@ -185,7 +199,11 @@ def cost(work: Workload, layout: Layout, passes: list[Counts], recompute: Recomp
     each = len(passes) * (2 * work.half + training * work.full) if layout.fsdp else 0
     dp_bytes = (dp - 1) / dp * local * (each or 2 * training * work.full)
 
-    seconds = times * flops / FLOPS + len(passes) * SECONDS_A_BLOCK * sum(work.model.depths)
+    computing = times * flops / FLOPS
+    host = SECONDS_A_BLOCK * sum(work.model.depths) * (1 + layout.fsdp)
+    seconds = computing + len(passes) * host
     seconds += tp_bytes / (LINK if tp <= HOST_RANKS else NETWORK)
-    seconds += dp_bytes / (LINK if tp * dp <= HOST_RANKS else NETWORK)
+    # DDP's traffic runs beside the last backward, and FSDP's beside every pass. A tenth shows.
+    sending = dp_bytes / (LINK if tp * dp <= HOST_RANKS else NETWORK)
+    seconds += max(sending / 10, sending - computing * (1 if layout.fsdp else 2 / 3 / times))
     return Cost(seconds, dp_bytes, tp_bytes, flops / least, len(passes))

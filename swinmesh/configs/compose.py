@@ -115,6 +115,8 @@ def explain(error: ValidationError, section: str = "") -> str:
 
     def key_of(problem: Mapping[str, Any]) -> str:
         path = [*filter(None, [section]), *map(str, problem["loc"])]
+        if path[:2] == ["curriculum", "phases"]:
+            return ".".join(path[:4])
         declared = [".".join(path[:n]) for n in (1, 2) if ".".join(path[:n]) in known]
         return declared[0] if declared and path[0] != "hooks" else ".".join(path)
 

@@ -48,6 +48,7 @@ class Composed(NamedTuple):
 
 def compose_tree(overrides: list[str], config_dir: str | None, name: str | None) -> Composed:
     OmegaConf.register_new_resolver("per_512", lambda rate, batch: rate * batch / 512, replace=True)
+    OmegaConf.register_new_resolver("per_200", lambda rate, count: rate * count / 200, replace=True)
     # Hydra looks for the primary config in the first folder alone, and for the rest in all.
     own = Path(config_dir).resolve() if config_dir else None
     folders = [SHIPPED, *([own] if own else [])]

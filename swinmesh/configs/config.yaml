@@ -7,5 +7,6 @@ defaults:
   - task: classify
   - optim: adamw
   - schedule: cosine
+  - curriculum: none
   - experiment: null
   - _self_

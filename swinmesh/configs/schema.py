@@ -19,6 +19,7 @@ from swinmesh.configs.command_keys import (
 )
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.engine.settings import (
+    CurriculumSettings,
     EmaSettings,
     OptimSettings,
     ScheduleSettings,
@@ -27,13 +28,15 @@ from swinmesh.engine.settings import (
 )
 from swinmesh.parallel.settings import ParallelSettings
 from swinmesh.settings import Mark, Plugin, ReadBy, Role, Settings
-from swinmesh.swin.settings import ModelSettings
+from swinmesh.swin.settings import ModelSettings, Resolution
 
 TRAINS = ("train", "sweep")
 
 
 class RunSettings(Settings):
-    dir: Annotated[str, Mark.PATH, ReadBy("eval", "predict", "align", "bench", "check-data")] = ""
+    dir: Annotated[
+        str, Mark.PATH, ReadBy("eval", "predict", "align", "bench", "check-data", "report")
+    ] = ""
     """Where the results go. By default, a folder in `runs/` named after the command."""
     accept: tuple[str, ...] = ()
     """Keys that may differ from the run being resumed, such as [train.epochs]; `dataset` stands
@@ -82,6 +85,7 @@ class Config(Settings):
     task: Annotated[TaskSettings, Role.RECIPE, ReadBy(*TRAINS, "eval")]
     optim: Annotated[OptimSettings, Role.RECIPE, ReadBy(*TRAINS, "align", "plan", "bench")]
     schedule: Annotated[ScheduleSettings, Role.RECIPE, ReadBy(*TRAINS, "align")]
+    curriculum: Annotated[CurriculumSettings, Role.RECIPE, ReadBy(*TRAINS, "plan", "bench")]
     train: Annotated[TrainSettings, ReadBy(*TRAINS, "align")]
     ema: Annotated[EmaSettings, Role.RECIPE, ReadBy(*TRAINS)]
     hooks: Annotated[dict[str, Plugin | None], Role.RECIPE, ReadBy(*TRAINS)] = {}  # noqa: RUF012
@@ -111,6 +115,11 @@ class Config(Settings):
     def is_whole_recipe(self) -> bool:
         """Whether it comes from such a file, whose keys for training other commands must bear."""
         return "experiment" in self._given
+
+    @property
+    def resolution(self) -> Resolution:
+        """The full one, if there is a curriculum."""
+        return Resolution(self.data.size, self.model)
 
     @property
     def splits_predictions(self) -> bool:

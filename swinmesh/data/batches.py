@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -83,32 +84,51 @@ class TrainFeed:
             transform = plugins.function(augment.transform, "augment.transform")
         self.steps_per_epoch = len(dataset.train) // batch_size
         self._source, self._classes = dataset.train, len(dataset.classes)
-        self._data, self._augment, self._mixup = data, augment, mixup
+        self._full, self._mixup = (data, augment), mixup
+        self._device, self._dtype = device, dtype
         self._batch_size, self._share, self._seed = batch_size, share, seed
         self._smoothing = label_smoothing
         self._by_class = ClassIndex(self._source.labels) if data.sampler == "balanced" else None
         self._normalize = Normalizer(data, device, dtype)
         # A GPU's cost is the number of launches, and a CPU's the number of pixels that it touches.
         self._batched = device.type == "cuda"
-        noise = noise_bank(seed, data.size).to(device, dtype)
-        self._erase = BatchedEraser(noise) if self._batched else Eraser(noise)
         self._bad: set[int] = set()
         self.damage = Damage(self._source, batch_size, data.max_bad_share)
+        self._transform = transform
+        self._open(data, augment)
+
+    def _open(self, data: DataSettings, augment: AugmentSettings) -> None:
+        self._data, self._augment = data, augment
+        noise = noise_bank(self._seed, data.size).to(self._device, self._dtype)
+        self._erase = BatchedEraser(noise) if self._batched else Eraser(noise)
         self._loader = open_loader(
             self._source,
             data,
             augment,
-            seed=seed,
-            batch_size=max(1, len(share)),
-            device=device,
-            transform=transform,
+            seed=self._seed,
+            batch_size=max(1, len(self._share)),
+            device=self._device,
+            transform=self._transform,
+            shrinks=data.size != self._full[0].size,
         )
+
+    def resize(self, size: tuple[int, int], magnitude: float | None = None) -> None:
+        """For the next call of `batches`: a curriculum's size, and its RandAugment magnitude."""
+        data, augment = self._full
+        if augment.padding:
+            padding = max(1, round(augment.padding * max(size) / max(data.size)))
+            augment = augment.model_copy(update={"padding": padding})
+        if magnitude is not None and augment.rand_ops:
+            augment = augment.model_copy(update={"rand_magnitude": magnitude})
+        if (size, augment) != (self._data.size, self._augment):
+            self._loader.close()
+            self._open(data.model_copy(update={"image_size": size}), augment)
 
     def batches(self, start: int) -> Generator[tuple[Tensor, Tensor], None, None]:
         """Images [n, 3, height, width] and soft targets [n, classes], from step `start` on."""
-        while not self._share:  # Others of its tp group load the images.
+        if not self._share:  # Others of its tp group load the images.
             nothing = self._normalize(torch.empty(0, *self._data.size, 3, dtype=torch.uint8))
-            yield nothing, nothing.new_empty(0, self._classes)
+            yield from itertools.repeat((nothing, nothing.new_empty(0, self._classes)))
         with closing(self.unmixed(start)) as batches:
             for images, labels, mixes in batches:
                 targets = soft_targets(labels, self._classes, self._smoothing, images.dtype)
@@ -162,7 +182,14 @@ class EvalFeed:
         self._parts = [indices[at : at + batch_size] for at in range(0, len(indices), batch_size)]
         self._normalize = Normalizer(data, device, dtype)
         self._bad: set[int] = set()
-        self._loader = open_loader(source, data, None, seed=0, batch_size=batch_size, device=device)
+        self._open = partial(open_loader, source, seed=0, batch_size=batch_size, device=device)
+        self._data, self._loader = data, self._open(data, None)
+
+    def resize(self, size: tuple[int, int]) -> None:
+        if size != self._data.size:
+            self._loader.close()
+            self._data = self._data.model_copy(update={"image_size": size})
+            self._loader = self._open(self._data, None)
 
     def __len__(self) -> int:
         return len(self._parts)

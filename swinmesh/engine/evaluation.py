@@ -67,7 +67,8 @@ def evaluate(
     task, classes = task or Classify(), model.swin.num_classes
     tally = Tally(classes, world.device)
     skipped: list[str] = []
-    blank = torch.zeros(0, 3, *model.swin.image_size, device=world.device, dtype=precision.dtype)
+    size = model.swin.resolution.size
+    blank = torch.zeros(0, 3, *size, device=world.device, dtype=precision.dtype)
     (rounds,) = world.largest(len(feed))
     # A fault that only one rank meets is raised on all, at their next agreement.
     batches, problem = iter(feed), ""
@@ -83,7 +84,7 @@ def evaluate(
                 problem = "" if should_stop() else str(error)
             images = blank if batch is None else batch.images
             skipped += [] if batch is None else batch.skipped
-            own = [len(images) * (rank == model.tp_rank) for rank in range(model.layout.tp)]
+            own = [len(images) if rank == model.tp_rank else 0 for rank in range(model.layout.tp)]
             failed, stop, *widest = world.largest(bool(problem), should_stop(), *own)
             if failed:
                 raise UserError(max(world.gather(problem)))

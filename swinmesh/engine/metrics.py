@@ -46,6 +46,8 @@ def in_words(fields: Mapping[str, Any]) -> str:
     )
     if fields.get("skipped"):
         words += f" ({len(fields['skipped'])} skipped)"
+    if "image_size" in fields:
+        words += f"  at {fields['image_size']} px"
     titles = {"balanced_top1": "balanced top-1", "macro_f1": "macro F1", "ema_top1": "EMA top-1"}
     return "  ".join([words, *(f"{t} {fields[k]:.2f} %" for k, t in titles.items() if k in fields)])
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.swin import edits
+from swinmesh.swin.settings import Resolution
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class ModelState:
             "buffers": edits.saved_buffers(self._model.module),
             "edits": self._model.edits | self._late_edits,
             "frozen": sorted(self._frozen),
-        }
+        } | ({"resolution": reduced.saved()} if (reduced := self._model.swin.reduced) else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         own = self._model.parameters | edits.saved_buffers(self._model.module)
@@ -39,6 +40,8 @@ class ModelState:
             raise _another_model(f"only one of them trains {first_few(sorted(odd), 3)}")
         for name, tensor in own.items():
             tensor.detach().copy_(saved[name])
+        swin, phase = self._model.swin, state.get("resolution")
+        swin.reduced = Resolution.of(swin.settings, **phase) if phase else None
         # `check` compares them once the hooks have started, since one may repeat its change.
         self._saved_edits = state.get("edits")
 

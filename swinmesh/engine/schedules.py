@@ -4,9 +4,11 @@ A decay maps (time, length), both in `schedule.unit`, to a fraction of the peak 
 puts a warm-up before it or over it.
 """
 
+import copy
 import logging
 import math
 from collections.abc import Callable
+from typing import Self
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
@@ -82,19 +84,29 @@ class Schedule:
         self, decay: Decay, settings: ScheduleSettings, peak: float, length: int, epoch_steps: int
     ) -> None:
         self.decay, self.settings, self.peak, self.length = decay, settings, peak, length
-        self._unit = epoch_steps if settings.unit == "epochs" else 1
-        if settings.warmup_steps is not None:
-            self.warmup = settings.warmup_steps
-        elif settings.warmup_epochs is not None:
-            self.warmup = round(settings.warmup_epochs * epoch_steps)
-        else:
-            self.warmup = round(settings.warmup_fraction * length)
+        self.epoch_steps = epoch_steps
+        self._unit: float = epoch_steps if settings.unit == "epochs" else 1
+        self.warmup = self._warmup()
         if self.warmup > length:
             log.warning(
                 f"The warm-up of {self.warmup} steps is longer than the run and is cut to "
                 f"{length}. Set schedule.warmup_steps to choose its length."
             )
             self.warmup = length
+
+    def _warmup(self) -> int:
+        if self.settings.warmup_steps is not None:
+            return self.settings.warmup_steps
+        if self.settings.warmup_epochs is not None:
+            return round(self.settings.warmup_epochs * self.epoch_steps)
+        return round(self.settings.warmup_fraction * self.length)
+
+    def stretched(self, length: int, cost: float) -> Self:
+        """For `length` steps that each `cost` a fraction of ours. The decay's time is compute."""
+        other = copy.copy(self)
+        other.length, other._unit = length, self._unit / cost
+        other.warmup = min(other._warmup(), length)
+        return other
 
     def __call__(self, step: int) -> float:
         prefix = self.settings.warmup_mode == "prefix"

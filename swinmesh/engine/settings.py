@@ -1,11 +1,11 @@
-"""The keys of `train`, `task`, `optim`, `schedule` and `ema`."""
+"""The keys of `train`, `task`, `optim`, `schedule`, `curriculum` and `ema`."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from swinmesh.settings import Fraction, Mark, Plugin, ReadBy, Role, Settings
-from swinmesh.swin.settings import Recompute
+from swinmesh.swin.settings import Recompute, Side
 
 
 class TrainSettings(Settings):
@@ -17,10 +17,12 @@ class TrainSettings(Settings):
         PositiveInt | None, Mark.PER_REPLICA, ReadBy("eval", "predict", "plan")
     ] = None
     """The most images that one data rank takes through one forward pass. By default, its share."""
-    epochs: Annotated[PositiveInt, Role.RECIPE] = 300
-    """The run's length."""
+    epochs: Annotated[PositiveInt | Annotated[float, Field(gt=0, le=1e18)], Role.RECIPE] = 300
+    """The run's length, which may be a fraction. With a curriculum, its budget in full-size
+    epochs."""
     max_steps: Annotated[PositiveInt | None, Role.RECIPE] = None
-    """The run's length in steps. It wins over `train.epochs`, and the schedule spans it."""
+    """The run's length in steps. It wins over `train.epochs`, and the schedule spans it. With a
+    curriculum, it is the budget in full-size steps."""
     stop_at: PositiveInt | None = None
     """Save and exit 0 after this step, leaving the schedule as it is."""
     clip_grad: Annotated[NonNegativeFloat, Role.RECIPE] = 5.0
@@ -116,6 +118,20 @@ class ScheduleSettings(Plugin):
     """`prefix` starts the decay after the warm-up; `overlay` lays the warm-up over its start."""
     unit: Literal["epochs", "steps"] = "epochs"
     """The unit of `step_size`, `milestones`, `period` and the exponential `gamma`."""
+
+
+class PhaseSettings(Settings):
+    share: PositiveFloat = 1.0
+    scale: Annotated[float, Field(gt=0, le=1)] | None = None
+    size: Side | tuple[Side, Side] | None = None
+    window: Side | tuple[Side, ...] | None = None
+    magnitude: Annotated[float, Field(ge=0, le=10)] | None = None
+
+
+class CurriculumSettings(Settings):
+    phases: Annotated[tuple[PhaseSettings, ...], Field(max_length=1000)] = ()
+    """Each has a `share` of the budget, an image `size` or a `scale` of the full one, a `window`
+    and a RandAugment `magnitude`. `curriculum=efficient` sets them."""
 
 
 class EmaSettings(Settings):

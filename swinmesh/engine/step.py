@@ -187,5 +187,5 @@ class TrainStep:
         for counts, start, mask in zip(self.cuts, starts[:, rank].tolist(), masks, strict=True):
             own, size = slice(start, start + counts[rank]), max(1, counts[rank])
             batch = pad(images[own], size), pad(targets[own], size)
-            passes.append(Pass(*batch, counts, mask, len(range(len(images))[own])))
+            passes.append(Pass(*batch, counts, mask, len(images[own])))
         return passes

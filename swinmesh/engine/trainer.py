@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,13 @@ from torch import Tensor
 
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.engine import shortage
+from swinmesh.engine.curriculum import Phase, Timeline
 from swinmesh.engine.diagnosis import first_fault
 from swinmesh.engine.graphs.choice import Steps
 from swinmesh.engine.hooks.base import BuiltIn, Hook, Record
 from swinmesh.engine.model_state import ModelState
 from swinmesh.engine.optimizers import load_optimizer_state, optimizer_state
+from swinmesh.engine.resizing import change_resolution
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.signals import StopRequest
 from swinmesh.engine.step import Outcome, TrainStep
@@ -30,6 +32,7 @@ from swinmesh.parallel.world import World
 log = logging.getLogger(__name__)
 
 Batches = Callable[[int], Generator[tuple[Tensor, Tensor], None, None]]
+"""The batches from a step on. It is called anew for each phase of a curriculum."""
 
 SLOW_STEP = 1.0
 """Seconds. After a longer step, ranks ask about signals again: torchrun gives them 30 to save."""
@@ -47,11 +50,13 @@ class Trainer:
         hooks: Mapping[str, Hook],
         run_dir: Path | None = None,
         config: Mapping[str, Any] | None = None,
+        phases: Sequence[Phase] = (),
     ) -> None:
         self.train_step, self.schedule, self.world, self.hooks = train_step, schedule, world, hooks
         self.model, self.optimizer = train_step.model, train_step.optimizer
         self.settings, self.steps = train_step.settings, Steps(train_step, world)
-        self.length, self.epoch_steps = schedule.length, epoch_steps
+        self.timeline = Timeline(schedule, phases)
+        self.length, self.epoch_steps = self.timeline.length, epoch_steps
         self.run_dir, self.config = run_dir, config
         self.step = 0
         """Steps done."""
@@ -86,7 +91,16 @@ class Trainer:
     @property
     def logs(self) -> bool:
         """Whether the last step is a logged one."""
-        return self.step % self.settings.log_every == 0 or self.finished
+        ends_a_phase = self.step == self.timeline.span(self.step - 1).steps.stop
+        return self.step % self.settings.log_every == 0 or self.finished or ends_a_phase
+
+    @property
+    def phase_fields(self) -> Record:
+        """What a curriculum adds to the last step's lines of metrics."""
+        if not self.timeline.has_curriculum:
+            return {}
+        compute = round(self.timeline.compute(self.step) * self.settings.batch_size)
+        return {"image_size": self.model.swin.resolution.image_size, "compute": compute}
 
     @property
     def logits(self) -> Tensor:
@@ -108,19 +122,35 @@ class Trainer:
             self._model_state.check()
             self._conclude_step()
             cleanup.callback(self.steps.release)
-            if self._goes_on():
-                self.steps.prepare()
-            batches = cleanup.enter_context(closing(batches_from(self.step)))
-            while self._goes_on() and self._take_step(batches):
-                self._check_health()
-                self.call_built_in("after_update")
-                self._call("after_step")
-                self._conclude_step()
+            first = self.step
+            while self._goes_on():
+                span = self.timeline.span(self.step)
+                if self._resize(span.phase) or self.step == first:
+                    self.steps.prepare()
+                with closing(batches_from(self.step)) as batches:
+                    self._train_until(span.steps.stop, batches)
             if not self.failure:
                 self._call("on_end")
             self.call_built_in("save_last")
         if self.failure:
             raise self.failure
+
+    def _resize(self, phase: Phase) -> bool:
+        """Whether the phase has another size or window than the last step had."""
+        now = self.model.swin.reduced
+        if (phase.reduced and phase.reduced.saved()) == (now and now.saved()):
+            return False
+        self.steps.release()
+        change_resolution(self.model, self.state_dict(), phase.reduced)
+        log.info(f"From step {self.step + 1}: {self.model.swin.resolution}")
+        return True
+
+    def _train_until(self, end: int, batches: Iterator[tuple[Tensor, Tensor]]) -> None:
+        while self.step < end and self._goes_on() and self._take_step(batches):
+            self._check_health()
+            self.call_built_in("after_update")
+            self._call("after_step")
+            self._conclude_step()
 
     def _take_step(self, batches: Iterator[tuple[Tensor, Tensor]]) -> bool:
         """False if some rank has no batch. The run is then as the last step left it."""
@@ -137,7 +167,7 @@ class Trainer:
         flags = self.stop.requested, self.save_requested, self._slow, lack is not None
         vote = Vote(self.world, *flags)
         with Wait(f"step {self.step + 1} to end"):
-            outcome = self.steps(self.step, self.schedule(self.step), *batch)
+            outcome = self.steps(self.step, self.timeline.rate(self.step), *batch)
         self._slow = time.perf_counter() - asked > SLOW_STEP
         # The vote ran beside the step, so a signal that came meanwhile waits for the next one.
         self.interrupted, self.save_agreed, was_slow, lacking = vote.result()

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from swinmesh.errors import UserError
 from swinmesh.parallel import window_parallel
-from swinmesh.parallel.layout import bands
+from swinmesh.parallel.layout import Layout, bands
 from swinmesh.parallel.settings import Mode
 from swinmesh.parallel.tensor_parallel import sum_gradient
 from swinmesh.parallel.transfer import Part, Parts, Transfer
@@ -77,19 +78,20 @@ class GroupSplit(Split):
         model: Swin,
         images: Tensor,
         keep: Keep | None,
-        modes: tuple[Mode, ...],
+        layout: Layout,
         counts: tuple[int, ...],
         group: ProcessGroup,
         *,
         embeds_bands: bool,
     ) -> None:
         tilings = geometry.tilings(*geometry_arguments(model, images))
-        self._modes, self._group, self._rank = modes, group, group.rank()
+        self._modes, self._repeats_head = layout.stages, layout.repeats_head
+        self._group, self._rank = group, group.rank()
         self._grids, self._patch = [tiling.grid for tiling in tilings], model.settings.patch
         self._images = [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
         self._all = range(sum(counts))
         build = _cached if may_cache(images) else _stages
-        self._stages = build(tilings, modes, len(counts), self._rank)
+        self._stages = build(tilings, self._modes, len(counts), self._rank)
         self._last = len(model.stages) - 1
         super().__init__([stage.where for stage in self._stages], len(images), keep)
         self.grid = self._grids[0]
@@ -126,15 +128,21 @@ class GroupSplit(Split):
         return self._move_tokens(stage, x, self._inside(stage), self._banded(rows)) if rows else x
 
     def to_map(self, stage: int, x: Tensor) -> Tensor:
+        if self._repeats_head and stage == self._last and x.requires_grad:
+            raise UserError(
+                "The last stage is on heads and has been hooked or changed, so its feature map "
+                "cannot be trained on. Put it on batch in parallel.stages."
+            )
         rows, columns = self._grids[stage]
         x = x.unflatten(1, (-1, columns))
         return self._move(x, self._inside(stage), self._parts("batch", rows))
 
     def classify(self, head: nn.Module, x: Tensor) -> Tensor:
-        """On every layout, a rank's gradient of the head is that of its own images."""
+        """A rank's gradient of the head is that of its own images, unless it repeats the head."""
         pooled, own = x.mean(1), self._images[self._rank]
         if self._modes[self._last] == "heads":
-            logits = head(sum_gradient(pooled, self._group, pooled.dtype))
+            logits = head(pooled if self._repeats_head else self._summing(pooled))
+            logits = self._summing(logits) if self._repeats_head else logits
             # A copy, because FSDP hangs its hooks on the output and warns about a view.
             return _filled(logits[own.start : own.stop]).clone()
         if every := self._stages[self._last].bands:
@@ -143,6 +151,9 @@ class GroupSplit(Split):
             terms = self._banded(tuple(range(rank, rank + 1) for rank in range(len(every))))
             pooled = self._move(term, terms, self._parts("batch", len(every))).sum(1)
         return head(pooled)
+
+    def _summing(self, x: Tensor) -> Tensor:
+        return sum_gradient(x, self._group, x.dtype)
 
     def _banded(self, rows: Rows) -> Parts:
         return tuple(Part(self._all, each) for each in rows)

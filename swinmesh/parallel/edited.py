@@ -44,33 +44,44 @@ def fit_layout(
             continue
         if mode == "heads":
             inside = {n: what for n, what in inside.items() if user_rules.branch_of(n) not in ruled}
-            faults, how = _against_heads(module, swin, inside), "by head"
+            faults, how = _against_heads(swin, inside), "by head"
         else:
             faults, how = _against_bands(swin, index, inside), "in bands"
         if faults:
             why = f"Stage {index + 1} cannot be split {how}: {edits.in_words(faults)}."
+            needs = "" if index else f", with {layout.tp} or more images (or mixup pairs) a pass"
             if not auto:
-                raise UserError(f"{why} Put it on batch in parallel.stages, or leave that on auto.")
+                raise UserError(
+                    f"{why} Put it on batch in parallel.stages, or leave that on auto{needs}."
+                )
+            if not index and mode == "windows":  # auto takes it only for want of images.
+                raise UserError(f"{why} Undo that change, or use a larger batch{needs}.")
             log.warning(f"{why} It is on batch, which splits only the batch over tp.")
             stages[index] = "batch"
     stages += stages[-1:] * (len(layout.stages) - len(stages))
-    return user_rules.apply(module, matches, replace(layout, stages=tuple(stages)))
+    repeats = stages[-1] == "heads" and _reaches_around(swin, changed)
+    layout = replace(layout, stages=tuple(stages), repeats_head=repeats)
+    return user_rules.apply(module, matches, layout)
 
 
-def _against_heads(module: nn.Module, swin: Swin, changed: edits.Structure) -> edits.Structure:
+def _reaches_around(swin: Swin, changed: edits.Structure) -> bool:
+    """Whether a stage or the last norm may read the head's weights, or others on the Swin."""
+    owners = {name.partition(".")[0] for name, _ in swin.named_parameters()}
+    return not owners <= {"embed", "stages", "norm", "head"} or any(
+        edits.HOOKED in what or edits.OTHER_FORWARD in what
+        for name, what in changed.items()
+        if name.startswith(("stages", "norm"))
+    )
+
+
+def _against_heads(swin: Swin, changed: edits.Structure) -> edits.Structure:
     """Every rank repeats a merge or the last norm, so only edits inside blocks matter."""
-    own = {*swin.embed.parameters(), *swin.stages.parameters()}
-    own |= {*swin.norm.parameters(), *swin.head.parameters()}
-    # A hook could bring in weights from outside, whose gradients would then count tp times.
-    has_others = any(weight not in own for weight in module.parameters())
 
     def matters(name: str, what: str) -> bool:
-        if ".blocks." not in f"{name}.":
-            return has_others and what.endswith(edits.HOOKED)
         is_act = name.endswith(".mlp.act") and what != edits.REMOVED
         return not (is_act and probes.is_elementwise(swin.get_submodule(name)))
 
-    return {name: what for name, what in changed.items() if matters(name, what)}
+    return {n: what for n, what in changed.items() if ".blocks." in f"{n}." and matters(n, what)}
 
 
 def _against_bands(swin: Swin, stage: int, changed: edits.Structure) -> edits.Structure:

@@ -1,12 +1,11 @@
 """How ranks divide a model and a batch. Plain arithmetic, which needs no process group."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Self
-
-import numpy as np
 
 from swinmesh.errors import UserError
 from swinmesh.parallel.settings import Mode, ParallelSettings
@@ -65,6 +64,9 @@ class Layout:
     """What `parallel.rules` gives a parameter on the tp axis, by its name in the Swin."""
     partial: frozenset[str] = frozenset()
     """In the branches that those rules split, the copied weights whose gradients add up."""
+    repeats_head: bool = False
+    """Whether the head, and what a user has put on the Swin itself, count as a part of a last stage
+    on `heads`. An edit in that stage may read their weights."""
 
     @classmethod
     def choose(
@@ -167,12 +169,12 @@ class Layout:
         """
         size = micro_batch or self.tp * max(held)
         if "windows" not in self.stages and all(held) and size >= self.tp:
-            held, size = [max(held)] * self.tp, size - size % self.tp
+            most, each = max(held), size // self.tp
+            return [(min(each, most - start),) * self.tp for start in range(0, most, each)]
         # The ranks take turns to add an image.
-        owners = np.nonzero(np.arange(max(held))[:, None] < held)[1]
-        places = np.arange(len(owners)) // max(size, 1) * self.tp + owners
-        counts = np.bincount(places, minlength=-(-len(owners) // max(size, 1)) * self.tp)
-        return list(map(tuple, counts.reshape(-1, self.tp).tolist()))
+        owners = [rank for turn in range(max(held)) for rank, n in enumerate(held) if turn < n]
+        cuts = (Counter(owners[at : at + size]) for at in range(0, len(owners), max(size, 1)))
+        return [tuple(cut[rank] for rank in range(self.tp)) for cut in cuts]
 
     def __str__(self) -> str:
         data = f"{'fsdp' if self.fsdp else 'dp'} {self.dp}"

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,19 +17,35 @@ from torch.nn.parallel import DistributedDataParallel
 
 from swinmesh import randomness
 from swinmesh.errors import UserError, first_few
-from swinmesh.parallel import rules, sbp
+from swinmesh.parallel import borrowing, rules, sbp
 from swinmesh.parallel.activations import GroupSplit
 from swinmesh.parallel.flat_gradients import FlatGradients
 from swinmesh.parallel.layout import Counts, Layout
 from swinmesh.parallel.tensor_parallel import split_model
-from swinmesh.swin import edits
+from swinmesh.swin import edits, stock
 from swinmesh.swin.model import Swin
-from swinmesh.swin.split import Split, whole
+from swinmesh.swin.split import Split, Splitter, whole
 
 
 class _Pass(NamedTuple):
     counts: Counts
     masks: list[NDArray[np.bool]] | None
+
+
+@dataclass
+class _Splitter:
+    """A copy of the module shares it, and a pickle of the module leaves it behind."""
+
+    split: Splitter
+
+    def __call__(self, swin: Swin, images: Tensor) -> Split:
+        return self.split(swin, images)
+
+    def __deepcopy__(self, _: object) -> "_Splitter":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (whole,)
 
 
 def default_generators(device: torch.device) -> list[torch.Generator]:
@@ -84,12 +102,10 @@ class ParallelModel:
             self.tp_rank = self.mesh.get_local_rank("tp")
         if layout.tp > 1:
             split_model(module, self.name_in_swin, self.mesh["tp"], layout)
-            for stage, mode in zip(self.swin.stages, layout.stages, strict=False):
-                if mode == "heads" and self.edits:
-                    stage.register_forward_pre_hook(self._draw_alike)
+            if self.edits:
+                self._watch_edits()
         if self.swin is not module or set(layout.stages) != {"batch"}:
-            # Not the bound method, so that a copy of the module does not copy this object.
-            self.swin.splitter = lambda swin, images: self._split(swin, images)
+            self.swin.splitter = _Splitter(self._split)
         if compile:
             # A block's graph is already the grain at which DDP overlaps its traffic.
             config: Any = torch._dynamo.config
@@ -134,6 +150,32 @@ class ParallelModel:
                 view = self._view(name, own, shapes[name])
                 self.parameters[name] = nn.Parameter(view, own.requires_grad)
         self._structure = edits.structure(module, hooks=False)
+        self._hooked = self._hooked_on_bands()
+
+    def _watch_edits(self) -> None:
+        def foreign() -> dict[str, Tensor]:
+            named = self.module.named_parameters()
+            return {
+                name: weight
+                for name, weight in named
+                if rules.mode_of(self.name_in_swin(name), self.layout) != "heads"
+            }
+
+        stages = enumerate(zip(self.swin.stages, self.layout.stages, strict=False), 1)
+        for number, (stage, mode) in stages:
+            if mode == "heads":
+                stage.register_forward_pre_hook(self._draw_alike)
+                borrowing.forbid(stage, f"Stage {number}", foreign)
+        if self.layout.stages[-1] == "heads":
+            borrowing.forbid(self.swin.norm, "The last stage", foreign)
+
+    def _hooked_on_bands(self) -> list[str]:
+        return [
+            name
+            for name, layer in self.swin.named_modules()
+            if rules.mode_of(name.replace("embed", "stages.0", 1), self.layout) == "windows"
+            and stock.has_forward_hooks(layer)
+        ]
 
     def name_in_swin(self, name: str) -> str:
         return edits.name_in_swin(name, self._prefix)
@@ -146,6 +188,11 @@ class ParallelModel:
             raise UserError(
                 f"{first_few(new, 3)} joined the model after it was sharded and given its "
                 "optimizer, and would never train. Add layers in model.modify, not in a hook."
+            )
+        if hooked := [name for name in self._hooked_on_bands() if name not in self._hooked]:
+            raise UserError(
+                f"A forward hook on {first_few(hooked, 3)} would see only one rank's band of each "
+                "image. Remove it, or take that stage off windows in parallel.stages."
             )
         return edits.changes(self._structure, edits.structure(self.module, hooks=False))
 
@@ -183,21 +230,32 @@ class ParallelModel:
             self._pass = None
 
     def _split(self, swin: Swin, images: Tensor) -> Split:
-        """Called directly, as by a hook, the module takes as many images on each rank."""
-        counts, masks = self._pass or _Pass((len(images),) * self.layout.tp, None)
-        if len(images) != max(1, counts[self.tp_rank]):
-            if masks is not None or len(set(counts)) > 1:
-                raise UserError(
-                    "The module around the Swin changes the number of images, and drop path has "
-                    "one mask for each. To pass several views, call the Swin once for each."
-                )
-            counts = (len(images),) * self.layout.tp
-        if set(self.layout.stages) == {"batch"} or self.layout.tp == 1:
+        counts, masks = self._pass or _Pass((), None)
+        if masks is not None and len(images) != max(1, counts[self.tp_rank]):
+            raise UserError(
+                "The module around the Swin changes the number of images, and drop path has "
+                "one mask for each. To pass several views, call the Swin once for each."
+            )
+        if set(self.layout.stages) == {"batch"}:
             return whole(swin, images, masks)
+        if not counts or (masks is None and swin is not self.module):
+            counts = self._gather_counts(len(images), counts)
         # An embedding of the user's may look past a band, so it gets whole images.
         is_stock = not any(f"{name}.".startswith("embed.") for name in self.edits)
-        modes, group = self.layout.stages, self.mesh.get_group("tp")
-        return GroupSplit(swin, images, masks, modes, counts, group, embeds_bands=is_stock)
+        group = self.mesh.get_group("tp")
+        return GroupSplit(swin, images, masks, self.layout, counts, group, embeds_bands=is_stock)
+
+    def _gather_counts(self, own: int, expected: Counts) -> Counts:
+        """A hook that calls the module, or a module around the Swin, may bring any number."""
+        every = [torch.tensor([own], device=self.device) for _ in range(self.layout.tp)]
+        dist.all_gather(every, every[0].clone(), group=self.mesh.get_group("tp"))
+        counts = tuple(torch.cat(every).tolist())
+        if not all(counts):
+            raise UserError(
+                f"The ranks of a tp group called the model with {list(counts)} images. Each needs "
+                "at least one, and trainer.images is empty on a rank that has loaded none."
+            )
+        return expected if counts == tuple(max(1, count) for count in expected) else counts
 
     def _draw_alike(self, *_: object) -> None:
         """Before a stage on `heads`, where all ranks must repeat a user's random draws.

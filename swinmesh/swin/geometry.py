@@ -115,10 +115,13 @@ class Tiling(NamedTuple):
     pretrained: Size | None
     backend: str
     device: torch.device
+    reduced: Size | None = None
+    """A smaller window to use instead."""
 
     @property
     def window(self) -> Size:
-        return min(self.grid[0], self.table[0]), min(self.grid[1], self.table[1])
+        height, width = self.reduced or self.table
+        return min(self.grid[0], height), min(self.grid[1], width)
 
     @property
     def shift(self) -> Size:
@@ -181,11 +184,13 @@ def tilings(
     device: torch.device,
     backend: str = "matmul",
     pretrained: tuple[Size, ...] | None = None,
+    reduced: tuple[Size, ...] | None = None,
 ) -> tuple[Tiling, ...]:
     """Of stages of `grids` tokens whose bias tables cover windows of `tables`."""
+    nothing = [None] * len(grids)
+    stages = zip(grids, tables, pretrained or nothing, reduced or nothing, strict=True)
     return tuple(
-        Tiling(grid, table, pretrained[stage] if pretrained else None, backend, device)
-        for stage, (grid, table) in enumerate(zip(grids, tables, strict=True))
+        Tiling(grid, table, first, backend, device, window) for grid, table, first, window in stages
     )
 
 

@@ -23,7 +23,7 @@ from swinmesh.swin.gather import add, take
 from swinmesh.swin.geometry import Size, Windows
 from swinmesh.swin.passes import StagePlan, prepare
 from swinmesh.swin.recompute import recomputed_branch
-from swinmesh.swin.settings import ModelSettings, Recompute, check_classes
+from swinmesh.swin.settings import ModelSettings, Recompute, Resolution, check_classes
 from swinmesh.swin.split import Halo, Split, Splitter, whole
 
 # Pickled models name V1's classes by this module.
@@ -129,6 +129,8 @@ class Swin(nn.Module):
 
     splitter: Splitter = staticmethod(whole)
     """Says for each pass where its activations lie. A model on a mesh has one of its own."""
+    reduced: Resolution | None = None
+    """Set during a curriculum's small phases. Their windows read the centre of each bias table."""
 
     def __init__(
         self, settings: ModelSettings, image_size: Size, num_classes: int, recompute: Recompute
@@ -213,6 +215,10 @@ class Swin(nn.Module):
             raise UserError("attention_weights needs the whole model on one rank: parallel.tp=1.")
         keep = drop_path.Planned([Kept()] * len(self.drop_rates))
         return features.record_attention(self.blocks(), lambda: self._run(images, keep))
+
+    @property
+    def resolution(self) -> Resolution:
+        return self.reduced or Resolution(self.image_size, self.settings)
 
     @property
     def num_features(self) -> int:

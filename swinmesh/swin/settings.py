@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 from numbers import Integral
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import yaml
 from pydantic import Field, PositiveInt, ValidationError, model_validator
@@ -127,6 +127,34 @@ class ModelSettings(Settings):
                 f"use at least {self.patch} pixels a side."
             )
         return [(-(-height >> s), -(-width >> s)) for s in range(len(self.depths))]
+
+
+class Resolution(NamedTuple):
+    """An image size, and a model's settings with the window that goes with it."""
+
+    size: Size
+    settings: ModelSettings
+
+    @property
+    def windows(self) -> tuple[Size, ...]:
+        return self.settings.windows(self.size)
+
+    @property
+    def image_size(self) -> int | list[int]:
+        """As `data.image_size` has it."""
+        return self.size[0] if self.size[0] == self.size[1] else list(self.size)
+
+    def saved(self) -> dict[str, Any]:
+        return {"size": self.size, "window": self.settings.window}
+
+    @classmethod
+    def of(cls, settings: ModelSettings, size: Size, window: int | tuple[int, ...]) -> Self:
+        return cls(size, settings.model_copy(update={"window": window}))
+
+    def __str__(self) -> str:
+        window = self.settings.window
+        sides = " x ".join(map(str, dict.fromkeys(self.size)))
+        return f"{sides} px, window {window if isinstance(window, int) else list(window)}"
 
 
 def check_classes(num_classes: object) -> None:

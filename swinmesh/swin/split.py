@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from swinmesh.swin import geometry
 from swinmesh.swin.attention import resolve
 from swinmesh.swin.drop_path import Keep
-from swinmesh.swin.geometry import Geometry, Size, StageGeometry, Windows
+from swinmesh.swin.geometry import Geometry, StageGeometry, Windows
 
 if TYPE_CHECKING:
     from swinmesh.swin.model import Swin
@@ -33,13 +33,13 @@ def may_cache(images: Tensor) -> bool:
     return type(images) is Tensor and not is_exported()
 
 
-def geometry_arguments(
-    model: "Swin", images: Tensor
-) -> tuple[tuple[Size, ...], tuple[Size, ...], torch.device, str, tuple[Size, ...] | None]:
-    settings, device = model.settings, images.device
+def geometry_arguments(model: "Swin", images: Tensor) -> tuple[Any, ...]:
+    """Those of `geometry.tilings`."""
+    (size, settings), device = model.resolution, images.device
     grids = tuple(settings.grids((int(images.shape[2]), int(images.shape[3]))))
-    pretrained = settings.pretrained_windows(model.image_size)
-    return grids, model.windows, device, resolve(settings.attention, device), pretrained
+    backend = resolve(model.settings.attention, device)
+    reduced = model.reduced.windows if model.reduced else None
+    return grids, model.windows, device, backend, settings.pretrained_windows(size), reduced
 
 
 def locate(model: "Swin", images: Tensor) -> Geometry:

@@ -2,11 +2,14 @@
 
 import json
 import logging
+from collections.abc import Generator
 from contextlib import ExitStack
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs import yaml_files
@@ -15,6 +18,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.data.batches import EvalFeed, TrainFeed
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.data.loading.loaders import choose_loader
+from swinmesh.data.settings import AugmentSettings
 from swinmesh.engine import run_dir
 from swinmesh.engine.hooks.checkpoints import Checkpoints
 from swinmesh.engine.hooks.damage import DamagedImages
@@ -60,6 +64,13 @@ def preflight(config: Config, ranks: int, objects: Objects | None = None) -> Lay
         )
     if config.train.patience and not config.train.eval_every:
         raise UserError("train.patience counts evaluations, and train.eval_every=0 leaves none.")
+    magnitudes = [phase.magnitude for phase in config.curriculum.phases]
+    is_set = config.augment.rand_magnitude != AugmentSettings().rand_magnitude
+    if is_set and magnitudes and None not in magnitudes:
+        raise UserError(
+            "Each phase of the curriculum has a magnitude, so augment.rand_magnitude would be "
+            "ignored. Leave it out, or write your own curriculum.phases."
+        )
     task = (objects and objects.task) or build.task(config)
     if type(task).metrics is Classify.metrics:
         averaged = [f"ema_{name.removeprefix('val_')}" for name in FIELDS if config.ema.enabled]
@@ -106,11 +117,12 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             info,
             damaged=DamagedImages(feed.damage, dataset.fingerprint + dataset.spot_check),
             check_skipped=build.check_skipped(config, dataset),
+            resize=partial(_resize, whole, sample),
         )
-        schedule = build.schedule(config, feed.steps_per_epoch)
+        schedule, phases = build.schedule(config, feed.steps_per_epoch), build.phases(config)
         every = hooks.active(ours, own_hooks)
         trainer = Trainer(
-            step, schedule, feed.steps_per_epoch, world, every, folder, config.plain()
+            step, schedule, feed.steps_per_epoch, world, every, folder, config.plain(), phases
         )
         changed = start is not None and _restore(trainer, config, Checkpoint(start), info)
 
@@ -121,7 +133,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             transcript.write_to(folder / "train.log")
             _introduce(config, dataset, trainer)
         with memory.for_training(config, layout):
-            trainer.run(feed.batches)
+            trainer.run(partial(_batches, feed, trainer))
 
         if trainer.result:
             result = world.on_main(lambda: _conclude(folder, trainer.result))
@@ -166,6 +178,18 @@ def _feeds(
         sample = build.eval_feed(config, dataset, layout, world, limit)
         stack.callback(sample.close)
     return feed, whole, sample
+
+
+def _resize(whole: EvalFeed, sample: EvalFeed, size: tuple[int, int]) -> None:
+    whole.resize(size)
+    sample.resize(size)
+
+
+def _batches(
+    feed: TrainFeed, trainer: Trainer, start: int
+) -> Generator[tuple[Tensor, Tensor], None, None]:
+    feed.resize(trainer.model.swin.resolution.size, trainer.timeline.span(start).phase.magnitude)
+    yield from feed.batches(start)
 
 
 def _module(
@@ -220,10 +244,17 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
         f"{'compiled' if build.compiles(config, device) else 'eager'}, "
         f"kernels {config.model.kernels}"
     )
+    spans = trainer.timeline.spans
     log.info(
         f"Length: {trainer.length:,} steps of {config.train.batch_size} images, "
-        f"{trainer.epoch_steps:,} to an epoch, {trainer.schedule.warmup:,} of warm-up"
+        f"{trainer.epoch_steps:,} to an epoch, {spans[0].schedule.warmup:,} of warm-up"
     )
+    if trainer.timeline.has_curriculum:
+        parts = (
+            f"{sum(len(span.steps) for span in alike) / trainer.epoch_steps:.4g} at {resolution}"
+            for resolution, alike in groupby(spans, lambda s: s.phase.reduced or config.resolution)
+        )
+        log.info(f"Curriculum, in epochs: {'; '.join(parts)}")
     if trainer.step:
         again = "The run has already finished, at" if trainer.finished else "Resuming after"
         log.info(f"{again} step {trainer.step}.")

@@ -1,5 +1,8 @@
 """Bands of windows give the one-process run."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +18,9 @@ from swinmesh.parallel.layout import Layout, bands
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.sbp import local
 from swinmesh.parallel.trace import Trace
+from swinmesh.swin.fused import trial
+from swinmesh.swin.fused.candidates import Shape
+from swinmesh.swin.fused.verdicts import Case
 from swinmesh.swin.geometry import Tiling
 from tests import jobs, research
 from tests.parallel.test_model import FSDP, PLAIN, PROOF
@@ -265,3 +271,66 @@ def test_an_edit_that_may_look_past_a_band_keeps_its_stage_off_windows(change):
     assert fit_layout(model, layout, auto=True).stages == (W, W, B)
     with pytest.raises(UserError, match="Stage 3 cannot be split in bands"):
         fit_layout(model, layout, auto=False)
+
+
+@pytest.mark.parametrize("merged", [range(14), range(2)])
+def test_a_card_can_try_the_merge_of_a_band_that_merges_other_rows_than_its_own(merged):
+    where, _ = window_parallel.band(Tiling((14, 14), (7, 7), None, "matmul", CPU), 2, 0, merged)
+    shape = Shape("merge", 64, 32, torch.float32)
+    case = Case(shape, torch.float32, torch.float32, 128, False, False, "none", False, "")
+    assert trial._Trial(case, where, CPU).wanted
+
+
+def _with_a_gain(place):
+    model = _model()
+    model.gain = nn.Parameter(torch.tensor([1.5]).double())
+    layer = model.get_submodule(place)
+    layer.register_forward_hook(lambda _, __, y: y * model.gain * model.head.bias[0])
+    return model
+
+
+class Around(nn.Module):
+    """It scores two views in one call, and hooks a stage, perhaps with its own weight."""
+
+    def __init__(self, lends=False):
+        super().__init__()
+        self.swin, self.gain = _model(), nn.Parameter(torch.tensor([1.5]).double())
+        stage = self.swin.stages[1]
+        stage.register_forward_hook(lambda _, __, y: y * self.gain if lends else y.clamp(-2, 2))
+
+    def forward(self, x):
+        if self.training:
+            return self.gain * self.swin(x)
+        return self.swin(torch.cat([x, x.flip(3)])).unflatten(0, (2, -1)).mean(0)
+
+
+def _users_code():
+    rank, stages = torch.distributed.get_rank(), (B, H, H)
+    gaps = [_gaps(lambda p=p: _with_a_gain(p), stages, (1, 2))[0] for p in ("norm", "stages.1")]
+    gaps.append(_gaps(Around, stages, (1, 1))[0])
+    with pytest.raises(UserError, match="Stage 2 is on heads, and uses gain from outside it"):
+        _gaps(lambda: Around(lends=True), stages, (1, 1))
+
+    images = torch.ones(1, 3, 27, 21).double().cumsum(3).sin()
+    model = ParallelModel(Around().eval(), Layout(1, 2, False, stages), CPU)
+    with torch.no_grad():
+        gaps.append((model(images, (1, 0)) - Around().eval()(images)).norm().item())
+
+    model = ParallelModel(_model(), Layout(1, 2, False, (W, W, W)), CPU)
+    uneven = images.repeat(rank + 1, 1, 1, 1)
+    for module in (
+        model.module,
+        copy.deepcopy(model.module),
+        pickle.loads(pickle.dumps(model.module)),
+    ):
+        gaps.append((module(uneven) - _model()(uneven)).norm().item())
+    with pytest.raises(UserError, match=r"called the model with \[0, 1\] images"):
+        model.module(images[:rank])
+    model.swin.stages[0].blocks[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(UserError, match=r"hook on stages\.0\.blocks\.0 would see only"):
+        model.late_edits()
+    return gaps
+
+
+def test_hooks_and_modules_around_the_swin_get_the_whole_function_or_a_refusal():
+    assert np.max(jobs.on_ranks(2, _users_code)) < 1e-12

@@ -93,7 +93,9 @@ def test_loaders_and_the_loop_are_reported(tmp_path, capsys):
     report = bench(
         tmp_path, "bench.parts=[loader,host]", "data=folder", f"data.root={tmp_path}/data"
     )
-    assert {"data.loader=torch", "timm"} <= by_name(report["loader"]).keys()
+    assert {"data.loader=torch", "data.loader=torch, 8 px", "timm"} <= by_name(
+        report["loader"]
+    ).keys()
     assert [len(row["seconds"]) for row in report["host"]] == [2]
     assert "grad norm" not in capsys.readouterr().out
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from swinmesh.configs.compose import load
+from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
 from swinmesh.tools.cli import main
 from swinmesh.tools.plan import estimates
@@ -67,6 +68,19 @@ def test_when_nothing_fits_the_nearest_is_named(capsys):
     assert f"The nearest needs {nearest.memory / GIB:.1f} GiB" in printed
     assert "train.recompute=full" in printed
     assert found(nearest.memory / GIB + 1e-6, *keys).fitting
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["train.batch_size=1"], "mixup.enabled=false"),
+        (["parallel.rules={nothing: B}"], "first match of no parameter"),
+        (["parallel.tp=3"], "does not divide the number of ranks"),
+    ],
+)
+def test_what_no_layout_would_take_is_refused_with_its_cause(keys, message):
+    with pytest.raises(UserError, match=message):
+        found(16, "model=micro", "world_size=4", *keys)
 
 
 def peak(keys, ranks, limit):

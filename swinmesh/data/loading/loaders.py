@@ -128,6 +128,7 @@ def open_loader(
     batch_size: int,
     device: torch.device,
     transform: Transform | None = None,
+    shrinks: bool = False,
 ) -> Workers:
     """Workers that map each Request of up to `batch_size` samples to a Batch."""
     on_gpu = device.type == "cuda"
@@ -139,14 +140,16 @@ def open_loader(
         workers = min(cores_per_rank(), _MOST_WORKERS) if on_gpu else 0
     agree_on_loader(data, device)
     if choose_loader(data.loader, device)[0] == "torch":
-        job = PilReader(source, data, augment, seed, transform=transform)
+        job = PilReader(source, data, augment, seed, transform=transform, shrinks=shrinks)
         return Workers(job, partial(_as_tensor, device), workers)
 
     from swinmesh.data.loading.dali.reader import DaliReader
     from swinmesh.data.loading.dali.runner import Runner
 
     # Under CUDA 12, nvImageCodec leaves a crop with fancy upsampling to the CPU.
-    reader = DaliReader(source, data, augment, seed, transform=transform, decodes_whole=on_gpu)
+    reader = DaliReader(
+        source, data, augment, seed, transform=transform, shrinks=shrinks, decodes_whole=on_gpu
+    )
     runner = Runner(reader, batch_size, device, threads=max(workers, 1))
     return Workers(reader, runner.finish, workers, start=runner.start, cleanup=runner.close)
 

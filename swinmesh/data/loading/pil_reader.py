@@ -7,7 +7,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from swinmesh.data.augment.draws import Plan, centre_crop
 from swinmesh.data.augment.randaugment import WARPS, Op, affine, fill_colour
-from swinmesh.data.loading.decode import as_picture, pixel_limit
+from swinmesh.data.loading.decode import as_picture, decode, oddity, pixel_limit, read_header
 from swinmesh.data.loading.readers import Reader
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Pixels
@@ -26,7 +26,7 @@ _ENHANCERS = {
 class PilReader(Reader):
     def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> bytes:
         height, width = self.data.size
-        image = framed(as_picture(content, self.data), plan, self.data)
+        image = decode_and_frame(content, plan, self.data, self.shrinks)
         if plan.flip:
             image = ImageOps.mirror(image)
         if plan.vflip:
@@ -41,6 +41,25 @@ class PilReader(Reader):
     def collate(self, prepared: list[bytes]) -> Pixels:
         pixels = np.frombuffer(bytearray().join(prepared), dtype=np.uint8)
         return pixels.reshape(len(prepared), *self.data.size, 3)
+
+
+def decode_and_frame(
+    content: bytes | Pixels, plan: Plan, data: DataSettings, shrinks: bool
+) -> Image.Image:
+    """With `shrinks`, libjpeg decodes at 1/2, 1/4 or 1/8 of the size, if that is still enough."""
+    if not (shrinks and isinstance(content, bytes)):
+        return framed(as_picture(content, data), plan, data)
+    image = read_header(content, data)
+    if not oddity(image, content, data):
+        (height, width), (full_width, full_height) = data.size, image.size
+        (x, y, _, _), (left, top, right, bottom) = plan.frame(full_height, full_width, data)
+        spare = min((right - left) / width, (bottom - top) / height)
+        least = math.ceil(full_width / spare), math.ceil(full_height / spare)
+        if spare >= 2 and (draft := image.draft(None, least)):
+            scale = draft[1][2] / full_width
+            box = (x + left) * scale, (y + top) * scale, (x + right) * scale, (y + bottom) * scale
+            return decode(image, data).resize((width, height), _BICUBIC, box)
+    return framed(decode(image, data), plan, data)
 
 
 def framed(image: Image.Image, plan: Plan, data: DataSettings) -> Image.Image:

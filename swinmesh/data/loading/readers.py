@@ -62,6 +62,8 @@ class Reader(ABC):
     augment: AugmentSettings | None = None
     seed: int = 0
     transform: Transform | None = field(default=None, kw_only=True)
+    shrinks: bool = field(default=False, kw_only=True)
+    """Whether a JPEG may be decoded at a fraction of its size. The pixels differ a little."""
 
     @abstractmethod
     def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> Any:

@@ -27,7 +27,8 @@ class Steps:
         self._asked = step.settings.cuda_graphs is True
 
     def prepare(self) -> None:
-        """Capture if that is possible and wanted. All ranks call it, before the first step."""
+        """Capture if that is possible and wanted. All ranks call it, before the first step at
+        each image size."""
         step, device = self.step, self.world.device
         if not (self._asked or (step.settings.cuda_graphs == "auto" and device.type == "cuda")):
             return

@@ -41,7 +41,8 @@ def noise_batch(step: TrainStep, seed: int) -> tuple[Tensor, Tensor]:
     """Images and targets of the shape of this rank's share."""
     module, device, dtype = step.model.swin, step.precision.device, step.precision.dtype
     random, count = torch.Generator(device).manual_seed(seed), len(step.share)
-    images = torch.randn(count, 3, *module.image_size, generator=random, device=device, dtype=dtype)
+    shape = count, 3, *module.resolution.size
+    images = torch.randn(shape, generator=random, device=device, dtype=dtype)
     scores = torch.randn(count, module.num_classes, generator=random, device=device, dtype=dtype)
     return images, F.softmax(4 * scores, 1)
 

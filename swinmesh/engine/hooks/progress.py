@@ -7,7 +7,7 @@ import time
 from datetime import timedelta
 
 import torch
-from rich.progress import MofNCompleteColumn, TextColumn
+from rich.progress import TextColumn
 
 from swinmesh import terminal
 from swinmesh.engine.hooks.base import BuiltIn, Record
@@ -68,6 +68,7 @@ class StepRecords(BuiltIn):
                 "data_time": data_time,
                 "peak_memory": max(peaks),
             }
+            | trainer.phase_fields
         )
         if trainer.world.is_main:
             if skipped > self._skipped:
@@ -88,20 +89,25 @@ class StepRecords(BuiltIn):
 
 
 class Console(BuiltIn):
-    """A bar on a terminal. Elsewhere, and in the log file, a line for each record."""
+    """A bar on a terminal. Elsewhere, and in the log file, a line for each record.
+
+    Progress is by compute, which differs from steps under a curriculum.
+    """
 
     def __init__(self) -> None:
-        self._bar = terminal.progress(MofNCompleteColumn(), TextColumn("{task.fields[status]}"))
+        self._bar = terminal.progress(TextColumn("{task.fields[steps]} {task.fields[status]}"))
 
     def open(self, trainer: Trainer) -> None:
+        self._total, done = map(trainer.timeline.compute, (trainer.length, trainer.step))
         self._task = self._bar.add_task(
-            "Training", total=trainer.length, completed=trainer.step, status=""
+            "Training", total=self._total, completed=int(done), steps="", status=""
         )
         if terminal.interactive():
             self._bar.start()
 
     def after_step(self, trainer: Trainer) -> None:
-        self._bar.update(self._task, completed=trainer.step)
+        done, steps = trainer.timeline.compute(trainer.step), f"{trainer.step}/{trainer.length}"
+        self._bar.update(self._task, completed=done, steps=steps)
 
     def on_evaluation(self, trainer: Trainer, record: Record) -> None:
         if trainer.world.is_main:
@@ -110,7 +116,11 @@ class Console(BuiltIn):
     def on_record(self, trainer: Trainer, record: Record) -> None:
         if trainer.world.is_main and record.keys() >= _STEP_FIELDS:
             where = f"step {trainer.step}/{trainer.length}"
-            left = timedelta(seconds=round((trainer.length - trainer.step) * record["step_time"]))
+            done = trainer.timeline.compute(trainer.step)
+            cost = trainer.timeline.span(trainer.step - 1).phase.cost
+            left = timedelta(seconds=round((self._total - done) / cost * record["step_time"]))
+            if trainer.timeline.has_curriculum:
+                where += f"  {done / self._total:.0%} of the compute"
             loss, speed = f"loss {record['loss']:.4f}", f"{record['throughput']:.1f} img/s"
             self._bar.update(self._task, status=f"{loss}  {speed}")
             log.log(

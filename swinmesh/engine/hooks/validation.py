@@ -30,7 +30,8 @@ class Validation(BuiltIn):
     """Scores `whole` at the end, and `sample`, which may be the same feed, along the way.
 
     `basis` stands for what a score depends on, beside the weights. Saved scores of another basis
-    are dropped. `check_skipped` raises UserError if too many images were left out.
+    are dropped. `check_skipped` raises UserError if too many images were left out. `resize` makes
+    both feeds give images of a size.
     """
 
     def __init__(
@@ -40,9 +41,10 @@ class Validation(BuiltIn):
         ema: Ema | None,
         basis: dict[str, Any],
         check_skipped: Callable[[list[str]], None] = lambda skipped: None,
+        resize: Callable[[tuple[int, int]], None] = lambda size: None,
     ) -> None:
         self.whole, self.sample, self.ema, self.basis = whole, sample, ema, basis
-        self.check_skipped = check_skipped
+        self.check_skipped, self.resize = check_skipped, resize
         self.scored_step = 0
         self.best_step = 0
         self.best_score: float | None = None
@@ -93,11 +95,13 @@ class Validation(BuiltIn):
 
     def _evaluate(self, trainer: Trainer) -> Record:
         feed = self.whole if trainer.finished else self.sample
+        self.resize(trainer.model.swin.resolution.size)
         fields = self._score(trainer, feed)
-        # Candidates for the best checkpoint compete on the same images.
-        entry = fields if feed is self.sample else self._score(trainer, self.sample)
-        self._compare(trainer, _record(entry))
-        self.scored_step = trainer.step
+        # Candidates for the best checkpoint compete on the same images, at full size.
+        if not trainer.model.swin.reduced:
+            entry = fields if feed is self.sample else self._score(trainer, self.sample)
+            self._compare(trainer, _record(entry))
+        self.scored_step, fields = trainer.step, fields | trainer.phase_fields
         if feed is self.whole:
             self.result = fields | {"step": trainer.step}
         return _record(fields)
@@ -112,7 +116,7 @@ class Validation(BuiltIn):
                 step.precision,
                 task=step.task,
                 should_stop=lambda: stop.requested,
-                micro_batch=trainer.settings.micro_batch_size,
+                micro_batch=max(map(sum, step.cuts)),
             ).fields()
 
         fields = score()

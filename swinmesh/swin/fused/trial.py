@@ -104,7 +104,9 @@ class _Trial:
         self.merge = where.merge if case.shape.kind == "merge" else None
         self.branch = _random_branch(case, where, draw)
         self.module = self.branch if self.merge else _Residual(self.branch)
-        tokens, width = where.plain.tokens, case.shape.width // (NEIGHBOURS if self.merge else 1)
+        # A band may merge other rows than it attends over.
+        tokens = len(self.merge.inverse) if self.merge else where.plain.tokens
+        width = case.shape.width // (NEIGHBOURS if self.merge else 1)
         batch = max(1, case.rows // tokens)
         self.x = (draw(batch, tokens, width) + 0.5).to(case.stream)
         if self.merge:

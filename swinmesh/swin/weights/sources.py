@@ -13,6 +13,9 @@ from torch import Tensor
 
 from swinmesh.checkpoint_format import Checkpoint, is_ours
 from swinmesh.errors import UserError
+from swinmesh.swin import tables
+from swinmesh.swin.model import resize_grid
+from swinmesh.swin.settings import Resolution, Size
 from swinmesh.swin.weights import carried_classes, hub, metadata, prefixes, state_dicts
 from swinmesh.swin.weights.key_names import KEY_NAMES, version_of
 from swinmesh.swin.weights.metadata import Metadata
@@ -101,7 +104,26 @@ def _from_run(path: Path, ema: bool) -> Weights:
             f"{path} holds no EMA weights, as its run had ema.enabled=false. Leave out eval.ema."
         )
     stated = metadata.of_run(checkpoint.info, checkpoint.step, checkpoint.tensors("edits"))
-    return Weights(str(path), "swinmesh", tensors | checkpoint.tensors("buffers"), {}, stated)
+    weights = Weights(str(path), "swinmesh", tensors | checkpoint.tensors("buffers"), {}, stated)
+    phase = checkpoint.tensors("resolution")
+    return _of_small_phase(weights, **phase) if phase else weights
+
+
+def _of_small_phase(weights: Weights, size: Size, window: int | tuple[int, ...]) -> Weights:
+    """What a curriculum has trained so far, as an ordinary Swin for that size and window."""
+    stated, tensors = weights.metadata, dict(weights.tensors)
+    assert stated.settings is not None
+    side = stated.preprocessing["image_size"]
+    full = stated.settings.windows((side, side) if isinstance(side, int) else tuple(side))
+    small = Resolution.of(stated.settings, size, window)
+    for name, tensor in tensors.items():
+        if (stage := tables.stage_of(name)) is not None:
+            tensors[name] = tables.cut(tensor, full[stage], small.windows[stage])
+        elif f".{name}".endswith(".embed.position"):
+            tensors[name] = resize_grid(tensor, small.settings.grids(size)[0]).contiguous()
+    preprocessing = stated.preprocessing | {"image_size": small.image_size}
+    stated = replace(stated, settings=small.settings, preprocessing=preprocessing)
+    return replace(weights, tensors=tensors, metadata=stated)
 
 
 def _from_repository(

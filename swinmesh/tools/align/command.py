@@ -45,6 +45,8 @@ def preflight(config: Config, ranks: int) -> Layout:
             f"align compares the stock model under plain cross-entropy, and timm has no twin of "
             f"your {' and '.join(unmatched)}."
         )
+    if config.curriculum.phases:
+        raise UserError("timm has no twin of a curriculum. Add curriculum=none to align the rest.")
     twins.check_size(config)
     return build.check(config, ranks)
 

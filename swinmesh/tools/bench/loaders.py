@@ -13,6 +13,8 @@ import timm.data
 import torch
 from PIL import Image
 
+from swinmesh.configs.compose import load
+from swinmesh.configs.schema import Config
 from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import open_dataset
 from swinmesh.data.loading.loaders import choose_loader
@@ -21,9 +23,11 @@ from swinmesh.data.loading.readers import Request
 from swinmesh.data.loading.sampler import shuffled
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.storage.source import ArraySource, Source
+from swinmesh.engine.curriculum import phases
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
+from swinmesh.swin.settings import Size
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.bench.timing import Row, Work, compare, race, warm_up
 
@@ -117,6 +121,15 @@ def _host_stages(
     }
 
 
+def _sizes(config: Config) -> list[Size]:
+    """The full size, and then the curriculum's smaller ones: by default, the efficient one's."""
+    wanted = (
+        config.curriculum if config.curriculum.phases else load(["curriculum=efficient"]).curriculum
+    )
+    small = {p.reduced.size for p in phases(wanted, config.resolution) if p.reduced}
+    return sorted({config.data.size, *small}, reverse=True)
+
+
 def loader(setup: Setup) -> list[Row]:
     """Images per second of CPU time, with no workers, so that it is the rate of one core."""
     config, device = setup.config, setup.device
@@ -136,7 +149,7 @@ def loader(setup: Setup) -> list[Row]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         contenders: dict[str, Work] = {}
-        for name in names:
+        for name, size in itertools.product(names, _sizes(config)):
             feed = TrainFeed(
                 dataset,
                 data.model_copy(update={"loader": name, "workers": 0}),
@@ -150,8 +163,10 @@ def loader(setup: Setup) -> list[Row]:
                 dtype=torch.float32,
             )
             stack.callback(feed.close)
+            feed.resize(size)
             batches = stack.enter_context(closing(feed.batches(0)))
-            contenders[f"data.loader={name}"] = partial(next, batches)
+            small = "" if size == data.size else f", {max(size)} px"
+            contenders[f"data.loader={name}{small}"] = partial(next, batches)
         theirs = _timm_batches(dataset.train, len(dataset.classes), config.data, batch, device)
         contenders["timm"] = partial(next, theirs)
         if "dali" in names and dataset.train.encoded:

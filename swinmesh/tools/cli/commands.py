@@ -25,6 +25,10 @@ COMMANDS = {
         "one training run per combination of comma-separated values, and a report",
         "experiment=cifar10_micro mixup.enabled=true,false seed=0,1,2 run.dir=runs/ablation",
     ),
+    "report": Command(
+        "a sweep's tables and plots for any run directories, by the keys that differ",
+        "runs/cifar runs/cifar-fast run.dir=runs/compared",
+    ),
     "align": Command(
         "train beside timm from the same weights and batches, and show where they part",
         "model=micro train.max_steps=20 train.precision=fp64",

@@ -92,7 +92,11 @@ def _dispatch(argv: list[str]) -> int | None:
     module = f"swinmesh.tools.{name.replace('-', '_')}"
     if name == "sweep" and not args.cfg:
         return import_module(module).run(args.overrides, **source)
-    config = load(args.overrides, command=name, **source)
+    overrides, operands = args.overrides, []
+    if name == "report":  # Its other words are folders, and a trial's name has "=" in it too.
+        overrides = [word for word in args.overrides if word.startswith("run.dir=")]
+        operands = [[word for word in args.overrides if word not in overrides]]
+    config = load(overrides, command=name, **source)
     on_ranks = COMMANDS[name].on_ranks or (name == "predict" and config.splits_predictions)
     if not args.cfg and on_ranks and launch.is_needed(config):
         if preflight := getattr(import_module(module), "preflight", None):
@@ -102,4 +106,4 @@ def _dispatch(argv: list[str]) -> int | None:
     if args.cfg:
         print(yaml_files.dump(config.plain()), end="")
         return 0
-    return launch.tell_launcher(import_module(module).run(config) or 0)
+    return launch.tell_launcher(import_module(module).run(config, *operands) or 0)

@@ -24,6 +24,7 @@ GROUPS = {
     "task": "the loss",
     "optim": "the optimizer",
     "schedule": "how the learning rate decays",
+    "curriculum": "the image sizes along the run",
 }
 
 FLAGS = """\

@@ -65,6 +65,9 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     title = "test" if config.eval.split == "test" else "validation"
     log.info(f"Data: {dataset.format}; {len(dataset.val):,} {title} images")
 
+    if layout.sharded:
+        log.info(f"Layout: {layout}")
+
     results = []
     with closing(build.eval_feed(settled, dataset, layout, world)) as feed:
         # The ranks agree on the loader as they open it, so it is known only now.
@@ -73,6 +76,7 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
         log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
         for index, source in enumerate(sources):
             restored = restore(config, source, objects.model) if index else restored
+            feed.resize(restored.config.data.size)  # A curriculum's checkpoints differ in it.
             place = folder / Path(source).name if config.eval.all_checkpoints else folder
             agreement.check_model(restored.model, None, world)
             with memory.for_scoring():
@@ -156,6 +160,7 @@ def _score(
     on_batch = predictions.add if wanted else None
     absent = np.bincount(dataset.val.labels, minlength=len(dataset.classes)) == 0
     ruled_out = torch.from_numpy(absent) if config.eval.restrict_classes else None
+    share = -(-config.train.batch_size // model.layout.dp)
     fields = evaluate(
         model,
         feed,
@@ -164,7 +169,7 @@ def _score(
         task=task,
         ruled_out=ruled_out,
         on_batch=on_batch,
-        micro_batch=config.train.micro_batch_size,
+        micro_batch=config.train.micro_batch_size or max(model.layout.least_images, share),
     ).fields()
     build.check_skipped(config, dataset)(fields["skipped"])
     rows = sorted(row for part in world.gather(predictions.rows) for row in part)
@@ -189,8 +194,12 @@ def _score(
 
 def _tabulate(results: list[dict[str, Any]], folder: Path) -> None:
     columns = ("step", "top1", "top5", "loss", "count", "checkpoint", "balanced_top1", "macro_f1")
+    sizes = [result["preprocessing"]["image_size"] for result in results]
     rows = [[result[column] for column in columns] for result in results]
-    write_csv(folder / "checkpoints.csv", columns, rows)
+    sized = [[*row, json.dumps(size)] for row, size in zip(rows, sizes, strict=True)]
+    write_csv(folder / "checkpoints.csv", (*columns, "image_size"), sized)
     run_dir.write_file(folder / "result.json", run_dir.to_json(results[-1], indent=2))
     lines = ["{:>8} {:7.2f} {:7.2f} {:8.4f} {:>7}  {}".format(*row[:6]) for row in rows]
+    if any(size != sizes[0] for size in sizes):
+        lines = [f"{line}  at {size} px" for line, size in zip(lines, sizes, strict=True)]
     log.info("\n".join(["{:>8} {:>7} {:>7} {:>8} {:>7}  {}".format(*columns[:6]), *lines]))

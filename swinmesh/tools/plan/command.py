@@ -9,7 +9,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
 from swinmesh.text import shell
 from swinmesh.tools.plan.search import Candidate, search
-from swinmesh.tools.plan.trace import make_plan
+from swinmesh.tools.plan.trace import make_plan, worst_phase
 
 SHOWN = 5
 
@@ -19,6 +19,8 @@ def run(config: Config) -> None:
         _describe(config)
     else:
         _recommend(config, config.plan.memory_gib)
+    if config.curriculum.phases:
+        print(f"This is the curriculum's worst phase: {worst_phase(config)}.")
     if config.task.teacher:
         print("The teacher is not counted. Each rank holds it whole.")
 
@@ -52,6 +54,8 @@ def _recommend(config: Config, gib: float) -> None:
         "\nThese are modelled figures, for one rank and one step. Memory is the peak on a GPU,\n"
         "with room for CUDA itself. Without plan.memory_gib, plan traces one layout."
     )
+    if replaced := sorted(config.given & {"train.micro_batch_size", "train.recompute"}):
+        print(f"These lines replace your {' and '.join(replaced)}.")
     if config.model.kernels != "fused":
         print("Memory is the plain form's, which a card may take. model.kernels=fused needs less.")
     if config.model.modify:

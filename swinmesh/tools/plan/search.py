@@ -13,8 +13,8 @@ from swinmesh.configs.schema import Config
 from swinmesh.engine.optimizers import construct
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
-from swinmesh.parallel import rules
-from swinmesh.parallel.edited import fit_layout
+from swinmesh.parallel import rules, user_rules
+from swinmesh.parallel.edited import check_whole_batches, fit_layout
 from swinmesh.parallel.layout import Layout, divisors
 from swinmesh.parallel.settings import Mode
 from swinmesh.plugins import resolve
@@ -22,7 +22,7 @@ from swinmesh.swin import edits
 from swinmesh.swin.settings import Recompute
 from swinmesh.tools.plan import estimates
 from swinmesh.tools.plan.estimates import Cost, Parameters, Workload
-from swinmesh.tools.plan.trace import classes_of, unwritten_model
+from swinmesh.tools.plan.trace import classes_of, unwritten_model, worst_phase
 from swinmesh.tools.wiring import build
 
 MOST_TP = 64
@@ -83,36 +83,47 @@ def _slots(config: Config) -> float:
 def workload(config: Config, module: nn.Module) -> tuple[str, Workload]:
     """And its precision, which for `auto` is a recent GPU's."""
     name = "bf16" if config.train.precision == "auto" else config.train.precision
-    precision, model = Precision(name, torch.device("cpu")), config.model
+    precision, (size, model) = Precision(name, torch.device("cpu")), worst_phase(config)
     sizes = precision.dtype.itemsize, precision.products.itemsize
     parameters = _parameters(module, len(model.depths))
-    return name, Workload(
-        model, config.data.size, classes_of(config), parameters, _slots(config), *sizes
-    )
+    return name, Workload(model, size, classes_of(config), parameters, _slots(config), *sizes)
 
 
-def _layouts(config: Config, module: nn.Module, ranks: int) -> Iterator[Layout]:
-    """Those that the model and the batch allow. The `parallel` keys that are set stay."""
-    wanted, count, heads = config.parallel, len(config.model.depths), config.model.heads
+def _meshes(config: Config, ranks: int) -> Iterator[Layout]:
+    """Those whose heads divide. The `parallel` keys that are set stay."""
+    wanted, heads = config.parallel, config.model.heads
     sizes = [tp for tp in divisors(ranks) if tp <= MOST_TP]
-    modes = ["ddp", "fsdp"] if "parallel.dp_mode" not in config.given else [wanted.dp_mode]
-    orders = [*combinations_with_replacement(ORDER, count)]
+    modes = [wanted.dp_mode] if "parallel.dp_mode" in config.given else ["ddp", "fsdp"]
+    on_batch = ORDER[1:2] * len(heads)
+    orders = [o for o in combinations_with_replacement(ORDER, len(heads)) if o != on_batch]
     for tp in [wanted.tp] if "parallel.tp" in config.given else sizes:
         choices = orders if wanted.stages == "auto" else [wanted.stages]
-        for stages in choices if tp > 1 else [ORDER[1:2] * count]:
+        for stages in choices if tp > 1 else [on_batch]:
             divides = all(m != "heads" or h % tp == 0 for m, h in zip(stages, heads, strict=False))
-            is_dp = tp > 1 and set(stages) == {"batch"}
-            if ranks % tp or len(stages) != count or not divides or is_dp:
-                continue
-            for fsdp in {mode == "fsdp" and ranks > tp for mode in modes}:
-                layout = Layout(ranks // tp, tp, fsdp, tuple(stages))
-                try:
-                    layout.shares(config.train.batch_size, 0, pairs=config.mixup.enabled)
-                    if config.model.modify or wanted.rules:
-                        fit_layout(module, layout, auto=False, rules=wanted.rules)
-                except UserError:
-                    continue
-                yield layout
+            if ranks % tp == 0 and len(stages) == len(heads) and divides:
+                for fsdp in sorted({mode == "fsdp" and ranks > tp for mode in modes}):
+                    yield Layout(ranks // tp, tp, fsdp, tuple(stages))
+
+
+def _layouts(config: Config, module: nn.Module, ranks: int) -> list[Layout]:
+    """Those that the model and the batch allow. If there is none, it raises the last refusal."""
+    table, found, refusal = config.parallel.rules, [], None
+    user_rules.match(module, table, Layout(1, 1, False, ()))
+    if ranks > 1:
+        check_whole_batches(module)
+    for layout in _meshes(config, ranks):
+        try:
+            layout.shares(config.train.batch_size, 0, pairs=config.mixup.enabled)
+            if config.model.modify or table:
+                fit_layout(module, layout, auto=False, rules=table)
+            found.append(layout)
+        except UserError as error:
+            refusal = error
+    if not found:
+        if refusal is None:  # The keys that are set give no mesh, and this says why.
+            build.check(config, ranks)
+        raise UserError(f"No layout takes this model and batch. {refusal}")
+    return found
 
 
 def _candidate(
@@ -143,9 +154,6 @@ def search(config: Config, limit: float) -> Found:
     for layout, recompute in product(_layouts(config, module, ranks), get_args(Recompute)):
         shares = layout.shares(config.train.batch_size, 0, pairs=config.mixup.enabled)
         every.append(_candidate(work, layout, list(map(len, shares)), recompute, limit))
-    if not every:
-        build.check(config, ranks)
-        raise UserError("This model takes no layout under the `parallel` keys that are set.")
     best: dict[tuple[int, bool], Candidate] = {}
     for found in sorted(every, key=lambda found: found.cost.seconds):
         if found.memory <= limit:

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from swinmesh.configs.schema import Config
+from swinmesh.engine import curriculum
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.step import TrainStep
 from swinmesh.parallel import rules
@@ -23,6 +24,7 @@ from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.sbp import local, signature
 from swinmesh.parallel.trace import Trace, pretend_ranks
 from swinmesh.parallel.world import World
+from swinmesh.swin.settings import Resolution
 from swinmesh.tools.wiring import build, initial
 
 CLASSES = {"cifar10": 10, "cifar100": 100, "digits": 10}
@@ -49,6 +51,10 @@ def classes_of(config: Config) -> int:
     return config.plan.classes or known.get(config.data.kind, 1000)
 
 
+def worst_phase(config: Config) -> Resolution:
+    return curriculum.largest(build.phases(config), config.resolution)
+
+
 def unwritten_model(config: Config) -> nn.Module:
     """Memory that is never written takes no room, so the weights may be real. DDP needs that."""
     with torch.device("meta"):
@@ -70,6 +76,8 @@ def make_plan(config: Config) -> Plan:
     with pretend_ranks(ranks):
         step = build.train_step(config, module, layout, World(size=ranks))
         step.watch = None
+        if (worst := worst_phase(config)) != config.resolution:
+            step.model.swin.reduced = worst
         # Rank 0 has the largest band. Here it has the most images too.
         *cuts, last = (tuple(sorted(counts, reverse=True)) for counts in step.cuts)
         plan = Plan(step.model.layout, precision, classes, passes=len(step.cuts))
@@ -120,7 +128,7 @@ def _trace(step: TrainStep, plan: Plan, repeats: list[int]) -> None:
     outer.register_forward_hook(lambda *_: held.append(trace.live_bytes()))
 
     count, dtype = sum(counts[0] for counts in step.cuts), step.precision.dtype
-    images = torch.zeros(count, 3, *module.image_size, dtype=dtype)
+    images = torch.zeros(count, 3, *module.resolution.size, dtype=dtype)
     with trace:
         step.backward(0, images, torch.zeros(count, plan.classes, dtype=dtype))
         step.clip()

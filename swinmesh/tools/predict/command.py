@@ -84,13 +84,14 @@ def _classify(
 ) -> Iterator[dict[str, Any]]:
     config, model = restored.config, restored.model.to(device).requires_grad_(False)
     classes = restored.classes.names
+    at_once = 1 if group else config.train.batch_size  # An image that is split is a large one.
     names = readable(classes)
     precision = Precision.choose(config.train.precision, device)
     feed = EvalFeed(
         source,
         config.data.for_precision(precision.name).model_copy(update={"exif": upright}),
         indices=range(len(source)),
-        batch_size=min(len(source), config.train.micro_batch_size or config.train.batch_size),
+        batch_size=min(len(source), config.train.micro_batch_size or at_once),
         device=device,
         dtype=precision.dtype,
     )

@@ -1,6 +1,5 @@
 """Checking all trials, running those that are not finished, and reporting on all."""
 
-import json
 import logging
 import signal
 from pathlib import Path
@@ -15,7 +14,7 @@ from swinmesh.tools import train
 from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep import grid, processes, report
 from swinmesh.tools.sweep.grid import Trial, describe
-from swinmesh.tools.sweep.results import SCORES, Result, Status
+from swinmesh.tools.sweep.results import Result, Status, read_scores
 from swinmesh.tools.wiring import hooks, resume
 
 log = logging.getLogger(__name__)
@@ -47,7 +46,7 @@ def run(overrides: list[str], config_dir: str | None = None, config_name: str | 
             news = f"top-1 {result.scores['top1']:.2f} %" if result.scores else result.error
             level = logging.WARNING if result.status == "failed" else logging.INFO
             log.log(level, f"{describe(trial.values)} {result.status}. {news}".rstrip())
-            run_dir.write_file(root / "results.csv", report.as_csv(list(results.values())))
+            run_dir.write_file(root / "results.csv", report.as_csv([*results.values()], root))
 
         runner = processes.Runner(root, gpus, first.sweep.jobs, ended)
         if waiting:
@@ -76,25 +75,16 @@ def _check(trial: Trial, gpus: int) -> None:
         resume.check_accepted(config, resume.changes(before, config), has_weights=False)
 
 
-def _scores(trial: Trial) -> dict[str, float]:
-    try:
-        found = json.loads((trial.folder / "result.json").read_text(encoding="utf-8"))
-        scores = {key: float(found[key]) for key in SCORES if found.get(key) is not None}
-    except (OSError, ValueError, TypeError, AttributeError):
-        return {}
-    return scores if "top1" in scores else {}
-
-
 def _earlier(trial: Trial) -> Result:
     before, now = resume.stored_config(trial.folder), trial.config
     # Another data.root may hold a copy or other images, which only the trial itself can tell.
     same = before and before.data.location == now.data.location and not resume.changes(before, now)
-    scores = _scores(trial) if same else {}
+    scores = read_scores(trial.folder) if same else {}
     return Result(trial.values, trial.folder, "finished" if scores else "waiting", scores)
 
 
 def _outcome(trial: Trial, code: int) -> Result:
-    scores, error = {} if code else _scores(trial), ""
+    scores, error = {} if code else read_scores(trial.folder), ""
     status: Status = "interrupted" if code else "finished" if scores else "stopped"
     if code not in (0, UNFINISHED):
         status = "failed"

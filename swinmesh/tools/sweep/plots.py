@@ -1,8 +1,6 @@
 """The report's plots, with one colour per setting and one line per seed."""
 
-import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +11,18 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from swinmesh.text import one_line
+from swinmesh.tools.sweep.costs import Cost, records
 from swinmesh.tools.sweep.grid import describe
 from swinmesh.tools.sweep.results import Result, by_setting
 
 LONGEST_LABEL = 80
-MOST_POINTS = 100
+MOST_POINTS, MOST_MARKERS = 100, 20
 DASHES = ("-", "--", ":", "-.")
 
 
 def _curve(result: Result, key: str) -> tuple[list[float], list[float]]:
-    steps, values = [], []
-    # A trial that never started has no file, and one that was killed may have a torn last line.
-    with suppress(FileNotFoundError, ValueError), (result.folder / "metrics.jsonl").open() as lines:
-        for record in map(json.loads, lines):
-            if record.get(key) is not None:
-                steps.append(record["step"])
-                values.append(record[key])
+    found = [record for record in records(result.folder) if record.get(key) is not None]
+    steps, values = [record["step"] for record in found], [record[key] for record in found]
     if len(steps) > MOST_POINTS:
         # Single batches are too noisy to tell the trials apart.
         runs = np.array_split(np.stack([steps, values], 1), MOST_POINTS)
@@ -45,7 +39,7 @@ def _curves(axes: Axes, groups: Sequence[Sequence[Result]], key: str, title: str
     for index, members in enumerate(groups):
         for member in members:
             steps, values = _curve(member, key)
-            marker = "o" if len(steps) <= 20 else ""
+            marker = "o" if len(steps) <= MOST_MARKERS else ""
             axes.plot(steps, values, marker=marker, markersize=4, linewidth=1, **_style(index))
     axes.set(xlabel="step", ylabel=title)
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -70,7 +64,26 @@ def _finals(axes: Axes, groups: Sequence[Sequence[Result]]) -> None:
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
 
 
-def draw(root: Path, results: Sequence[Result]) -> dict[str, str]:
+def _against_compute(results: Sequence[Result], costs: Mapping[Path, Cost]) -> Figure:
+    """A hollow point was scored at a curriculum's smaller size, and a large one is the last."""
+    figure = Figure((7, 5), dpi=100, layout="constrained")
+    axes, handles = figure.subplots(), []
+    for index, (setting, members) in enumerate(by_setting(results).items()):
+        style = _style(index)
+        for points in (costs[m.folder].points for m in members if m.folder in costs):
+            x, y, is_full = zip(*points, strict=True)
+            axes.plot(x, y, linewidth=1, **style)
+            if len(points) <= MOST_MARKERS:
+                faces = [style["color"] if full else "white" for full in is_full]
+                axes.scatter(x, y, 16, faces, edgecolors=style["color"], zorder=3)
+            axes.scatter(x[-1], y[-1], 60, style["color"], zorder=3)
+        handles.append(Line2D([], [], label=_shorten(describe(dict(setting))), **style))
+    axes.set(xlabel="training compute, PFLOP", ylabel="top-1 %", xlim=(0, None))
+    figure.legend(handles=handles, loc="outside lower center", frameon=False, fontsize=8)
+    return figure
+
+
+def draw(root: Path, results: Sequence[Result], costs: Mapping[Path, Cost]) -> dict[str, str]:
     """Write the plots into `root`, and return each file's name and what it shows."""
     settings = by_setting(results)
     groups = list(settings.values())
@@ -94,4 +107,8 @@ def draw(root: Path, results: Sequence[Result]) -> dict[str, str]:
             handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=8
         )
         figure.savefig(root / "curves.png")
-    return {"curves.png": "Training loss and top-1 of each trial"}
+        drawn = {"curves.png": "Training loss and top-1 of each trial"}
+        if costs:
+            _against_compute(results, costs).savefig(root / "compute.png")
+            drawn["compute.png"] = "Top-1 against compute; hollow points are at a smaller size"
+    return drawn

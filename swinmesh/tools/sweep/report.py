@@ -1,8 +1,10 @@
 """A sweep's output: tables on the terminal, `results.csv`, and `report.md` with its plots."""
 
 import logging
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from rich import box
@@ -12,9 +14,9 @@ from rich.text import Text
 
 from swinmesh import terminal, text
 from swinmesh.engine.run_dir import write_file
-from swinmesh.tools.sweep import plots
+from swinmesh.tools.sweep import costs, plots
 from swinmesh.tools.sweep.grid import describe
-from swinmesh.tools.sweep.results import Result, Table, effects, reported, summary
+from swinmesh.tools.sweep.results import Result, Table, cost_table, effects, reported, summary
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +24,14 @@ SUMMARY = "Scores on the validation split: mean ± standard deviation over the s
 EFFECTS = (
     "Effects: mean ± standard deviation over the pairs of trials that differ in that key alone."
 )
+COSTS = "Cost of training: the stock model's operations, and the steps' time as it was measured."
 
 
-def as_csv(results: Sequence[Result]) -> str:
-    keys = reported(results)
+def as_csv(results: Sequence[Result], root: Path) -> str:
+    """Folders are named from `root`."""
+    keys, name = reported(results), partial(os.path.relpath, start=root)
     rows = (
-        [*r.values.values(), *map(r.scores.get, keys), r.status, r.folder.name, r.error]
+        [*r.values.values(), *map(r.scores.get, keys), r.status, name(r.folder), r.error]
         for r in results
     )
     return text.table([*results[0].values, *keys, "status", "folder", "error"], rows, "\n")
@@ -46,10 +50,18 @@ def _unfinished(results: Sequence[Result]) -> Table:
     return [["trial", "status", "error"], *rows]
 
 
-def _tables(results: Sequence[Result]) -> dict[str, Table]:
+def _costs(results: Sequence[Result]) -> dict[Path, costs.Cost]:
+    """Of the finished trials; none if all took the same compute."""
+    every = {result.folder: costs.of_run(result.folder) for result in results if result.scores}
+    known = {folder: cost for folder, cost in every.items() if cost.points}
+    return known if len({cost.points[-1].pflop for cost in known.values()}) > 1 else {}
+
+
+def _tables(results: Sequence[Result], spent: Mapping[Path, costs.Cost]) -> dict[str, Table]:
     every = {
         SUMMARY: summary(results),
         EFFECTS: effects(results),
+        COSTS: cost_table(results, spent),
         "Trials that have not finished, and are left out of the figures above.": _unfinished(
             results
         ),
@@ -61,19 +73,19 @@ def _tables(results: Sequence[Result]) -> dict[str, Table]:
     }
 
 
-def write(root: Path, results: Sequence[Result], command: str) -> None:
-    write_file(root / "results.csv", as_csv(results))
-    blocks = ["# Sweep", f"    {command}"]
-    for caption, table in _tables(results).items():
+def write(root: Path, results: Sequence[Result], command: str, title: str = "Sweep") -> None:
+    write_file(root / "results.csv", as_csv(results, root))
+    blocks, spent = [f"# {title}", f"    {command}"], _costs(results)
+    for caption, table in _tables(results, spent).items():
         blocks += [caption, _markdown(table)]
-    blocks += [f"![{title}]({name})" for name, title in plots.draw(root, results).items()]
+    blocks += [f"![{what}]({name})" for name, what in plots.draw(root, results, spent).items()]
     write_file(root / "report.md", "\n\n".join(blocks) + "\n")
 
 
 def show(results: Sequence[Result]) -> None:
     # A log file has no width, and rich would assume 80 columns.
     console = terminal.console if terminal.interactive() else Console(width=10_000)
-    for caption, (headings, *rows) in _tables(results).items():
+    for caption, (headings, *rows) in _tables(results, _costs(results)).items():
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for heading in headings:
             table.add_column(Text(heading), overflow="fold")

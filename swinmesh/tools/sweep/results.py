@@ -1,9 +1,12 @@
 """The trials' scores: means over seeds, and each key's effect from paired trials."""
 
+import json
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from swinmesh.tools.sweep.costs import Cost
 
 Status = Literal["finished", "failed", "interrupted", "stopped", "waiting"]
 Table = list[list[str]]
@@ -25,6 +28,16 @@ class Result(NamedTuple):
     scores: dict[str, float]
     """Empty unless the trial has finished."""
     error: str = ""
+
+
+def read_scores(folder: Path) -> dict[str, float]:
+    """Empty unless the run has finished."""
+    try:
+        found = json.loads((folder / "result.json").read_text(encoding="utf-8"))
+        scores = {key: float(found[key]) for key in SCORES if found.get(key) is not None}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+    return scores if "top1" in scores else {}
 
 
 def _without(values: Mapping[str, str], key: str) -> tuple[tuple[str, str], ...]:
@@ -63,6 +76,20 @@ def summary(results: Sequence[Result]) -> Table:
     return table
 
 
+def cost_table(results: Sequence[Result], by_folder: Mapping[Path, Cost]) -> Table:
+    """One row per setting, as in `summary`."""
+    groups = by_setting(results)
+    table = [[*dict(next(iter(groups))), "top-1 %", "PFLOP", "training time, s"]]
+    for setting, members in groups.items():
+        if done := [member for member in members if member.folder in by_folder]:
+            spent = [by_folder[member.folder] for member in done]
+            top1 = _spread([member.scores["top1"] for member in done], 2)
+            pflop = statistics.fmean(cost.points[-1].pflop for cost in spent)
+            seconds = _spread([cost.seconds for cost in spent], 0)
+            table.append([*dict(setting).values(), top1, f"{pflop:,.4g}", seconds])
+    return table
+
+
 def effects(results: Sequence[Result]) -> Table:
     """Each value against its key's first, over the pairs of trials that differ in nothing else."""
     table = [["key", "change", "pairs", "top-1 difference", "least", "most", "val loss difference"]]
@@ -75,6 +102,8 @@ def effects(results: Sequence[Result]) -> Table:
                 for (value, rest), scores in done.items()
                 if value == other and (first, rest) in done
             ]
+            if not pairs and all(result.scores for result in results):
+                continue  # This key only changes together with another.
             top1, loss = (
                 [new[name] - old[name] for old, new in pairs if name in old and name in new]
                 for name in ("top1", "loss")

@@ -19,6 +19,7 @@ from swinmesh.data.batches import EvalFeed, TrainFeed
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.loading.loaders import agree_on_loader, choose_loader, uses_hardware_decoder
 from swinmesh.data.settings import DataSettings
+from swinmesh.engine import curriculum
 from swinmesh.engine.evaluation import shard
 from swinmesh.engine.optimizers import build_optimizer, construct
 from swinmesh.engine.precision import Precision
@@ -88,6 +89,7 @@ def check(config: Config, ranks: int) -> Layout:
     layout = Layout.choose(config.parallel, config.model, config.data.size, ranks, at_once)
     layout.shares(batch, 0, pairs=config.mixup.enabled)
     layout.pass_size(batch, micro_batch)
+    phases(config)
     trial = [{"params": [torch.zeros(2, 2, requires_grad=True)]}]
     construct(resolve(config.optim, "optim"), config.optim, trial)
     if not callable(instance(config.schedule, "schedule")):
@@ -97,8 +99,12 @@ def check(config: Config, ranks: int) -> Layout:
     return layout
 
 
+def phases(config: Config) -> list[curriculum.Phase]:
+    return curriculum.phases(config.curriculum, config.resolution)
+
+
 def schedule(config: Config, epoch_steps: int) -> Schedule:
-    length = config.train.max_steps or config.train.epochs * epoch_steps
+    length = config.train.max_steps or max(1, round(config.train.epochs * epoch_steps))
     decay = instance(config.schedule, "schedule")
     return Schedule(decay, config.schedule, config.optim.lr, length, epoch_steps)
 

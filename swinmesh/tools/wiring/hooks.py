@@ -27,13 +27,14 @@ def built_in(
     *,
     damaged: DamagedImages | None = None,
     check_skipped: Callable[[list[str]], None] = lambda skipped: None,
+    resize: Callable[[tuple[int, int]], None] = lambda size: None,
 ) -> dict[str, Hook | None]:
     """Under the names that checkpoints know them by; None for one that is off.
 
     They do nothing until a trainer runs them. Without `info`, no checkpoint is saved.
     """
     folder, ema = Path(config.run.dir), Ema(config.ema.decay) if config.ema.enabled else None
-    validation = Validation(whole, sample, ema, basis or {}, check_skipped)
+    validation = Validation(whole, sample, ema, basis or {}, check_skipped, resize)
     return {
         "history": History(folder, config.data.mean, config.data.std),
         "console": Console(),

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _FINGERPRINTS = "dataset", "spot_check", "task"
 _ONLY_IN_STEPS = (
     *("seed", "model.", "augment.", "mixup.", "optim.", "schedule.", "data.sampler", "ema.decay"),
-    *("train.batch_size", "train.clip_grad", "train.label_smoothing"),
+    *("train.batch_size", "train.clip_grad", "train.label_smoothing", "curriculum."),
     *("task.class_weights", "task.teacher", "task.alpha", "task.temperature", "task.mode"),
 )
 
@@ -55,7 +55,7 @@ def describe(
 def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
     """What a validation score depends on, beside the weights."""
     keys = {
-        key: value for key, value in _recipe(config).items() if key.startswith(("data.", "ema."))
+        key: value for key, value in recipe(config).items() if key.startswith(("data.", "ema."))
     }
     limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
     return keys | {
@@ -66,7 +66,7 @@ def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def _recipe(config: Config) -> dict[str, Any]:
+def recipe(config: Config) -> dict[str, Any]:
     keys = {key: value for key, value in flatten(config.plain()) if in_recipe(key)}
     if config.train.patience:
         # Then the evaluations decide where the run ends.
@@ -76,7 +76,7 @@ def _recipe(config: Config) -> dict[str, Any]:
 
 def changes(before: Config, now: Config) -> dict[str, str]:
     """Each key of the recipe that differs, with a clause that says how."""
-    old, new = _recipe(before), _recipe(now)
+    old, new = recipe(before), recipe(now)
     return {
         key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
         for key in sorted(old | new)

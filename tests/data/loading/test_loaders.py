@@ -15,9 +15,9 @@ from torchvision.transforms import functional
 from swinmesh.data.augment.draws import Plan, draw_plans
 from swinmesh.data.augment.randaugment import WARPS, Op, arguments
 from swinmesh.data.dataset import image_files
-from swinmesh.data.loading import readers
+from swinmesh.data.loading import pil_reader, readers
 from swinmesh.data.loading.loaders import open_loader
-from swinmesh.data.settings import AugmentSettings
+from swinmesh.data.settings import AugmentSettings, MixupSettings
 from swinmesh.data.storage.source import ArraySource
 from tests.data.samples import (
     RAW,
@@ -29,6 +29,7 @@ from tests.data.samples import (
     photo,
     settings,
     train_batches,
+    train_feed,
     write,
 )
 
@@ -217,3 +218,28 @@ def test_cuda_batches_are_the_cpus_and_never_wait(tmp_path, loader):
     assert len(heard) <= 2 * once  # Setting up waits for the device; more steps do not.
     assert (ours[0].cpu() - images).abs().mean() < (2 if loader == "dali" else 1e-9)
     torch.testing.assert_close(ours[1].cpu(), targets)
+
+
+@each_loader
+@pytest.mark.parametrize("augment", [{}, {"crop": False}])
+def test_a_small_phase_shows_the_same_crops_and_decodes_no_more_than_it_needs(
+    tmp_path, monkeypatch, loader, augment
+):
+    files = {
+        f"{split}/{i % 2}/{i}.jpg": jpeg(i, 403, 301)
+        for split in ("train", "val")
+        for i in range(8)
+    }
+    data = settings(write(tmp_path, files), loader=loader, image_size=224, **RAW)
+    options = {"augment": AugmentSettings(rand_ops=0, erase=0, **augment), "batch_size": 8}
+    options["mixup"] = MixupSettings(enabled=False)
+    wanted, _ = train_batches(data.model_copy(update={"image_size": 32}), 1, **options)
+    decoded, decode = [], pil_reader.decode
+    monkeypatch.setattr(pil_reader, "decode", lambda *a: decoded.append(a[0].width) or decode(*a))
+    with train_feed(data, **options) as feed:
+        feed.resize((32, 32))
+        images, _ = next(feed.batches(0))
+    assert (images - wanted[0]).abs().mean() < 2 < (images.roll(1, 3) - wanted[0]).abs().mean() / 3
+    if loader == "torch":
+        assert len(decoded) == 8
+        assert set(decoded) <= {51, 101, 202}

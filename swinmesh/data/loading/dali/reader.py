@@ -10,9 +10,9 @@ import numpy as np
 from swinmesh.data.augment.draws import Box, Frame, Plan
 from swinmesh.data.augment.jitter import jitter_strengths
 from swinmesh.data.loading.dali.operations import layer_inputs
-from swinmesh.data.loading.decode import as_picture, oddity, read_header
+from swinmesh.data.loading.decode import oddity, read_header
 from swinmesh.data.loading.jpeg import simple_jpeg_size
-from swinmesh.data.loading.pil_reader import framed
+from swinmesh.data.loading.pil_reader import decode_and_frame
 from swinmesh.data.loading.readers import Reader
 from swinmesh.data.storage.source import Pixels
 
@@ -93,7 +93,7 @@ class DaliReader(Reader):
 
     def _framed(self, content: bytes | Pixels, plan: Plan) -> Prepared:
         """Cropped and resized by Pillow. A graph that decodes files gets it as a bitmap."""
-        picture = framed(as_picture(content, self.data), plan, self.data)
+        picture = decode_and_frame(content, plan, self.data, self.shrinks)
         whole = (0, 0, *picture.size)
         if not self.source.encoded:
             return Prepared(np.array(picture), Frame(whole, whole), plan)

@@ -1,0 +1,2 @@
+# Every step is at full size.
+phases: []

@@ -1,0 +1,64 @@
+"""What a run has cost, from its config and its metrics."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from swinmesh.swin.settings import Resolution
+from swinmesh.tools.wiring import resume
+
+
+class Point(NamedTuple):
+    """An evaluation."""
+
+    pflop: float
+    top1: float
+    is_full_size: bool
+
+
+class Cost(NamedTuple):
+    points: list[Point]
+    seconds: float
+    """Of the training steps, without evaluations."""
+
+
+def records(folder: Path) -> list[dict[str, Any]]:
+    found = []
+    # A trial that never started has no file, and one that was killed may have a torn last line.
+    with suppress(FileNotFoundError, ValueError), (folder / "metrics.jsonl").open() as lines:
+        for record in map(json.loads, lines):
+            found.append(record)
+    return found
+
+
+def multiply_adds(resolution: Resolution) -> int:
+    """Of one image's forward pass through the stock model, without its head, as papers count."""
+    size, model = resolution
+    total = 0
+    for stage, (grid, window) in enumerate(zip(model.grids(size), resolution.windows, strict=True)):
+        width = model.width << stage
+        entering = 2 * width if stage else 3 * model.patch**2
+        block = 4 * width + 2 * model.hidden(stage) + 2 * window[0] * window[1]
+        total += grid[0] * grid[1] * width * (entering + model.depths[stage] * block)
+    return total
+
+
+def of_run(folder: Path) -> Cost:
+    if (config := resume.stored_config(folder)) is None:
+        return Cost([], 0.0)
+    # Backward takes twice the operations of forward.
+    each, full = 3 * 2 * multiply_adds(config.resolution) / 1e15, config.resolution.image_size
+    points, seconds, timed = [], 0.0, 0
+    for record in records(folder):
+        if "step_time" in record:
+            seconds, timed = (
+                seconds + (record["step"] - timed) * record["step_time"],
+                record["step"],
+            )
+        elif record.get("top1") is not None:
+            images = record.get("compute", record["step"] * config.train.batch_size)
+            points.append(
+                Point(each * images, record["top1"], record.get("image_size", full) == full)
+            )
+    return Cost(points, seconds)

@@ -119,7 +119,8 @@ class Timeline:
             start, end = min(round(spent / phase.cost), whole - 1), math.floor(whole * share)
             if start < end:
                 steps = range(self.length, self.length + (end - start) * unit)
-                own = schedule.stretched(whole * unit, float(phase.cost))
+                first = self.spans[0].schedule if self.spans else None
+                own = schedule.stretched(whole * unit, float(phase.cost), first)
                 self.spans.append(Span(phase, steps, own, start * unit))
                 self.length, spent = steps.stop, end * phase.cost
         for before, after in pairwise(self.spans):

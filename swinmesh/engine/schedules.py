@@ -101,11 +101,17 @@ class Schedule:
             return round(self.settings.warmup_epochs * self.epoch_steps)
         return round(self.settings.warmup_fraction * self.length)
 
-    def stretched(self, length: int, cost: float) -> Self:
-        """For `length` steps that each `cost` a fraction of ours. The decay's time is compute."""
+    def stretched(self, length: int, cost: float, first: "Schedule | None" = None) -> Self:
+        """For `length` steps that each `cost` a fraction of ours. The decay's time is compute.
+
+        The warm-up takes the share that it has in `first`, a curriculum's first phase. A cosine's
+        keeps its steps instead, as in EfficientTrain++, so that its rate rises at each new size.
+        """
         other = copy.copy(self)
         other.length, other._unit = length, self._unit / cost
         other.warmup = min(other._warmup(), length)
+        if first and not isinstance(self.decay, Cosine):
+            other.warmup = round(first.warmup * length / first.length)
         return other
 
     def __call__(self, step: int) -> float:

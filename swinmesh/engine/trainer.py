@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -28,6 +29,7 @@ from swinmesh.errors import InputFailed, UserError, first_few, resume_advice
 from swinmesh.heartbeat import Stalled, Wait
 from swinmesh.parallel.vote import Vote
 from swinmesh.parallel.world import World
+from swinmesh.text import shell
 
 log = logging.getLogger(__name__)
 
@@ -256,7 +258,7 @@ class Trainer:
             "optimizer": optimizer_state(self.optimizer, self.model.parameters),
             "guard": self.train_step.scaler.state_dict(),
             "hooks": {name: hook.state_dict() for name, hook in self.hooks.items()},
-        }
+        } | ({"compute": self.timeline.compute(self.step)} if self.timeline.has_curriculum else {})
 
     def restore(self, checkpoint: Checkpoint, *, reopen: bool = False) -> None:
         """Go on from `checkpoint`, whichever layout wrote it. `reopen` undoes an early finish."""
@@ -268,6 +270,16 @@ class Trainer:
             return next((parameters[key] for key in keys if key in parameters), None)
 
         state = checkpoint.tensors("", like)
+        spent, planned = (
+            state.get("compute", checkpoint.step),
+            self.timeline.compute(checkpoint.step),
+        )
+        if checkpoint.step <= self.length and not math.isclose(spent, planned):
+            raise UserError(
+                f"Under this budget and curriculum, the {checkpoint.step} steps that are done "
+                "would have had other image sizes. Undo the change, or start a new run.dir with "
+                f"model.weights={shell(checkpoint.path)}."
+            )
         self._model_state.load_state_dict(state)
         self.finished_early = state.get("finished_early", False) and not reopen
         load_optimizer_state(self.optimizer, parameters, state["optimizer"])

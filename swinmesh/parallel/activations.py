@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from swinmesh.errors import UserError
 from swinmesh.parallel import window_parallel
-from swinmesh.parallel.layout import Layout, bands
+from swinmesh.parallel.layout import bands
 from swinmesh.parallel.settings import Mode
-from swinmesh.parallel.tensor_parallel import sum_gradient
+from swinmesh.parallel.tensor_parallel import scale_gradient, sum_gradient
 from swinmesh.parallel.transfer import Part, Parts, Transfer
 from swinmesh.parallel.window_parallel import FILLER, Exchange, Rows, Shifted
 from swinmesh.swin import geometry
@@ -71,6 +70,8 @@ class GroupSplit(Split):
 
     A rank whose part of a tensor is empty holds filler: one image or one row, of zeros. So all
     ranks run the same layers. Filler is never sent, and has no gradient.
+
+    Inside the stages on `heads`, gradients are divided by `copies`.
     """
 
     def __init__(
@@ -78,14 +79,15 @@ class GroupSplit(Split):
         model: Swin,
         images: Tensor,
         keep: Keep | None,
-        layout: Layout,
+        modes: tuple[Mode, ...],
         counts: tuple[int, ...],
         group: ProcessGroup,
         *,
         embeds_bands: bool,
+        copies: int,
     ) -> None:
         tilings = geometry.tilings(*geometry_arguments(model, images))
-        self._modes, self._repeats_head = layout.stages, layout.repeats_head
+        self._modes, self._copies = modes, copies
         self._group, self._rank = group, group.rank()
         self._grids, self._patch = [tiling.grid for tiling in tilings], model.settings.patch
         self._images = [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
@@ -121,6 +123,10 @@ class GroupSplit(Split):
         if stage:
             before, rows = self._modes[stage - 1], self._stages[stage - 1].merged
         source = self._banded(rows) if rows else self._parts(before, self._grids[stage][0])
+        if before == "heads" != self._modes[stage]:
+            x = scale_gradient(x, 1 / self._copies)
+        elif before != "heads" == self._modes[stage]:
+            x = scale_gradient(x, self._copies)
         return self._move_tokens(stage, x, source, self._inside(stage))
 
     def before_merge(self, stage: int, x: Tensor) -> Tensor:
@@ -128,21 +134,18 @@ class GroupSplit(Split):
         return self._move_tokens(stage, x, self._inside(stage), self._banded(rows)) if rows else x
 
     def to_map(self, stage: int, x: Tensor) -> Tensor:
-        if self._repeats_head and stage == self._last and x.requires_grad:
-            raise UserError(
-                "The last stage is on heads and has been hooked or changed, so its feature map "
-                "cannot be trained on. Put it on batch in parallel.stages."
-            )
+        if self._modes[stage] == "heads":
+            x = scale_gradient(x, 1 / self._copies)
         rows, columns = self._grids[stage]
         x = x.unflatten(1, (-1, columns))
         return self._move(x, self._inside(stage), self._parts("batch", rows))
 
     def classify(self, head: nn.Module, x: Tensor) -> Tensor:
-        """A rank's gradient of the head is that of its own images, unless it repeats the head."""
+        """On every layout, a rank's gradient of the head is that of its own images."""
         pooled, own = x.mean(1), self._images[self._rank]
         if self._modes[self._last] == "heads":
-            logits = head(pooled if self._repeats_head else self._summing(pooled))
-            logits = self._summing(logits) if self._repeats_head else logits
+            pooled = scale_gradient(pooled, 1 / self._copies)
+            logits = head(sum_gradient(pooled, self._group, pooled.dtype))
             # A copy, because FSDP hangs its hooks on the output and warns about a view.
             return _filled(logits[own.start : own.stop]).clone()
         if every := self._stages[self._last].bands:
@@ -151,9 +154,6 @@ class GroupSplit(Split):
             terms = self._banded(tuple(range(rank, rank + 1) for rank in range(len(every))))
             pooled = self._move(term, terms, self._parts("batch", len(every))).sum(1)
         return head(pooled)
-
-    def _summing(self, x: Tensor) -> Tensor:
-        return sum_gradient(x, self._group, x.dtype)
 
     def _banded(self, rows: Rows) -> Parts:
         return tuple(Part(self._all, each) for each in rows)

@@ -59,19 +59,7 @@ def fit_layout(
             log.warning(f"{why} It is on batch, which splits only the batch over tp.")
             stages[index] = "batch"
     stages += stages[-1:] * (len(layout.stages) - len(stages))
-    repeats = stages[-1] == "heads" and _reaches_around(swin, changed)
-    layout = replace(layout, stages=tuple(stages), repeats_head=repeats)
-    return user_rules.apply(module, matches, layout)
-
-
-def _reaches_around(swin: Swin, changed: edits.Structure) -> bool:
-    """Whether a stage or the last norm may read the head's weights, or others on the Swin."""
-    owners = {name.partition(".")[0] for name, _ in swin.named_parameters()}
-    return not owners <= {"embed", "stages", "norm", "head"} or any(
-        edits.HOOKED in what or edits.OTHER_FORWARD in what
-        for name, what in changed.items()
-        if name.startswith(("stages", "norm"))
-    )
+    return user_rules.apply(module, matches, replace(layout, stages=tuple(stages)))
 
 
 def _against_heads(swin: Swin, changed: edits.Structure) -> edits.Structure:

@@ -64,9 +64,6 @@ class Layout:
     """What `parallel.rules` gives a parameter on the tp axis, by its name in the Swin."""
     partial: frozenset[str] = frozenset()
     """In the branches that those rules split, the copied weights whose gradients add up."""
-    repeats_head: bool = False
-    """Whether the head, and what a user has put on the Swin itself, count as a part of a last stage
-    on `heads`. An edit in that stage may read their weights."""
 
     @classmethod
     def choose(

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from swinmesh import randomness
 from swinmesh.errors import UserError, first_few
-from swinmesh.parallel import borrowing, rules, sbp
+from swinmesh.parallel import rules, sbp
 from swinmesh.parallel.activations import GroupSplit
 from swinmesh.parallel.flat_gradients import FlatGradients
 from swinmesh.parallel.layout import Counts, Layout
@@ -37,6 +37,7 @@ class _Splitter:
     """A copy of the module shares it, and a pickle of the module leaves it behind."""
 
     split: Splitter
+    needs_ranks: bool
 
     def __call__(self, swin: Swin, images: Tensor) -> Split:
         return self.split(swin, images)
@@ -88,6 +89,10 @@ class ParallelModel:
         self.wrapped: nn.Module = module
         self._pass: _Pass | None = None
         self._compiled = compile
+        self._copies = layout.tp if self.edits else 1
+        """An edit in a stage on `heads` may use any weight, such as the head's. Each rank has that
+        use's whole gradient, and the ranks' gradients are added up. So all gradients in those
+        stages are divided by this, and the stages' own weights get theirs multiplied back."""
         self.tp_rank = 0
         self.flat: FlatGradients | None = None
         """If set, it takes the place of DDP's buckets. A rank can then fall out of its CUDA graphs
@@ -102,10 +107,12 @@ class ParallelModel:
             self.tp_rank = self.mesh.get_local_rank("tp")
         if layout.tp > 1:
             split_model(module, self.name_in_swin, self.mesh["tp"], layout)
-            if self.edits:
-                self._watch_edits()
-        if self.swin is not module or set(layout.stages) != {"batch"}:
-            self.swin.splitter = _Splitter(self._split)
+            for stage, mode in zip(self.swin.stages, layout.stages, strict=False):
+                if mode == "heads" and self.edits:
+                    stage.register_forward_pre_hook(self._draw_alike)
+        needs_ranks = set(layout.stages) != {"batch"}
+        if needs_ranks or self.swin is not module:
+            self.swin.splitter = _Splitter(self._split, needs_ranks)
         if compile:
             # A block's graph is already the grain at which DDP overlaps its traffic.
             config: Any = torch._dynamo.config
@@ -152,30 +159,15 @@ class ParallelModel:
         self._structure = edits.structure(module, hooks=False)
         self._hooked = self._hooked_on_bands()
 
-    def _watch_edits(self) -> None:
-        def foreign() -> dict[str, Tensor]:
-            named = self.module.named_parameters()
-            return {
-                name: weight
-                for name, weight in named
-                if rules.mode_of(self.name_in_swin(name), self.layout) != "heads"
-            }
-
-        stages = enumerate(zip(self.swin.stages, self.layout.stages, strict=False), 1)
-        for number, (stage, mode) in stages:
-            if mode == "heads":
-                stage.register_forward_pre_hook(self._draw_alike)
-                borrowing.forbid(stage, f"Stage {number}", foreign)
-        if self.layout.stages[-1] == "heads":
-            borrowing.forbid(self.swin.norm, "The last stage", foreign)
-
     def _hooked_on_bands(self) -> list[str]:
-        return [
-            name
-            for name, layer in self.swin.named_modules()
-            if rules.mode_of(name.replace("embed", "stages.0", 1), self.layout) == "windows"
-            and stock.has_forward_hooks(layer)
-        ]
+        def mode(name: str) -> str:
+            is_embedding = name.partition(".")[0] == "embed"
+            return self.layout.stages[0] if is_embedding else rules.mode_of(name, self.layout)
+
+        if "windows" not in self.layout.stages:
+            return []
+        layers = self.swin.named_modules()
+        return [n for n, layer in layers if mode(n) == "windows" and stock.has_forward_hooks(layer)]
 
     def name_in_swin(self, name: str) -> str:
         return edits.name_in_swin(name, self._prefix)
@@ -242,8 +234,8 @@ class ParallelModel:
             counts = self._gather_counts(len(images), counts)
         # An embedding of the user's may look past a band, so it gets whole images.
         is_stock = not any(f"{name}.".startswith("embed.") for name in self.edits)
-        group = self.mesh.get_group("tp")
-        return GroupSplit(swin, images, masks, self.layout, counts, group, embeds_bands=is_stock)
+        where = self.layout.stages, counts, self.mesh.get_group("tp")
+        return GroupSplit(swin, images, masks, *where, embeds_bands=is_stock, copies=self._copies)
 
     def _gather_counts(self, own: int, expected: Counts) -> Counts:
         """A hook that calls the module, or a module around the Swin, may bring any number."""
@@ -288,6 +280,10 @@ class ParallelModel:
         if not self.layout.sharded:
             return
         grads = {name: own.grad for name, own in self._own.items() if own.grad is not None}
+        if self._copies > 1:
+            for name, grad in grads.items():
+                if rules.mode_of(self.name_in_swin(name), self.layout) == "heads":
+                    sbp.local(grad).mul_(self._copies)
         if self.layout.tp > 1:
             self._sum_over_tp({name: sbp.local(grad) for name, grad in grads.items()})
         for name, grad in grads.items():

@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.sbp import B, S, Sbp, Signature
 from swinmesh.parallel.settings import Mode
-from swinmesh.swin.edits import OUTSIDE
 
 # On the tp axis, for a block of a stage on `heads`. All else is B. A linear weight is [out, in].
 BY_HEAD = {
@@ -45,8 +44,7 @@ def mode_of(name: str, layout: Layout) -> Mode:
             return layout.stages[int(stage)]
         case ["norm", *_]:
             return layout.stages[-1]
-    follows = layout.repeats_head and not name.startswith(("embed.", OUTSIDE))
-    return "heads" if follows else "batch"
+    return "batch"
 
 
 def built_in(name: str, layout: Layout) -> Sbp:

@@ -40,6 +40,21 @@ def sum_gradient(x: Tensor, group: ProcessGroup, dtype: torch.dtype) -> Tensor:
     return _Enter.apply(x, group, dtype)
 
 
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return x.clone()  # A hook may change it in place, which a view would not allow.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.factor, None
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 or not x.requires_grad else _ScaleGradient.apply(x, factor)
+
+
 class _Leave(torch.autograd.Function):
     """All-reduce in forward; identity in backward."""
 

@@ -19,7 +19,7 @@ Structure = dict[str, str]
 
 OUTSIDE = "outside:"
 REMOVED = "removed"
-HOOKED, OTHER_FORWARD = " with a hook", " with another forward"
+HOOKED = " with a hook"
 
 
 def find_swin(module: nn.Module) -> tuple[str, Swin]:
@@ -89,7 +89,7 @@ def _describe(layer: nn.Module, hooks: bool) -> str:
     if not kind.__module__.startswith(("torch.", "swinmesh.")):
         words += " of your own"  # It may have the name of one of ours.
     if "forward" in vars(layer):
-        words += OTHER_FORWARD
+        words += " with another forward"
     if hooks and stock.has_forward_hooks(layer):
         words += HOOKED
     return words

@@ -211,7 +211,7 @@ class Swin(nn.Module):
 
     def attention_weights(self, images: Tensor) -> list[AttentionWeights]:
         """Each block's attention weights, in a pass that drops no path."""
-        if type(self.splitter(self, images)) is not Split:
+        if getattr(self.splitter, "needs_ranks", False):
             raise UserError("attention_weights needs the whole model on one rank: parallel.tp=1.")
         keep = drop_path.Planned([Kept()] * len(self.drop_rates))
         return features.record_attention(self.blocks(), lambda: self._run(images, keep))

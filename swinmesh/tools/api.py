@@ -20,14 +20,12 @@ from swinmesh.engine.hooks.base import Hook
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError, explain
 from swinmesh.parallel.world import World, join
-from swinmesh.swin import tables
-from swinmesh.swin.edits import Modify, find_swin, saved_buffers
-from swinmesh.swin.settings import Resolution
+from swinmesh.swin.edits import Modify, saved_buffers
 from swinmesh.tools import spawn
 from swinmesh.tools import train as training
 from swinmesh.tools.cli import launch, logs
 from swinmesh.tools.eval.command import score
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 from swinmesh.tools.wiring.objects import Objects
 
 Result = TypeVar("Result")
@@ -110,13 +108,7 @@ def _on_ranks(config: Config, work: Callable[[World], Result]) -> Result:
 
 @torch.no_grad()
 def _hand_back(checkpoint: Checkpoint, module: nn.Module) -> None:
-    saved = checkpoint.tensors("model") | checkpoint.tensors("buffers")
-    if phase := checkpoint.tensors("resolution"):  # The module is built for the full size.
-        _, swin = find_swin(module)
-        full, small = swin.windows, Resolution.of(swin.settings, **phase).windows
-        for name in saved.keys() - checkpoint.tensors("frozen"):
-            if (stage := tables.stage_of(name)) is not None:
-                saved[name] = tables.resize(saved[name], full[stage], small[stage], full[stage])
+    saved = initial.trained_weights(checkpoint, module) | checkpoint.tensors("buffers")
     for name, tensor in (dict(module.named_parameters()) | saved_buffers(module)).items():
         tensor.copy_(saved[name])
 

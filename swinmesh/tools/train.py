@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
@@ -20,6 +20,7 @@ from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.data.settings import AugmentSettings
 from swinmesh.engine import run_dir
+from swinmesh.engine.curriculum import Timeline
 from swinmesh.engine.hooks.checkpoints import Checkpoints
 from swinmesh.engine.hooks.damage import DamagedImages
 from swinmesh.engine.hooks.validation import FIELDS, Validation, check_best_metric
@@ -31,6 +32,7 @@ from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.world import World, join, leave_to_watchdog
 from swinmesh.plugins import resolve
 from swinmesh.swin import edits
+from swinmesh.swin.settings import Resolution
 from swinmesh.text import shell
 from swinmesh.tools.cli import logs
 from swinmesh.tools.cli.launch import UNFINISHED
@@ -117,7 +119,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             info,
             damaged=DamagedImages(feed.damage, dataset.fingerprint + dataset.spot_check),
             check_skipped=build.check_skipped(config, dataset),
-            resize=partial(_resize, whole, sample),
+            resize=partial(_resize, config, (whole, sample)),
         )
         schedule, phases = build.schedule(config, feed.steps_per_epoch), build.phases(config)
         every = hooks.active(ours, own_hooks)
@@ -133,7 +135,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             transcript.write_to(folder / "train.log")
             _introduce(config, dataset, trainer)
         with memory.for_training(config, layout):
-            trainer.run(partial(_batches, feed, trainer))
+            trainer.run(partial(_batches, config, feed, trainer.timeline))
 
         if trainer.result:
             result = world.on_main(lambda: _conclude(folder, trainer.result))
@@ -180,15 +182,16 @@ def _feeds(
     return feed, whole, sample
 
 
-def _resize(whole: EvalFeed, sample: EvalFeed, size: tuple[int, int]) -> None:
-    whole.resize(size)
-    sample.resize(size)
+def _resize(config: Config, feeds: Sequence[EvalFeed], reduced: Resolution | None) -> None:
+    for feed in feeds:
+        feed.resize((reduced or config.resolution).size)
 
 
 def _batches(
-    feed: TrainFeed, trainer: Trainer, start: int
+    config: Config, feed: TrainFeed, timeline: Timeline, start: int
 ) -> Generator[tuple[Tensor, Tensor], None, None]:
-    feed.resize(trainer.model.swin.resolution.size, trainer.timeline.span(start).phase.magnitude)
+    phase = timeline.span(start).phase
+    feed.resize((phase.reduced or config.resolution).size, phase.magnitude)
     yield from feed.batches(start)
 
 

@@ -97,6 +97,20 @@ def test_the_rate_follows_compute_and_a_milestone_is_in_full_size_epochs():
     assert steps.rate(399) > steps.rate(401)
 
 
+def test_a_rate_that_falls_in_steps_never_rises_at_a_change_of_size():
+    found = timeline(
+        4,
+        "model=tiny",
+        "curriculum=efficient",
+        "train.epochs=150",
+        "schedule=multistep",
+        "schedule.warmup_epochs=20",
+        "schedule.milestones=[75]",
+    )
+    rates = [found.rate(step) for step in range(80, found.length)]
+    assert rates == sorted(rates, reverse=True) != sorted(rates)
+
+
 def test_a_warm_up_that_comes_back_is_named(caplog):
     timeline(EPOCH, "experiment=imagenet_tiny_fast", "train.epochs=100")
     assert not caplog.text

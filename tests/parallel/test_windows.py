@@ -281,22 +281,24 @@ def test_a_card_can_try_the_merge_of_a_band_that_merges_other_rows_than_its_own(
     assert trial._Trial(case, where, CPU).wanted
 
 
-def _with_a_gain(place):
+def _with_a_gain():
+    """It acts everywhere, and so does a weight of the head."""
     model = _model()
     model.gain = nn.Parameter(torch.tensor([1.5]).double())
-    layer = model.get_submodule(place)
-    layer.register_forward_hook(lambda _, __, y: y * model.gain * model.head.bias[0])
+    model.embed_dropout = nn.Identity()
+    for layer in (model.embed, *model.stages, model.norm, model.head):
+        layer.register_forward_hook(lambda _, __, y: y * model.gain + model.head.bias[0])
     return model
 
 
 class Around(nn.Module):
-    """It scores two views in one call, and hooks a stage, perhaps with its own weight."""
+    """It scores two views in one call, and uses its own weight in a stage too."""
 
-    def __init__(self, lends=False):
+    def __init__(self):
         super().__init__()
         self.swin, self.gain = _model(), nn.Parameter(torch.tensor([1.5]).double())
         stage = self.swin.stages[1]
-        stage.register_forward_hook(lambda _, __, y: y * self.gain if lends else y.clamp(-2, 2))
+        stage.register_forward_hook(lambda _, __, y: y * self.gain)
 
     def forward(self, x):
         if self.training:
@@ -306,10 +308,8 @@ class Around(nn.Module):
 
 def _users_code():
     rank, stages = torch.distributed.get_rank(), (B, H, H)
-    gaps = [_gaps(lambda p=p: _with_a_gain(p), stages, (1, 2))[0] for p in ("norm", "stages.1")]
+    gaps = [_gaps(_with_a_gain, modes, (1, 2))[0] for modes in (stages, (H, B, H), (B, H, B))]
     gaps.append(_gaps(Around, stages, (1, 1))[0])
-    with pytest.raises(UserError, match="Stage 2 is on heads, and uses gain from outside it"):
-        _gaps(lambda: Around(lends=True), stages, (1, 1))
 
     images = torch.ones(1, 3, 27, 21).double().cumsum(3).sin()
     model = ParallelModel(Around().eval(), Layout(1, 2, False, stages), CPU)

@@ -13,7 +13,8 @@ from swinmesh.data.loading import readers
 from swinmesh.swin import tables
 from swinmesh.tools.cli import main
 from swinmesh.tools.sweep import costs
-from tests import jobs
+from tests import jobs, research
+from tests.data.samples import jpeg, write
 from tests.parallel.test_model import FSDP, PROOF
 
 # Steps 1 to 4 are at 8 px, 5 and 6 at 12 px, and 7 to 9 at 16 px. An epoch has two.
@@ -126,12 +127,17 @@ def test_a_checkpoint_of_any_phase_scores_as_in_training_and_exports(tmp_path, r
     assert result["loss"] == pytest.approx(float(rows[2]["loss"]), abs=1e-5)
 
 
+def hooked(model):
+    model.stages[1].blocks[0].attn.register_forward_hook(lambda _, __, out: 2 * out)
+    return research.Wrapped(model)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
         ["model.version=2", "model.absolute_position=true"],
-        ["model.modify._target_=tests.research.adapt", "optim.freeze_stages=1"],
+        [f"model.modify._target_={__name__}.hooked", "optim.freeze_stages=1"],
     ],
 )
 def test_other_models_score_in_any_phase(tmp_path, keys):
@@ -156,6 +162,8 @@ def test_what_a_curriculum_would_ignore_or_cannot_do_is_refused(tmp_path, capsys
     keys = "curriculum=efficient", "augment.rand_magnitude=5"
     assert "would be ignored" in jobs.refusal(capsys, tmp_path, *keys)
     assert "curriculum.phases was" in jobs.refusal(capsys, reference, *RUN, "curriculum.phases=[]")
+    longer = "train.max_steps=20", "run.accept=[train.max_steps]"
+    assert "would have had other image sizes" in jobs.refusal(capsys, reference, *RUN, *longer)
     assert main(["align", *jobs.SMALL, "curriculum=efficient", f"run.dir={tmp_path}"]) == 1
     assert "no twin of a curriculum" in capsys.readouterr().err
 
@@ -203,3 +211,16 @@ def test_a_report_finds_the_keys_that_differ_and_shows_top_1_against_compute(
         capsys.readouterr()
         assert main(["report", *map(str, words)]) == 1
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_report_pools_held_out_seeds_and_hides_only_what_follows_from_an_option(tmp_path):
+    files = {f"{i % 2}/{i}.jpg": jpeg(i) for i in range(20)}
+    data = ["data=folder", f"data.root={write(tmp_path / 'data', files)}", "train.batch_size=4"]
+    for name, keys in {"a": [], "b": ["seed=1"], "c": ["optim=sgd", "optim.lr=0.1"]}.items():
+        jobs.train(tmp_path / "runs" / name, *data, "train.max_steps=1", *keys)
+    assert main(["report", str(tmp_path / "runs"), f"run.dir={tmp_path}/out"]) == 0
+    text = (tmp_path / "out/report.md").read_text()
+    assert "seeds |" in text
+    assert "| torch.optim.AdamW | 0.003 | 2 |" in text
+    assert "Effects" not in text

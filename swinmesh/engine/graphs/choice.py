@@ -30,6 +30,7 @@ class Steps:
         """Capture if that is possible and wanted. All ranks call it, before the first step at
         each image size."""
         step, device = self.step, self.world.device
+        step.model.flat = None
         if not (self._asked or (step.settings.cuda_graphs == "auto" and device.type == "cuda")):
             return
         if reason := self._first(obstacle(step)):

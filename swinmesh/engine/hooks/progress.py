@@ -76,8 +76,9 @@ class StepRecords(BuiltIn):
                     f"Skipped {skipped - self._skipped} of the {steps} steps up to step "
                     f"{trainer.step}: the loss or the gradients were not finite."
                 )
-            # The first interval includes the loader's start.
-            starved = data_time > STARVED * step_time and self._since[0] > self._first
+            # The first interval of a launch or a phase includes the loader's start.
+            first = max(self._first, trainer.timeline.span(trainer.step - 1).steps.start)
+            starved = data_time > STARVED * step_time and self._since[0] > first
             if starved and not self._warned:
                 self._warned = True
                 log.warning(

@@ -11,6 +11,7 @@ from swinmesh.engine.hooks.base import BuiltIn, Record
 from swinmesh.engine.hooks.ema import Ema
 from swinmesh.engine.trainer import Trainer
 from swinmesh.errors import UserError, suggest
+from swinmesh.swin.settings import Resolution
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Validation(BuiltIn):
 
     `basis` stands for what a score depends on, beside the weights. Saved scores of another basis
     are dropped. `check_skipped` raises UserError if too many images were left out. `resize` makes
-    both feeds give images of a size.
+    both feeds give the images of a phase.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Validation(BuiltIn):
         ema: Ema | None,
         basis: dict[str, Any],
         check_skipped: Callable[[list[str]], None] = lambda skipped: None,
-        resize: Callable[[tuple[int, int]], None] = lambda size: None,
+        resize: Callable[[Resolution | None], None] = lambda reduced: None,
     ) -> None:
         self.whole, self.sample, self.ema, self.basis = whole, sample, ema, basis
         self.check_skipped, self.resize = check_skipped, resize
@@ -95,10 +96,13 @@ class Validation(BuiltIn):
 
     def _evaluate(self, trainer: Trainer) -> Record:
         feed = self.whole if trainer.finished else self.sample
-        self.resize(trainer.model.swin.resolution.size)
+        self.resize(reduced := trainer.model.swin.reduced)
         fields = self._score(trainer, feed)
+        check_best_metric(
+            trainer.settings.best_metric, [k for k in _record(fields) if k != "count"]
+        )
         # Candidates for the best checkpoint compete on the same images, at full size.
-        if not trainer.model.swin.reduced:
+        if not reduced:
             entry = fields if feed is self.sample else self._score(trainer, self.sample)
             self._compare(trainer, _record(entry))
         self.scored_step, fields = trainer.step, fields | trainer.phase_fields
@@ -129,7 +133,6 @@ class Validation(BuiltIn):
 
     def _compare(self, trainer: Trainer, record: Record) -> None:
         name = trainer.settings.best_metric
-        check_best_metric(name, [key for key in record if key != "count"])
         score, sign = record[name], -1 if name.endswith("loss") else 1
         sound = math.isfinite(score) and math.isfinite(record["val_loss"])
         if sound and (self.best_score is None or sign * score > sign * self.best_score):

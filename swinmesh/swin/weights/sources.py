@@ -111,7 +111,7 @@ def _from_run(path: Path, ema: bool) -> Weights:
 
 def _of_small_phase(weights: Weights, size: Size, window: int | tuple[int, ...]) -> Weights:
     """What a curriculum has trained so far, as an ordinary Swin for that size and window."""
-    stated, tensors = weights.metadata, dict(weights.tensors)
+    stated, tensors, edits = weights.metadata, dict(weights.tensors), dict(weights.metadata.edits)
     assert stated.settings is not None
     side = stated.preprocessing["image_size"]
     full = stated.settings.windows((side, side) if isinstance(side, int) else tuple(side))
@@ -121,8 +121,13 @@ def _of_small_phase(weights: Weights, size: Size, window: int | tuple[int, ...])
             tensors[name] = tables.cut(tensor, full[stage], small.windows[stage])
         elif f".{name}".endswith(".embed.position"):
             tensors[name] = resize_grid(tensor, small.settings.grids(size)[0]).contiguous()
+        # The record of a changed layer has the shapes of its parameters.
+        owner, _, own = name.rpartition(".")
+        for layer in [layer for layer in edits if f".{owner}".endswith(f".{layer}")]:
+            old, new = (f"{own}{list(each.shape)}" for each in (tensor, tensors[name]))
+            edits[layer] = edits[layer].replace(old, new)
     preprocessing = stated.preprocessing | {"image_size": small.image_size}
-    stated = replace(stated, settings=small.settings, preprocessing=preprocessing)
+    stated = replace(stated, settings=small.settings, preprocessing=preprocessing, edits=edits)
     return replace(weights, tensors=tensors, metadata=stated)
 
 

@@ -21,6 +21,7 @@ class Cost(NamedTuple):
     points: list[Point]
     seconds: float
     """Of the training steps, without evaluations."""
+    has_curriculum: bool = False
 
 
 def records(folder: Path) -> list[dict[str, Any]]:
@@ -61,4 +62,4 @@ def of_run(folder: Path) -> Cost:
             points.append(
                 Point(each * images, record["top1"], record.get("image_size", full) == full)
             )
-    return Cost(points, seconds)
+    return Cost(points, seconds, bool(config.curriculum.phases))

@@ -50,11 +50,12 @@ def _unfinished(results: Sequence[Result]) -> Table:
     return [["trial", "status", "error"], *rows]
 
 
-def _costs(results: Sequence[Result]) -> dict[Path, costs.Cost]:
-    """Of the finished trials; none if all took the same compute."""
+def _costs(results: Sequence[Result], always: bool) -> dict[Path, costs.Cost]:
+    """Of the finished trials. A sweep leaves them out if all trials spend their compute alike."""
     every = {result.folder: costs.of_run(result.folder) for result in results if result.scores}
     known = {folder: cost for folder, cost in every.items() if cost.points}
-    return known if len({cost.points[-1].pflop for cost in known.values()}) > 1 else {}
+    differ = len({cost.points[-1].pflop for cost in known.values()}) > 1
+    return known if always or differ or any(c.has_curriculum for c in known.values()) else {}
 
 
 def _tables(results: Sequence[Result], spent: Mapping[Path, costs.Cost]) -> dict[str, Table]:
@@ -73,19 +74,22 @@ def _tables(results: Sequence[Result], spent: Mapping[Path, costs.Cost]) -> dict
     }
 
 
-def write(root: Path, results: Sequence[Result], command: str, title: str = "Sweep") -> None:
+def write(root: Path, results: Sequence[Result], command: str, *, is_sweep: bool = True) -> None:
     write_file(root / "results.csv", as_csv(results, root))
-    blocks, spent = [f"# {title}", f"    {command}"], _costs(results)
+    blocks, spent = (
+        ["# Sweep" if is_sweep else "# Runs", f"    {command}"],
+        _costs(results, not is_sweep),
+    )
     for caption, table in _tables(results, spent).items():
         blocks += [caption, _markdown(table)]
     blocks += [f"![{what}]({name})" for name, what in plots.draw(root, results, spent).items()]
     write_file(root / "report.md", "\n\n".join(blocks) + "\n")
 
 
-def show(results: Sequence[Result]) -> None:
+def show(results: Sequence[Result], *, is_sweep: bool = True) -> None:
     # A log file has no width, and rich would assume 80 columns.
     console = terminal.console if terminal.interactive() else Console(width=10_000)
-    for caption, (headings, *rows) in _tables(results, _costs(results)).items():
+    for caption, (headings, *rows) in _tables(results, _costs(results, not is_sweep)).items():
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for heading in headings:
             table.add_column(Text(heading), overflow="fold")

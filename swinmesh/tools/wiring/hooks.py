@@ -15,6 +15,7 @@ from swinmesh.engine.hooks.profiling import Profile
 from swinmesh.engine.hooks.progress import Console, StepRecords
 from swinmesh.engine.hooks.validation import Validation
 from swinmesh.errors import UserError
+from swinmesh.swin.settings import Resolution
 from swinmesh.tools.wiring.build import instance
 
 
@@ -27,7 +28,7 @@ def built_in(
     *,
     damaged: DamagedImages | None = None,
     check_skipped: Callable[[list[str]], None] = lambda skipped: None,
-    resize: Callable[[tuple[int, int]], None] = lambda size: None,
+    resize: Callable[[Resolution | None], None] = lambda reduced: None,
 ) -> dict[str, Hook | None]:
     """Under the names that checkpoints know them by; None for one that is off.
 

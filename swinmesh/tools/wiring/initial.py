@@ -4,14 +4,16 @@ import copy
 import logging
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
+from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.configs.schema import Config
 from swinmesh.engine.optimizers import freeze
 from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
-from swinmesh.swin import edits
+from swinmesh.swin import edits, tables
 from swinmesh.swin.factory import create_model
+from swinmesh.swin.settings import Resolution
 from swinmesh.swin.weights.load import load_weights
 from swinmesh.swin.weights.sources import Weights, open_weights
 
@@ -77,10 +79,27 @@ def copy_of(module: nn.Module, config: Config, classes: Sequence[str], world: Wo
     return model if swin.training else model.train()
 
 
+def trained_weights(checkpoint: Checkpoint, module: nn.Module) -> dict[str, Tensor]:
+    """For a caller's module, which is built for the full size, whatever the run's phase."""
+    saved = checkpoint.tensors("model")
+    if phase := checkpoint.tensors("resolution"):
+        _, swin = edits.find_swin(module)
+        full, small = swin.windows, Resolution.of(swin.settings, **phase).windows
+        for name in saved.keys() - checkpoint.tensors("frozen"):
+            if (stage := tables.stage_of(name)) is not None:
+                saved[name] = tables.resize(saved[name], full[stage], small[stage], full[stage])
+    return saved
+
+
 def _warn_of_differences(
     config: Config, weights: Weights, classes: Sequence[str], held_out: str | None
 ) -> None:
     metadata = weights.metadata
+    if config.curriculum.phases and config.model.version == 1:
+        log.warning(
+            f"The curriculum shrinks the bias tables of {weights.source}, which loses their detail "
+            "unless they are frozen. It is meant for training from scratch."
+        )
     redrawn = held_out and metadata.held_out and metadata.held_out["digest"] != held_out
     if redrawn and set(classes) & set(metadata.classes or ()):
         log.warning(

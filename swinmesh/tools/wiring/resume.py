@@ -21,7 +21,7 @@ from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
 from swinmesh.swin import edits
 from swinmesh.text import shell
-from swinmesh.tools.wiring import build
+from swinmesh.tools.wiring import build, initial
 
 log = logging.getLogger(__name__)
 
@@ -173,7 +173,7 @@ def module_origin(module: nn.Module, start: Path | None) -> str:
         return own
     checkpoint = Checkpoint(start)
     first = checkpoint.info.get("module")
-    if own not in (first, edits.digest(checkpoint.tensors("model"))):
+    if own not in (first, edits.digest(initial.trained_weights(checkpoint, module))):
         folder = start.parent.parent
         other = f"model= has other weights than the run in {folder} began with, or has now."
         if (folder / "result.json").exists():

@@ -1,0 +1,125 @@
+"""The keys in which run directories differ, which a report treats as a sweep's."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from swinmesh.checkpoint_format import Checkpoint, saved
+from swinmesh.configs import compose, yaml_files
+from swinmesh.configs.schema import flatten
+from swinmesh.errors import UserError
+from swinmesh.tools.wiring import resume
+
+LONGEST_VALUE = 40
+CHOICES = "model.name", "optim._target_", "schedule._target_", "task._target_"
+"""Each tells the option of a group."""
+
+Keys = dict[str, str]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:6]
+
+
+def _spelt(keys: Mapping[str, Any]) -> Keys:
+    def spell(value: Any) -> str:
+        if isinstance(value, list) and len(json.dumps(value)) > LONGEST_VALUE:
+            return f"{len(value)} entries ({digest(value)})"
+        return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+    return {key: spell(value) for key, value in keys.items()}
+
+
+def _recipe(folder: Path) -> Keys:
+    try:
+        config = resume.stored_config(folder)
+    except UserError:
+        raise UserError(f"{folder / 'config.yaml'} is not the config of a swinmesh run.") from None
+    assert config is not None
+    ours = [
+        name for name, hook in config.hooks.items() if hook and hook.target.startswith("swinmesh.")
+    ]
+    trackers = tuple(f"hooks.{name}." for name in ours)
+    return _spelt({k: v for k, v in resume.recipe(config).items() if not k.startswith(trackers)})
+
+
+@cache
+def _shipped(choice: str) -> dict[str, Keys]:
+    """For each value of a choice, the recipe that its option alone gives."""
+    group = choice.partition(".")[0]
+    configs = (compose.load([f"{group}={option}"]) for option in compose.groups()[group])
+    return {keys[choice]: keys for keys in (_spelt(resume.recipe(c)) for c in configs)}
+
+
+def _differing(every: Sequence[Keys]) -> list[str]:
+    keys = dict.fromkeys(key for keys in every for key in keys)
+    return [key for key in keys if len({keys.get(key) for keys in every}) > 1]
+
+
+def _recipe_keys(recipes: Sequence[Keys]) -> list[str]:
+    """Those that differ, less those that only follow from a group's option."""
+    found = _differing(recipes)
+    for choice in [choice for choice in CHOICES if choice in found]:
+        options = [_shipped(choice).get(recipe[choice], {}) for recipe in recipes]
+        group = f"{choice.partition('.')[0]}."
+        for key in [key for key in found if key.startswith(group) and key != choice]:
+            if all(r.get(key) == o.get(key) for r, o in zip(recipes, options, strict=True)):
+                found.remove(key)
+    return found
+
+
+def _circumstances(folders: Sequence[Path], stored: Sequence[Keys]) -> list[Keys]:
+    """The data and the arithmetic, which checkpoints record. Without, the keys must do."""
+    if not all(map(saved, folders)):
+        keys = "data.root", "data.train", "data.val", "data.loader", "train.precision"
+        return [{key: own.get(key, "null") for key in keys} for own in stored]
+    infos = [Checkpoint.open(folder).info for folder in folders]
+    exact = [digest([info["dataset"], info.get("spot_check")]) for info in infos]
+    # A held-out part follows the seed, and so does the fingerprint.
+    rough = [
+        digest([info["classes"], info.get("counts"), info.get("root")])
+        if info.get("held_out")
+        else own
+        for info, own in zip(infos, exact, strict=True)
+    ]
+    by_seed = [(own["seed"], data) for own, data in zip(stored, rough, strict=True)]
+    suffices = len(set(by_seed)) == len(set(zip(by_seed, exact, strict=True)))
+    return [
+        {"dataset": data, "hardware_decoder": "off"}
+        | info.get("arithmetic", {})
+        | {key: info[key][:6] for key in ("task", "module") if info.get(key)}
+        for info, data in zip(infos, rough if suffices else exact, strict=True)
+    ]
+
+
+def _repeat(rows: Sequence[Keys]) -> tuple[int, int] | None:
+    return next(((rows.index(row), i) for i, row in enumerate(rows) if row in rows[:i]), None)
+
+
+def differences(folders: Sequence[Path]) -> list[Keys]:
+    """Each run's values of all that a score depends on, where the runs differ."""
+    recipes = [_recipe(folder) for folder in folders]
+    stored = [_spelt(dict(flatten(yaml_files.load(folder / "config.yaml")))) for folder in folders]
+    others = _circumstances(folders, stored)
+    rows: list[Keys] = [{} for _ in folders]
+
+    def add(every: Sequence[Keys], keys: Sequence[str]) -> None:
+        for row, own in zip(rows, every, strict=True):
+            row.update({key: own.get(key, "") for key in keys})
+
+    add(recipes, _recipe_keys(recipes))
+    add(others, _differing(others))
+    if _repeat(rows):  # They may compare ways of carrying out one run.
+        add(
+            stored,
+            [k for k in _differing(stored) if k not in recipes[0] and not k.startswith("run.")],
+        )
+    if twins := _repeat(rows):
+        first, second = (folders[index] for index in twins)
+        raise UserError(
+            f"{first} and {second} hold the same run, which would count twice. Leave one out."
+        )
+    return rows

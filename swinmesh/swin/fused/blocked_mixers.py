@@ -14,6 +14,7 @@ from torch import Tensor
 from swinmesh.swin.attention import LEAST_NORM, position_bias
 from swinmesh.swin.fused.interface import Weights
 from swinmesh.swin.fused.padding import filler_gradient, to_slots, to_tokens
+from swinmesh.swin.fused.small_windows import product, softmax_, softmax_backward
 from swinmesh.swin.geometry import Windows
 from swinmesh.swin.settings import Recompute
 
@@ -117,10 +118,12 @@ class Attention:
             torch.add(self.bias, by_window, alpha=self.scale, out=by_window)
         else:
             torch.addcmul(self.bias, by_window, self.head_scale, out=by_window)
-        return torch.softmax(scores, -1, out=scores)
+        return softmax_(scores)
 
     def _mix(self, softmax: Tensor, v: Tensor, out: Tensor | None = None) -> Tensor:
-        by_slot = torch.bmm(softmax, v).unflatten(0, (-1, self.heads)).transpose(1, 2)
+        by_slot = (
+            product(softmax, v, v.new_empty(v.shape)).unflatten(0, (-1, self.heads)).transpose(1, 2)
+        )
         if out is not None and self.windows.padding is None:
             out.view(by_slot.shape).copy_(by_slot)
             return out
@@ -150,11 +153,11 @@ class Attention:
         d_q, d_k, d_v = d_qkv
         d_mixed = to_slots(d_mixed, padding).view(-1, area, self.heads, self.depth)
         d_mixed = d_mixed.transpose(1, 2).flatten(0, 1)
-        torch.bmm(softmax.mT, d_mixed, out=d_v)
+        product(softmax.mT, d_mixed, d_v)
         d_softmax = torch.bmm(d_mixed, v.mT)
-        d_scores = torch._softmax_backward_data(d_softmax, softmax, -1, softmax.dtype)
-        d_q.baddbmm_(d_scores, k, beta=0, alpha=self.scale)
-        d_k.baddbmm_(d_scores.mT, q, beta=0, alpha=self.scale)
+        d_scores = softmax_backward(d_softmax, softmax)
+        product(d_scores, k, d_q, self.scale)
+        product(d_scores.mT, q, d_k, self.scale)
         if reciprocals is not None:
             self._through_norms(d_qkv[:2], qkv[:2], reciprocals)
         self._d_bias += d_scores.view(-1, self.heads, area * area).sum(0, dtype=self._exact)

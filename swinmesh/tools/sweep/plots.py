@@ -1,5 +1,6 @@
 """The report's plots, with one colour per setting and one line per seed."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,10 @@ def _curve(result: Result, key: str) -> tuple[list[float], list[float]]:
 def _shorten(label: str) -> str:
     label, half = one_line(label), LONGEST_LABEL // 2
     return label if len(label) <= LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
+
+
+def _wrapped(label: str) -> str:
+    return textwrap.fill(one_line(label), LONGEST_LABEL, max_lines=3)
 
 
 def _curves(axes: Axes, groups: Sequence[Sequence[Result]], key: str, title: str) -> None:
@@ -77,7 +82,7 @@ def _against_compute(results: Sequence[Result], costs: Mapping[Path, Cost]) -> F
                 faces = [style["color"] if full else "white" for full in is_full]
                 axes.scatter(x, y, 16, faces, edgecolors=style["color"], zorder=3)
             axes.scatter(x[-1], y[-1], 60, style["color"], zorder=3)
-        handles.append(Line2D([], [], label=_shorten(describe(dict(setting))), **style))
+        handles.append(Line2D([], [], label=_wrapped(describe(dict(setting))), **style))
     axes.set(xlabel="training compute, PFLOP", ylabel="top-1 %", xlim=(0, None))
     figure.legend(handles=handles, loc="outside lower center", frameon=False, fontsize=8)
     return figure

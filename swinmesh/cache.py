@@ -27,7 +27,10 @@ def compile_dir() -> Path:
 
 
 def _can_hold_code(folder: Path) -> bool:
-    """Make `folder`. Code is loaded from it, so it must allow that and be this user's alone."""
+    """Create `folder`, and return whether compiled code can be loaded from it safely.
+
+    Only this user may write to it, and its file system must not be mounted noexec.
+    """
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
     except OSError:
@@ -39,12 +42,15 @@ def _can_hold_code(folder: Path) -> bool:
 
 
 def redirect_triton() -> None:
-    """For a script's process. Triton's own default is the home folder; Inductor's is the host."""
+    """Move only Triton's cache, for a user's script.
+
+    Triton defaults to the home folder, which hosts may share. Inductor's default is per host.
+    """
     _redirect(TRITON_CACHE_DIR="triton")
 
 
 def redirect_libraries() -> None:
-    """For a command's process: Inductor, Triton, the CUDA driver and Matplotlib."""
+    """Move the caches of Inductor, Triton, the CUDA driver and Matplotlib, for a command."""
     _redirect(
         TORCHINDUCTOR_CACHE_DIR="",
         TRITON_CACHE_DIR="triton",

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST, STATE, METADATA = "manifest.json", "state.json", ".metadata"
 
-# Distributed Checkpoint warns of a lone process even when told of it, and from its own thread.
+# Distributed Checkpoint warns about single-process use even with no_dist=True. It warns from its
+# own thread, so the filter is global.
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
@@ -37,7 +38,7 @@ class Damaged(UserError):
 
 
 class Unreadable(UserError):
-    """A whole checkpoint whose tensor files this swinmesh does not read."""
+    """An undamaged checkpoint whose tensor files this version of swinmesh cannot read."""
 
 
 def folder_name(step: int) -> str:
@@ -52,7 +53,7 @@ def saved(run_dir: str | os.PathLike[str]) -> list[Path]:
 
 
 def is_ours(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is a run directory or a checkpoint, whole or not."""
+    """Whether `path` is a run directory or a checkpoint, complete or not."""
     marks = (MANIFEST, METADATA, "checkpoints", "metrics.jsonl")
     return any((Path(path) / mark).exists() for mark in marks)
 
@@ -66,7 +67,7 @@ def split(tree: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
 
     match tree:
         case Tensor():
-            while path in tensors:  # Keys such as 1 and "1" are spelled alike.
+            while path in tensors:  # Keys such as 1 and "1" give the same path.
                 path += "/%"
             tensors[path] = tree.detach()
             return {"$tensor": path}
@@ -138,7 +139,7 @@ def verify(folder: Path) -> None:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """Builds the records that describe tensors, and nothing else. Checksums prove no authorship."""
+    """Unpickles tensor metadata only. A malicious checkpoint can have valid checksums too."""
 
     ALLOWED = re.compile(
         r"torch\.Size|torch\.serialization\._get_layout"
@@ -226,8 +227,8 @@ class Checkpoint:
     def tensors(self, part: str, like: Callable[[str], Tensor | None] | None = None) -> Any:
         """The saved state under a path such as "model", or {} if there is none.
 
-        Tensors come back whole, on the host. If `like` returns a tensor of the same shape for a
-        path, the saved one is placed as that is, and a rank reads its own shard only.
+        Tensors come back unsharded, on the CPU. If `like` returns a tensor of the same shape for a
+        path, the saved one gets its device and sharding, and a rank reads its own shard only.
         """
         tree = self._state["state"]
         for key in filter(None, part.split("/")):
@@ -240,9 +241,9 @@ class Checkpoint:
                 log.warning(f"In {self.path}, two tensors were saved as {path}, and one is lost.")
                 return wanted[path]
             entry = reader.metadata.state_dict_metadata[path]
-            model = like(path) if like else None
-            if model is not None and model.shape == entry.size:
-                wanted[path] = torch.empty_like(model, dtype=entry.properties.dtype)
+            template = like(path) if like else None
+            if template is not None and template.shape == entry.size:
+                wanted[path] = torch.empty_like(template, dtype=entry.properties.dtype)
             else:
                 wanted[path] = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
             return wanted[path]

@@ -48,7 +48,7 @@ class UserError(ValueError):
 
 
 class InputFailed(UserError):
-    """A batch could not be had. The steps before it are sound, so the run saves them."""
+    """Reading the data failed. The steps before it are valid, so the run saves a checkpoint."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -92,7 +92,7 @@ def _out_of_memory(error: BaseException, advice: str) -> str | None:
 
 @contextmanager
 def needing_memory(purpose: str, advice: str) -> Iterator[None]:
-    """Only the code that asks for memory knows which keys would lower its need."""
+    """Turn an out-of-memory error into a UserError. `advice` names the keys to lower."""
     try:
         yield
     except UserError:
@@ -142,7 +142,7 @@ def _explain_compile(error: BaseException) -> str:
 
 
 def print_error(message: str) -> None:
-    """After all other output, so that it is the last line."""
+    """Flush stdout first, so that the error is the last line."""
     with suppress(OSError):
         sys.stdout.flush()
     print(f"Error: {lines(message)}", file=sys.stderr, flush=True)

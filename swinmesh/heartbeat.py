@@ -1,4 +1,4 @@
-"""What this process is doing, for the watchdog: whether it gets on, and what it waits for."""
+"""For the watchdog: whether this process is making progress, and what it is waiting for."""
 
 import mmap
 import os
@@ -17,8 +17,9 @@ class Stalled(BaseException):
 class Wait(NamedTuple):
     what: str
     details: Callable[[], str] = str
-    """More words, from another thread. A change in them is progress."""
+    """Describes the wait. The watchdog's thread calls it, and counts any change as progress."""
     is_progress: bool = False
+    """The wait itself counts as progress, for long work that cannot call `beat`."""
     is_for_data: bool = False
     """The run is between steps, so it can stop waiting and save."""
 
@@ -32,7 +33,7 @@ class Wait(NamedTuple):
 
 beats = 0
 waits: list[Wait] = []
-"""The main thread's, the innermost last."""
+"""The waits that the main thread is in, the innermost last."""
 note: bytearray | mmap.mmap = bytearray(NOTE_BYTES)
 """The name of the file that was last read. A loader worker's is shared with its parent."""
 
@@ -49,6 +50,6 @@ def reading(name: str) -> None:
 
 
 def last_read(of: mmap.mmap | None = None) -> str:
-    """In this process, or in the one whose note that is."""
+    """The last file read, for messages: by this process, or by the worker whose `note` is `of`."""
     name = bytes((note if of is None else of)[:]).partition(b"\0")[0]
     return f"at {one_line(os.fsdecode(name))}" if name else ""

@@ -19,7 +19,7 @@ _CONSTANTS = bool, int, float, str, tuple
 
 
 def resolve(plugin: Plugin, section: str) -> Callable[..., Any]:
-    """What `_target_` names, once it is known to take the section's other keys."""
+    """Import what `_target_` names, and check that it accepts the section's other keys."""
     if lost := [key for key, value in plugin.options.items() if _OPAQUE in str(value)]:
         raise UserError(f"{section}.{lost[0]} stands for a Python object. Pass {section} again.")
     try:
@@ -55,7 +55,7 @@ def describe(thing: Any) -> dict[str, Any]:
     """The keys that stand for a function or an object in a run's config.
 
     An object's arguments are the attributes that are named after its constructors' parameters.
-    One that no key can hold is named by its type, and `resolve` then refuses these keys.
+    A value that a config cannot store is recorded as a placeholder, which `resolve` refuses.
     """
     if isinstance(thing, partial):
         keys = describe(thing.func) | {k: _as_key(v) for k, v in thing.keywords.items()}

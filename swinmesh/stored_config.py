@@ -1,4 +1,4 @@
-"""Bringing a config that an earlier release wrote up to today's keys."""
+"""Upgrade a config that an earlier release wrote to the current keys."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -8,7 +8,7 @@ RENAMED: dict[str, str] = {}
 """Old keys and their new names. The old ones keep working, in stored runs, files and commands."""
 
 ADDED = {"data.hardware_decoder": False}
-"""Keys whose default is not what runs did before the key existed, and what they did."""
+"""New keys whose default changes behaviour, each with the value that older runs used."""
 
 
 def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:

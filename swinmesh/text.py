@@ -1,4 +1,4 @@
-"""Users' text, such as class and file names, written so that no reader takes it for an order."""
+"""Escape users' text, such as class and file names, for terminals, shells and spreadsheets."""
 
 import csv
 import io
@@ -13,27 +13,27 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def one_line(text: object) -> str:
-    """For a terminal or a log: with every control code spelled out."""
-    return _UNSAFE.sub(_spelled, str(text))
+    """Escape every control code, line breaks included, for a terminal or a log."""
+    return _UNSAFE.sub(_escaped, str(text))
 
 
 def lines(text: object) -> str:
-    """The same, but line breaks stay."""
+    """Like `one_line`, but keeps line breaks."""
     return "\n".join(map(one_line, str(text).split("\n")))
 
 
-def _spelled(found: re.Match[str]) -> str:
+def _escaped(found: re.Match[str]) -> str:
     code = ord(found[0])
     return f"\\x{code - 0xDC00:x}" if 0xDC80 <= code <= 0xDCFF else ascii(found[0])[1:-1]
 
 
 def as_unicode(name: str) -> str:
-    """A file's name in any locale, with the bytes that are not UTF-8 spelled out."""
+    """A file name that is the same in any locale, with bytes that are not UTF-8 escaped."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def shell(*words: object) -> str:
-    """For a hint that the user pastes into a shell."""
+    """Quote and join words, for a hint that the user pastes into a shell."""
     return " ".join(_shell_word(str(word)) for word in words)
 
 
@@ -46,7 +46,7 @@ def _shell_word(word: str) -> str:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], newline: str = "\r\n") -> str:
-    """As CSV. A spreadsheet takes text that starts like a formula for one, unless ' comes first."""
+    """CSV text. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
     out = io.StringIO()
     csv.writer(out, lineterminator=newline).writerows(map(_cell, row) for row in (columns, *rows))
     return out.getvalue()

@@ -90,7 +90,7 @@ class TrainFeed:
         self._smoothing = label_smoothing
         self._by_class = ClassIndex(self._source.labels) if data.sampler == "balanced" else None
         self._normalize = Normalizer(data, device, dtype)
-        # A GPU's cost is the number of launches, and a CPU's the number of pixels that it touches.
+        # A GPU is limited by kernel launches, and a CPU by the number of pixels that it touches.
         self._batched = device.type == "cuda"
         self._bad: set[int] = set()
         self.damage = Damage(self._source, batch_size, data.max_bad_share)
@@ -113,7 +113,7 @@ class TrainFeed:
         )
 
     def resize(self, size: tuple[int, int], magnitude: float | None = None) -> None:
-        """For the next call of `batches`: a curriculum's size, and its RandAugment magnitude."""
+        """Set a curriculum's image size and RandAugment magnitude, from the next `batches` call."""
         data, augment = self._full
         if augment.padding:
             padding = max(1, round(augment.padding * max(size) / max(data.size)))
@@ -126,9 +126,9 @@ class TrainFeed:
 
     def batches(self, start: int) -> Generator[tuple[Tensor, Tensor], None, None]:
         """Images [n, 3, height, width] and soft targets [n, classes], from step `start` on."""
-        if not self._share:  # Others of its tp group load the images.
-            nothing = self._normalize(torch.empty(0, *self._data.size, 3, dtype=torch.uint8))
-            yield from itertools.repeat((nothing, nothing.new_empty(0, self._classes)))
+        if not self._share:  # Other ranks of its tp group load the images.
+            empty = self._normalize(torch.empty(0, *self._data.size, 3, dtype=torch.uint8))
+            yield from itertools.repeat((empty, empty.new_empty(0, self._classes)))
         with closing(self.unmixed(start)) as batches:
             for images, labels, mixes in batches:
                 targets = soft_targets(labels, self._classes, self._smoothing, images.dtype)

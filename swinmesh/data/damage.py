@@ -6,7 +6,7 @@ from swinmesh.data.storage.source import Source
 from swinmesh.errors import UserError, first_few
 
 # In a large dataset, the share of damaged files is judged on no fewer images than this.
-_FAIR_SAMPLE = 10_000
+_MIN_SAMPLE = 10_000
 _BAD_SHARE = 0.1
 _FEW_FILES = 20
 
@@ -29,10 +29,10 @@ def check_validation(size: int, stated: float | None, skipped: Sequence[str]) ->
 
 
 class Damage:
-    """The damaged images that training has met.
+    """The damaged images that training has read.
 
-    Each is kept with the first step that met it, on any rank. So the verdict is the same whenever
-    the ranks pool what they know, and however often the run has stopped.
+    Each is stored with the first step that read it, on any rank. The check against the limit then
+    does not depend on when the ranks merge their lists, or on how often the run was resumed.
     """
 
     def __init__(self, source: Source, batch_size: int, stated: float | None) -> None:
@@ -40,7 +40,7 @@ class Damage:
         self.met: dict[int, int] = {}
 
     def add(self, found: Mapping[int, int]) -> None:
-        """Take in samples and their steps, counted from 0. Raises UserError past the limit."""
+        """Record damaged samples and their steps, from 0. Raises UserError past the limit."""
         self.met |= {
             sample: min(step, self.met.get(sample, step)) for sample, step in found.items()
         }
@@ -49,7 +49,7 @@ class Damage:
         since = min(found.values())
         recent = sorted(step for step in self.met.values() if step >= since)
         for count, step in enumerate(recent, len(self.met) - len(recent) + 1):
-            judged = min(len(self._source), max((step + 1) * self._batch_size, _FAIR_SAMPLE))
+            judged = min(len(self._source), max((step + 1) * self._batch_size, _MIN_SAMPLE))
             if count / judged > (limit := _limit(judged, self._stated)):
                 names = map(self._source.name, sorted(self.met, key=self._order)[:count])
                 raise _refusal(count, f"{judged} training", names, limit)

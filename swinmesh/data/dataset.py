@@ -30,7 +30,7 @@ _KEYS = (
 
 
 class NoTrainingSplit(UserError):
-    """The dataset is fit for evaluation only."""
+    """The dataset can only be used for evaluation."""
 
 
 @dataclass(frozen=True)
@@ -39,22 +39,22 @@ class Dataset:
     val: Source
     classes: tuple[str, ...]
     format: str
-    """What was found, in words."""
+    """A description of the detected format, for logs."""
     fingerprint: str
-    """Of the names, labels and sizes. Moving or copying the dataset leaves it as it is."""
+    """A hash of the file names, labels and sizes. Moving or copying the dataset preserves it."""
     held_out: str | None = None
     """A digest of the validation images, if they were held out of the training split."""
     numbered: bool = False
-    """The data names no class: its labels are positions, which fit any list of classes."""
+    """The labels are class indices without names, so they fit any list of classes."""
     test: Source | None = None
-    """Only if it was asked for. It is no part of the fingerprint."""
+    """Set only if it was requested. It is not part of the fingerprint."""
     has_test: bool = False
     keys: str = ""
-    """That describe the dataset as it was found, to paste into a shell."""
+    """Config overrides that describe the detected splits, to paste into a shell."""
 
     @cached_property
     def spot_check(self) -> str:
-        """Of a few files' bytes, which tells apart datasets whose files have the same sizes."""
+        """A hash of a few files' bytes, to tell apart datasets with the same file sizes."""
         return digest_of(*(s.spot_check() for s in (self.train, self.val) if s is not None))
 
     def __str__(self) -> str:
@@ -88,8 +88,8 @@ def open_dataset(
     Both are map-style datasets of (image, label).
     """
     if train_data is None and val_data is None:
-        wanted = *["train"] * (train or classes is None), scored, *["test"] * test
-        found = _find(data, wanted)
+        wanted = ("train", scored) if train or classes is None else (scored,)
+        found = _find(data, (*wanted, "test") if test else wanted)
     else:
         found = _from_python(data, train, train_data, val_data)
     format, training, validation = found[:3]
@@ -143,7 +143,7 @@ def open_dataset(
 def _from_python(
     data: DataSettings, train: bool, train_data: MapDataset | None, val_data: MapDataset | None
 ) -> Splits:
-    # It imports torch, which a worker that unpickles a source of this module must not.
+    # Imported late because it needs torch, and loader workers import this module.
     from swinmesh.data.formats.python import python_splits
 
     if train_data is not None or not train:
@@ -212,7 +212,7 @@ def _in_files(root: Path, data: DataSettings, wanted: tuple[str, ...]) -> Splits
 
 
 def _download_advice(data: DataSettings) -> str:
-    """A root that is given never starts a download, or a typo would swap the dataset."""
+    """A wrong data.root never starts a download, or a typo would silently change the dataset."""
     if data.kind not in cifar.RELEASES:
         return ""
     return f" Or leave data.root out, and {cifar.RELEASES[data.kind].url} is downloaded."
@@ -223,8 +223,8 @@ def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
     labels = np.asarray(split.source.labels)
     counts = np.bincount(labels)
     quota = np.minimum(np.maximum(np.rint(counts * share), 1), counts - 1)
-    luck = randomness.bits(seed, "holdout", np.arange(len(labels))) >> np.uint64(24)
-    order = np.argsort(labels.astype(np.uint64) << np.uint64(40) | luck, kind="stable")
+    random_keys = randomness.bits(seed, "holdout", np.arange(len(labels))) >> np.uint64(24)
+    order = np.argsort(labels.astype(np.uint64) << np.uint64(40) | random_keys, kind="stable")
     held = np.empty(len(labels), dtype=bool)
     held[order] = np.arange(len(labels)) < np.repeat(np.cumsum(counts) - counts + quota, counts)
     if not held.any():
@@ -246,7 +246,7 @@ def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> 
     numbers = tuple(map(str, range(len(classes))))
     foreign = len(split.classes) >= len(classes) and not set(split.classes) <= set(classes)
     if classes == numbers and foreign and _has_positions(split.source):
-        # The owner knows its classes by position only, and this split has names for all of them.
+        # `classes` are bare indices and this split has a name for each, so match by index.
         split = split._replace(classes=tuple(map(str, range(len(split.classes)))))
     by_position = split.numbered or imagenet.is_v2(split.classes, classes)
     names = numbers if by_position else classes

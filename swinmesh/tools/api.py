@@ -62,7 +62,7 @@ def train(
                 "The same call resumes it."
             )
         if objects.module is not None:
-            _hand_back(Checkpoint.open(ending.folder), objects.module)
+            _load_trained_weights(Checkpoint.open(ending.folder), objects.module)
         return ending.result
 
 
@@ -107,7 +107,7 @@ def _on_ranks(config: Config, work: Callable[[World], Result]) -> Result:
 
 
 @torch.no_grad()
-def _hand_back(checkpoint: Checkpoint, module: nn.Module) -> None:
+def _load_trained_weights(checkpoint: Checkpoint, module: nn.Module) -> None:
     saved = initial.trained_weights(checkpoint, module) | checkpoint.tensors("buffers")
     for name, tensor in (dict(module.named_parameters()) | saved_buffers(module)).items():
         tensor.copy_(saved[name])
@@ -115,7 +115,7 @@ def _hand_back(checkpoint: Checkpoint, module: nn.Module) -> None:
 
 @contextmanager
 def _in_callers_process() -> Iterator[None]:
-    """Puts back what a run changes in the process, and gives a user's mistakes one type."""
+    """Restore the global state that a run changes, and raise known errors as UserError."""
     with ExitStack() as stack:
         stack.enter_context(logs.to_caller())
         stack.enter_context(torch.random.fork_rng(devices=[]))

@@ -1,4 +1,4 @@
-"""`nproc=N` from Python: calling a function on N new ranks, which never run the caller's script."""
+"""`nproc=N` from Python: call a function on N new ranks, without rerunning the user's script."""
 
 import os
 import pickle

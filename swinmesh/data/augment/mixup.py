@@ -50,9 +50,9 @@ def _span(centre: int, extent: int, length: int) -> tuple[int, int]:
 
 
 def soft_targets(labels: Tensor, classes: int, smoothing: float, dtype: torch.dtype) -> Tensor:
-    rest = smoothing / classes
-    targets = torch.full((len(labels), classes), rest, dtype=dtype, device=labels.device)
-    return targets.scatter_(1, labels[:, None], 1 - smoothing + rest)
+    off_value = smoothing / classes
+    targets = torch.full((len(labels), classes), off_value, dtype=dtype, device=labels.device)
+    return targets.scatter_(1, labels[:, None], 1 - smoothing + off_value)
 
 
 def apply_mixes(images: Tensor, targets: Tensor, mixes: list[Mix]) -> None:
@@ -68,7 +68,7 @@ def apply_mixes(images: Tensor, targets: Tensor, mixes: list[Mix]) -> None:
 
 
 def apply_mixes_batched(images: Tensor, targets: Tensor, mixes: list[Mix]) -> None:
-    """The same for mixes that cover the batch, in ten kernels however many they are."""
+    """Like `apply_mixes`, in ten kernels for any number of mixes. They must cover the batch."""
     pair_counts = [(mix.rows.stop - mix.rows.start) // 2 for mix in mixes]
     # Cutmix leaves the images out of the blend, and mixup has an empty box.
     lams = np.repeat([(mix.lam, 1.0 if mix.box else mix.lam) for mix in mixes], pair_counts, 0).T

@@ -37,7 +37,7 @@ def box_masks(boxes: NDArray[np.int64], size: tuple[int, int], device: torch.dev
 
 
 class Normalizer:
-    """uint8 [n, height, width, 3], from anywhere, to [n, 3, height, width] on the device."""
+    """uint8 [n, height, width, 3] on any device, to float [n, 3, height, width] on `device`."""
 
     def __init__(self, data: DataSettings, device: torch.device, dtype: torch.dtype) -> None:
         mean, std = torch.tensor([data.mean, data.std], dtype=torch.float64).view(2, 3, 1, 1)
@@ -72,7 +72,7 @@ class Eraser:
 
 
 class BatchedEraser:
-    """The same in five kernels, however many boxes there are. It goes over whole images."""
+    """Like `Eraser`, in five kernels for any number of boxes. It rewrites each erased image."""
 
     def __init__(self, noise: Tensor) -> None:
         self._size = height, width = noise.shape[1] // 2, noise.shape[2] // 2

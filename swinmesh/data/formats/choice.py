@@ -17,9 +17,9 @@ class Choice:
         self._origins: dict[str, Origin] = {}
         words = {split: (split,) for split in SPLITS} if reader.data.names_splits else WORDS
         self._words = {s: [w for w in words[s] if w in description.splits] for s in SPLITS}
-        """Those that are still in question for each split."""
+        """For each split, the names (such as "val" or "test") that are still candidates."""
         for first, *others in description.splits.values():
-            if first.paths[0].is_dir():  # It is most likely its archives, unpacked.
+            if first.paths[0].is_dir():  # The folder is most likely these archives, unpacked.
                 description.understood.update(
                     p for o in others for p in o.paths if is_archive(p.name)
                 )
@@ -41,7 +41,7 @@ class Choice:
             self._choose("test")
 
     def origins(self) -> dict[str, Origin]:
-        """Those that were read, and the likeliest for the other splits."""
+        """The origins that were read, and the most likely one for each other split."""
         likeliest = {
             split: self._reader.probe(self._description.splits[words[0]][0], split)
             for split, words in self._words.items()
@@ -50,7 +50,7 @@ class Choice:
         return self._origins | likeliest
 
     def has_table(self, split: str) -> bool:
-        """Whether a list or Parquet was in question for it."""
+        """Whether any candidate for the split is a list or a Parquet file."""
         splits = self._description.splits
         origins = (o for word in (split, *WORDS[split]) for o in splits.get(word, ()))
         return any(origin.is_list or is_parquet(origin.paths[0].name) for origin in origins)
@@ -75,7 +75,11 @@ class Choice:
             words.pop(0)
 
     def _can_go_without(self, split: str, word: str, error: UserError) -> bool:
-        """Without a test split that is only counted, or that has no labels, as in competitions."""
+        """Whether an unreadable test split only deserves a warning.
+
+        It does if it is not the split being scored, or if it has no labels, as in competitions, and
+        validation images can be held out of the training split.
+        """
         if word not in TEST or "val" not in self._reader.wanted or isinstance(error, InputFailed):
             return False
         return split == "test" or (isinstance(error, Unlabelled) and bool(self._words["train"]))

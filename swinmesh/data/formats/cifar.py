@@ -31,7 +31,7 @@ class Release(NamedTuple):
     train: tuple[str, ...]
     test: str
     prefix: str
-    """Of the keys for labels and their names."""
+    """The prefix of the pickles' keys for labels and class names."""
 
     @property
     def archive(self) -> str:
@@ -64,7 +64,7 @@ def downloaded(kind: str) -> Path:
     """The folder in the cache that holds the official archive."""
     release = RELEASES[kind]
     folder = cache_dir() / "downloads" / kind
-    # Beside the folder, so that it outlasts a launch that does not finish it.
+    # Outside the folder, so that an interrupted download can resume.
     part = folder.with_name(f"{release.archive}.part")
     return once(folder, lambda target: _download(release, part, target / release.archive))
 
@@ -99,7 +99,7 @@ def _fetch_rest(release: Release, file: BinaryIO) -> None:
     try:
         response = urllib.request.urlopen(request, timeout=60)
     except urllib.error.HTTPError as error:
-        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # There is no more.
+        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # The file is complete.
             return
         raise
     with response, progress(DownloadColumn()) as bar:

@@ -1,4 +1,4 @@
-"""Which column of a list has the labels, and whether they are fit to be classes."""
+"""Find the label column of a list, and check that its values are valid classes."""
 
 import re
 import unicodedata
@@ -38,7 +38,7 @@ class Columns(NamedTuple):
 
 
 def position(name: str, heads: Sequence[str]) -> int | None:
-    """Of the column that a key names: by its header, or else by its number from 1."""
+    """The index of the column that `name` means: a header, or else a number from 1."""
     for spelt in (heads, [head.casefold() for head in heads]):
         for wanted in (name, name.casefold()):
             if wanted in spelt:
@@ -99,8 +99,8 @@ def find_columns(
     if not options:
         return Columns(None, splits)
     every = [column for column in values if column != split and not counts_rows(column)]
-    if wanted is None and len(every) > 2 and _mark_one_each(values[column] for column in every):
-        named, options = [], every  # Though some are headed class_0 or target.
+    if wanted is None and len(every) > 2 and _one_flag_per_row(values[column] for column in every):
+        named, options = [], every  # One-hot, even if a column is named class_0 or target.
     flags = {header.cell(column): values[column] for column in options}
     is_one_hot = not named and len(flags) == len(options) > 1 and all(flags)
     binary = ({*map(label_text, set(cells))} <= {"0", "1"} for cells in flags.values())
@@ -120,7 +120,7 @@ def find_columns(
     return Columns(list(map(label_text, values[options[0]])), splits)
 
 
-def _mark_one_each(columns: Iterable[list[str]]) -> bool:
+def _one_flag_per_row(columns: Iterable[list[str]]) -> bool:
     return all(
         sorted(filter("0".__ne__, map(label_text, row))) == ["1"]
         for row in zip(*columns, strict=True)

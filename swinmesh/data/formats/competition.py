@@ -1,4 +1,4 @@
-"""Competitions, whose test list has no labels, and which show a sample submission."""
+"""Competition datasets, which have a test list without labels and a sample submission."""
 
 from pathlib import Path
 
@@ -17,7 +17,10 @@ def is_submission(path: Path) -> bool:
 def describe(
     reader: Reader, folder: Folder, named: Candidates, understood: set[Path]
 ) -> Candidates:
-    """A test list that lacks a column of the training list may still have others, such as `age`."""
+    """Treat a test list as unlabelled if it lacks a column of the training list.
+
+    Its other columns, such as `age`, could otherwise be mistaken for the labels.
+    """
     named = {w: [o for o in found if not is_submission(o.paths[0])] for w, found in named.items()}
     named = {word: origins for word, origins in named.items() if origins}
     word = next((word for word in TEST if word in named), "")

@@ -19,9 +19,9 @@ class Origin(NamedTuple):
     paths: tuple[Path, ...]
     """A list; or folders, archives or Parquet files. A path may lead into an archive."""
     images: tuple[Path, ...] = ()
-    """Where a list's paths may start. The first that fits best is taken."""
+    """Base folders to try for a list's paths. The first with the most matches is used."""
     elsewhere: tuple[Path, ...] = ()
-    """Tried if none of those fits, and then only one may."""
+    """Fallback base folders, for when none of `images` matches. A tie is an error."""
     label_column: str | None = None
 
     @property
@@ -30,27 +30,27 @@ class Origin(NamedTuple):
 
     @property
     def is_in_meta(self) -> bool:
-        """Apart from its images, as Food-101's and OpenMMLab's lists are."""
+        """Whether the list is in a meta/ folder without images, as in Food-101 and OpenMMLab."""
         folder = self.paths[0].parent
         return folder.name == "meta" and not any(p.is_relative_to(folder) for p in self.images)
 
 
 Candidates = dict[str, list[Origin]]
-"""By the word that a split goes by. The first origin that has labelled images is taken."""
+"""Origins by split name, such as "valid". The first that has labelled images is used."""
 
 
 @dataclass
 class Description:
     root: Path
-    """What `data.root` must be for the keys."""
+    """The value of `data.root` in the overrides that `keys` returns."""
     base: Path
-    """Where the keys' paths start: that folder, or an archive or its unpacked files."""
+    """What the overrides' paths are relative to: `root`, or an archive or its unpacked files."""
     splits: Candidates = field(default_factory=dict)
     understood: set[Path] = field(default_factory=set)
-    """Files that the format has, and that no split needs."""
+    """Files that belong to the format but are not read, and so need no warning."""
 
     def keys(self, origins: Mapping[str, Origin], data: DataSettings) -> str:
-        """The keys that give `origins` to train, val and test, to paste into a shell."""
+        """The config overrides that select `origins` as the splits, to paste into a shell."""
         keys: dict[str, object] = {"data": data.kind, "data.root": self.root}
         for split in filter(origins.__contains__, SPLITS):
             origin = origins[split]

@@ -1,4 +1,4 @@
-"""The description of a dataset that no keys describe: by a format's module, or by general rules."""
+"""Detect a dataset's splits when the config names none: by known format, or by general rules."""
 
 from pathlib import Path
 

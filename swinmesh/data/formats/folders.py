@@ -21,7 +21,7 @@ def is_archive(name: str) -> bool:
 
 
 def archive_of(path: Path) -> tuple[Path, str]:
-    """The archive that a path leads into and the rest of it, or else the path and ""."""
+    """Split a path into an archive and the path inside it; (path, "") if it is in none."""
     for above in path.parents:
         if is_archive(above.name) and above.is_file():
             return above, str(path.relative_to(above))
@@ -49,7 +49,7 @@ def gather(scan: Scan, places: list[Path]) -> list[Entry]:
 def _from_archives(scan: Scan, archives: list[Entry]) -> list[Entry]:
     """An archive counts as a folder, since ImageNet's training split is one tar per class.
 
-    But numbered parts such as `part1.tar` that hold folders are no classes: those folders are.
+    The exception is numbered parts such as `part1.tar`, whose own folders are the classes.
     """
     found = [(_stem(a), entry) for a in archives for entry in _entries(scan, scan.root / a.path)]
     series, *others = {re.sub(r"\d+", "", _stem(archive)) for archive in archives}

@@ -25,7 +25,7 @@ class Folder(NamedTuple):
     path: Path
     folders: list[Path]
     files: list[Path]
-    """Other than images."""
+    """The files that are not images."""
     has_images: bool
 
     @classmethod

@@ -53,7 +53,7 @@ def _list_of(reader: Reader, place: Path, *apart: Path) -> Path | None:
             continue
         if reader.data.label_column or Folder.of(reader.scan, place).is_flat:
             return path
-        with suppress(UserError):  # It is then named as unused, with the reason.
+        with suppress(UserError):  # A later warning reports it as unused, with the reason.
             if is_header(read_table(path, reader.data.encoding).first_row()):
                 return path
     return next((p for p in (place / ONE_HOT, *apart) if reader.scan.watch(p).is_file()), None)
@@ -62,7 +62,10 @@ def _list_of(reader: Reader, place: Path, *apart: Path) -> Path | None:
 def _folders_agree(
     reader: Reader, named: Candidates, lists: dict[str, Origin], understood: set[Path]
 ) -> bool:
-    """Whether the lists only repeat or number the class folders, which are then what is read."""
+    """Whether the lists agree with the class folders, by name or by a one-to-one numbering.
+
+    If so, the folders are read and the lists are only a fallback.
+    """
     pairs: set[tuple[str, str]] = set()
     has_flat_split = False
     for word, origin in lists.items():
@@ -93,7 +96,7 @@ def _folders_agree(
     is_one_to_one = len(pairs) == len(names) == len(set(names.values()))
     if not (is_one_to_one and all(map(str.isdecimal, names))):
         return False
-    # A flat split has only its numbers, so then all splits must go by theirs.
+    # A split without class folders has only numeric labels, so those must be the folders' indices.
     return not has_flat_split or all(_is_as_sorted(names, origin) for origin in lists.values())
 
 

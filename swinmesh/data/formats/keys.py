@@ -1,4 +1,4 @@
-"""The description that the user's keys give."""
+"""Describe a dataset from `data.train`, `data.val`, `data.test` and their `_images` keys."""
 
 import os
 from glob import glob
@@ -41,7 +41,7 @@ def _listed(base: Path, path: Path, split: str) -> Origin:
 def refine(
     scan: Scan, description: Description, data: DataSettings, origin: Origin, split: str
 ) -> Origin:
-    """With the place of its images, if the keys give one."""
+    """`origin` with the image folder from `data.SPLIT_images`, if that is set."""
     key = f"data.{split}_images"
     if not (value := getattr(data, f"{split}_images")):
         return origin
@@ -56,7 +56,11 @@ def refine(
 def _matching(
     scan: Scan, base: Path, key: str, value: str, whole: bool = False
 ) -> tuple[Path, ...]:
-    """Of a path into an archive, only class folders are read in place, and not if `whole`."""
+    """The paths that a key's value matches. It may be a glob pattern, or lead into an archive.
+
+    Class folders in an archive are read in place, unless it is a compressed tar or `whole` is set.
+    For anything else the archive is unpacked.
+    """
     path = Path(os.path.normpath(base / os.path.expanduser(value)))
     archive, inside = archive_of(path)
     if inside:

@@ -38,7 +38,7 @@ class _Place(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """A way to read a list. The first three fields say how well it does, in order of weight."""
+    """One way to parse a list. The first three fields rank it, the most important first."""
 
     suffixed: bool
     files: int
@@ -49,8 +49,10 @@ class _Reading(NamedTuple):
 
 
 def read_list(scan: Scan, origin: Origin, data: DataSettings) -> tuple[dict[str, Listing], Path]:
-    """A listing for each word in the list's split column, or one under "" if it has none; and the
-    place that its paths start from."""
+    """The listings by split name, and the folder or archive that the list's paths start from.
+
+    A list without a split column gives one listing, under "".
+    """
     table = read_table(scan.watch(origin.paths[0]), data.encoding)
     try:
         found = _read(scan, table, origin, data)
@@ -61,7 +63,7 @@ def read_list(scan: Scan, origin: Origin, data: DataSettings) -> tuple[dict[str,
 
 
 def start_of(scan: Scan, origin: Origin, data: DataSettings) -> Path:
-    """Only the place, from the first rows."""
+    """The folder or archive that a list's paths start from, judged by its first rows."""
     table = read_table(origin.paths[0], data.encoding)
     return _how_to_read(scan, table, origin, data.path_column).place.path
 
@@ -78,7 +80,7 @@ def _read(
             f"Cannot read {path}: {error}. Look for a quote that is not closed."
         ) from None
     for row in rows:
-        # A note may run over several lines, but not over lines that belong to the table.
+        # A quoted cell may span lines, but an image name in a later line means an unclosed quote.
         if any(tables.IMAGE_SUFFIX.search(cell.partition("\n")[2]) for cell in row.cells):
             raise UserError(f"{path}, line {row.line}: a quote is not closed. Close or remove it.")
     above, body, entries = _locate(scan, path, rows, column, place)
@@ -236,13 +238,13 @@ def _place(scan: Scan, path: Path) -> _Place:
     return _Place(path, find)
 
 
-def _spelt(cell: str, folder: Path) -> str:
+def _normalised_path(cell: str, folder: Path) -> str:
     """An absolute path is made relative where it can be, so that a copy has the same names."""
     return posixpath.normpath(cell.replace("\\", "/")).removeprefix(f"{folder}/")
 
 
 def _find(place: _Place, cell: str) -> Entry | None:
-    name = _spelt(cell, place.path)
+    name = _normalised_path(cell, place.path)
     forms = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
     # Competitions write /train/1.jpg for a path from the dataset's folder.
     spellings = dict.fromkeys([*forms, *(form.lstrip("/") for form in forms)])
@@ -263,7 +265,7 @@ def _locate(
     in_folder = place.path.is_dir()
     for row in rows:
         scan.tick()
-        name = _spelt(row.cell(column), place.path)
+        name = _normalised_path(row.cell(column), place.path)
         entry = _find(place, name)
         if name != "." and is_litter(posixpath.basename(name)):
             continue
@@ -306,7 +308,7 @@ def _not_an_image(path: Path, row: Row, column: int, place: _Place) -> UserError
 
 
 def _lost_row(above: list[Row], body: list[Row], column: int) -> Row | None:
-    """Where names have no extension, a first row whose file is missing could pass for a title."""
+    """A data row that was mistaken for a title, as its file is missing and has no extension."""
     if all(is_image(row.cell(column)) for row in body):
         return None
 

@@ -36,7 +36,7 @@ def split_word(name: str) -> str | None:
 def split_folders(names: Iterable[str]) -> dict[str, str]:
     """The folders that are splits, by their word.
 
-    `seg_train` counts when there is a `seg_test`. Alone, `test_tube` is a class.
+    `seg_train` is a split if there is a `seg_test`. Without a partner, `test_tube` is a class.
     """
     families: dict[str, dict[str, str]] = {}
     for name in names:
@@ -52,7 +52,7 @@ def split_folders(names: Iterable[str]) -> dict[str, str]:
 
 
 def own_word(name: str) -> str:
-    """The split that `data.root` itself is, if it has none inside."""
+    """The split that the name of `data.root` suggests, for a root with no splits inside."""
     stem = name.partition(".")[0].removesuffix("_map")
     of_shard = re.sub(r"-\d+-of-\d+.*", "", stem) if is_parquet(name) else stem
     return next(iter(split_folders([of_shard])), "train")

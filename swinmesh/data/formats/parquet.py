@@ -34,7 +34,7 @@ _PATH_HEADS = "file_name", "path", "image"
 
 
 def read(scan: Scan, origin: Origin, data: DataSettings) -> dict[str, Listing]:
-    """By the word in a column of splits, or one under ""."""
+    """The listings by split name, or one under "" if there is no split column."""
     arrow = require("pyarrow", "parquet", f"Reading {origin.paths[0].name}")
     scan.warnings += shards.gaps(path.name for path in origin.paths)
     found: list[tuple[str, Entry, str]] = []
@@ -70,7 +70,7 @@ def read(scan: Scan, origin: Origin, data: DataSettings) -> dict[str, Listing]:
 
 
 def holds_shards(folder: Path) -> bool:
-    """Named as `datasets` or the hub's conversion names them."""
+    """Whether the folder has Parquet shards named as `datasets` or the hub names them."""
     return any(any(folder.glob(shape)) for shape in ("*-of-[0-9]*.parquet", "*/0000.parquet"))
 
 
@@ -131,14 +131,14 @@ class _Shard:
                 is_valid = isinstance(value, int) and 0 <= value < len(self.classes)
             else:
                 is_valid = isinstance(value, str | int | float) and value not in (-1, "")
-                is_valid = is_valid and value == value
+                is_valid = is_valid and value == value  # False for NaN.
             if not is_valid:
                 raise UserError(f"{self.path}, row {row}: {self._label}={value!r:.80} is no class.")
             labels.append(self.classes[value] if self.classes else label_text(str(value)))
         return labels
 
     def entries(self, scan: Scan, place: Path, labels: list[str], before: int) -> Iterator[Entry]:
-        """Named CLASS/FILE, as in class folders; without a file's name, by the row in the split."""
+        """Entries named CLASS/FILE, as in class folders. An unnamed image gets its row number."""
         key = digest_of(str(self.path.resolve()), str((stamp(self.path) or [])[:2]), self._image)
         copy = cache_dir().absolute() / "unpacked" / f"{self.path.name}-{key}"
         once(copy, self._copy)

@@ -29,18 +29,18 @@ def python_splits(
 ) -> Splits:
     both = {"train_data": train_data, "val_data": val_data}
     given = {title: dataset for title, dataset in both.items() if dataset is not None}
-    splits, unsteady = {}, []
+    splits, random_splits = {}, []
     for title, dataset in given.items():
         splits[title], is_random = _open(dataset, title, data)
         if is_random:
-            unsteady.append(title)
-    if unsteady and ranks.rank() == 0:
+            random_splits.append(title)
+    if random_splits and ranks.rank() == 0:
         log.warning(
             "An item of %s differs from one reading to the next, so the seed does not decide this "
             "run, and a resume will not be exact. Take random transforms out of the dataset, and "
             "pass them as transform=f (or augment.transform): f(image, rng) gets a keyed "
             "generator.",
-            " and of ".join(unsteady),
+            " and of ".join(random_splits),
         )
     found = " and ".join(f"{title} ({type(dataset).__name__})" for title, dataset in given.items())
     return Splits(f"{found} from Python", splits.get("train_data"), splits.get("val_data"))
@@ -49,7 +49,7 @@ def python_splits(
 def _open(dataset: MapDataset, title: str, data: DataSettings) -> tuple[Split, bool]:
     """The split, and whether its images are random."""
     _check_kind(dataset, title)
-    # A small dataset's items repeat here, which gives a random transform as many chances to show.
+    # In a small dataset the probes repeat, so a random transform is as likely to be detected.
     probes = np.linspace(0, len(dataset) - 1, _PROBES).round().astype(int).tolist()
     with _global_seed(0):
         image = read_item(dataset, title, 0).image
@@ -108,7 +108,7 @@ def _content_digest(
 def _global_seed(seed: int) -> Iterator[None]:
     """Seed the generators that a dataset is likely to use, and restore them afterwards.
 
-    Every process then comes to the same verdict on a transform that seldom acts.
+    All ranks then agree on whether a dataset is random, even if its transform seldom applies.
     """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_state = torch.get_rng_state()

@@ -32,7 +32,7 @@ class Labels(NamedTuple):
 
 
 def find_labels(dataset: MapDataset, title: str, probes: Sequence[int]) -> Labels:
-    """What the dataset declares is used if the items at `probes` bear it out."""
+    """Use the dataset's `.targets` or `.labels` if a sample of items agrees, or else read all."""
     labels = _declared(dataset, transformed=True)
     if labels is None or not _agree(dataset, title, labels, probes):
         labels = _read_all(dataset, title)

@@ -1,4 +1,4 @@
-"""The one reader: from where a split is, to its images and labels."""
+"""Read a split's images and labels from its origin, in any format."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,9 +19,9 @@ from swinmesh.errors import UserError, first_few
 
 class Read(NamedTuple):
     parts: dict[str, Listing]
-    """By the word in a list's column of splits, or one under ""."""
+    """The listings by split name, or one under "" if there is no split column."""
     origin: Origin
-    """With the place where a list's images were found."""
+    """The origin, with `images` set to where a list's images were found."""
     warnings: list[str]
 
     def part(self, split: str) -> Listing | None:
@@ -39,7 +39,7 @@ def has_positions(origin: Origin) -> bool:
 
 
 class Reader:
-    """It reads each origin once, and keeps its warnings back, since detection may only try it."""
+    """Reads each origin once. Its warnings are deferred, since detection may discard it."""
 
     def __init__(
         self,
@@ -50,17 +50,17 @@ class Reader:
     ) -> None:
         self.scan, self.data, self.wanted, self._refine = scan, data, wanted, refine
         self.gathered: dict[tuple[Path, ...], list[Entry]] = {}
-        self._gathering: dict[tuple[Path, ...], list[str]] = {}
+        self._gather_warnings: dict[tuple[Path, ...], list[str]] = {}
         self._read: dict[Origin, Read] = {}
 
     def gather(self, places: tuple[Path, ...]) -> list[Entry]:
         if places not in self.gathered:
-            with self.scan.holding_warnings() as self._gathering[places]:
+            with self.scan.holding_warnings() as self._gather_warnings[places]:
                 self.gathered[places] = gather(self.scan, list(places))
         return self.gathered[places]
 
     def words(self, origin: Origin) -> list[str]:
-        """Of the splits in a list."""
+        """The names of the splits in a list."""
         split = "train" if own_word(origin.paths[0].name) in TRAIN else "val"
         return list(self.read(origin, split).parts)
 
@@ -72,7 +72,7 @@ class Reader:
         return self._read[origin]
 
     def probe(self, origin: Origin, split: str) -> Origin:
-        """With the place of a list's images, if its first rows show one."""
+        """`origin` with `images` set to where a list's paths start, if its first rows show it."""
         origin = self._refine(origin, split)
         with suppress(UserError, OSError), self.scan.holding_warnings():
             if origin.is_list and not cub200.is_split_file(origin.paths[0]):
@@ -101,7 +101,7 @@ class Reader:
         archive, inside = archive_of(first)
         places = (archive,) if inside else origin.paths
         entries = self.gather(places)
-        scan.warnings += self._gathering[places]
+        scan.warnings += self._gather_warnings[places]
         if inside:
             entries = [e for e in entries if (e.within + e.name).startswith(f"{inside}/")]
         elif first.is_dir() and not any(is_image(entry.name) for entry in entries):

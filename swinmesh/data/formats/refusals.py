@@ -4,15 +4,15 @@ from swinmesh.errors import UserError
 
 
 class Unlabelled(UserError):
-    """There are images, but nothing says what they show."""
+    """There are images, but no labels."""
 
 
 class NotAList(UserError):
-    """A table that names no image which is there."""
+    """A table that names no existing image."""
 
 
 class NotText(UserError):
-    """A list in an encoding that has to be named."""
+    """A list that cannot be decoded until `data.encoding` is set to its encoding."""
 
 
 class NoImages(UserError):

@@ -11,7 +11,7 @@ _TOTAL = re.compile(r"(\d+)[-_]?of[-_]?(\d+)")
 
 
 def series(names: Iterable[str]) -> list[list[str]]:
-    """The names in their series, the plainest first."""
+    """Group names that differ only in their numbers, the shortest stem first."""
     found: dict[str, list[str]] = {}
     for name in names:
         found.setdefault(re.sub(r"\d+", "", _HASH.sub("", name)), []).append(name)

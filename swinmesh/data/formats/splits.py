@@ -64,7 +64,7 @@ def find_splits(
                 f"data.root={given} holds no images. It needs train/ and val/ with one folder per "
                 "class, or another of the formats in docs/data.md."
             )
-    except (NoImages, NotAList, Unlabelled):  # What lies unused may be what is lacking.
+    except (NoImages, NotAList, Unlabelled):  # An unused file may be what is missing.
         scan.warnings += Unused(reader, description, choice.origins()).warnings(choice.listings)
         raise
     origins, listings = choice.origins(), choice.listings

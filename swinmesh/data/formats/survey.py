@@ -27,7 +27,7 @@ class Survey:
         listings: Mapping[str, Listing],
     ) -> None:
         self.images: dict[Path, list[Path]] = defaultdict(list)
-        """By a list's place, or else by the uppermost folder that no split needs."""
+        """Unused images, by a list's base folder, or else by the topmost unused folder."""
         self.files: list[Path] = []
         self.covered = {path for o in origins.values() for path in o.paths} | description.understood
         for path in filter(cub200.is_split_file, list(self.covered)):
@@ -42,8 +42,9 @@ class Survey:
         self._unread = [p for s, o in origins.items() if s not in listings for p in o.images[:1]]
         self._listed = self._by_folder([v for s, v in listings.items() if origins[s].images])
         self._seen: set[str] = set()
-        self._room = _MOST_STRAYS
-        for top in [*[self._base] * bool(reader.data.root), *sorted(self.places)]:
+        self._budget = _MOST_STRAYS
+        roots = [self._base] if reader.data.root else []
+        for top in [*roots, *sorted(self.places)]:
             if top.is_dir() and top not in self.covered:
                 self._walk(top, top)
         for (place, *_), entries in reader.gathered.items():
@@ -52,7 +53,7 @@ class Survey:
 
     @property
     def is_whole(self) -> bool:
-        return self._room >= 0
+        return self._budget >= 0
 
     def _by_folder(self, listings: list[Listing]) -> dict[str, set[str]]:
         """By the folder's real path, since a list may reach it through a link."""
@@ -65,7 +66,7 @@ class Survey:
         return real
 
     def _walk(self, folder: Path, top: Path) -> None:
-        """Unwatched, so that a change beside the dataset does not cost its index."""
+        """Stamps nothing, so that a change beside the dataset does not invalidate its index."""
         if (real := os.path.realpath(folder)) in self._seen or not self.is_whole:
             return
         self._seen.add(real)
@@ -77,8 +78,9 @@ class Survey:
         strays = [n for n in files if is_image(n) and n not in self._listed.get(real, ())]
         if strays and not any(map(folder.is_relative_to, self._unread)):
             self.images[top] += (folder / name for name in strays)
-            self._room -= len(strays)
-        self._room -= real not in self._listed
+            self._budget -= len(strays)
+        if real not in self._listed:
+            self._budget -= 1
         self.files += (folder / name for name in _others(files))
         in_place = folder in self.places and (folder != self._base or real in self._listed)
         for child in (folder / name for name in sorted(folders) if not is_litter(name)):
@@ -87,7 +89,7 @@ class Survey:
                 self._walk(child, child if is_top else top)
 
     def _add_gathered(self, place: Path, names: list[str]) -> None:
-        """From a split's own folder or archive, or an archive that has the splits."""
+        """Add the unused files of a split's folder or archive, or of an archive of splits."""
         inside = tuple(f"{p.relative_to(place)}/" for p in self.covered if place in p.parents)
         holds_splits = bool(inside) and place.is_file()
         for name in names if holds_splits else ():
@@ -107,7 +109,7 @@ class Survey:
 
 
 def _others(names: list[str]) -> list[str]:
-    """Neither images, nor the caption or boxes of one."""
+    """The names that are neither images nor an image's sidecar file, such as its caption."""
     others = [name for name in names if not is_image(name)]
     stems = {name.rpartition(".")[0] for name in names if is_image(name)} if others else set()
     return [name for name in others if name.rpartition(".")[0] not in stems]

@@ -23,9 +23,9 @@ PATH_THEN_REST = ""
 DELIMITERS = ("\t", ",", ";", "|", " ", PATH_THEN_REST)
 IMAGE_SUFFIX = re.compile("|".join(map(re.escape, sorted(SUFFIXES))), re.IGNORECASE)
 _PATH_THEN_REST = re.compile(rf"(.*?(?:{IMAGE_SUFFIX.pattern}))\s+(.*)", re.IGNORECASE)
-# With more to choose from, Windows-1252 is taken for its neighbours.
+# With more candidates, detection mistakes Windows-1252 for similar code pages.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_NAME_IT = "set data.encoding, such as to shift_jis, gbk, cp1251 or utf-8"
+_ENCODING_ADVICE = "set data.encoding, such as to shift_jis, gbk, cp1251 or utf-8"
 
 
 class Row(NamedTuple):
@@ -40,7 +40,7 @@ class Table(NamedTuple):
     path: Path
     text: str
     doubt: str
-    """A sentence about its encoding, if that may be the wrong one."""
+    """A warning if the detected encoding may be wrong, or else ""."""
 
     @property
     def delimiters(self) -> tuple[str, ...]:
@@ -58,7 +58,7 @@ class Table(NamedTuple):
                 yield Row(line, cells)
 
     def first_row(self) -> Row:
-        """By the separator that gives the most cells."""
+        """The first row, split by the delimiter that gives the most cells."""
         rows = [Row(0, [])]
         for delimiter in self.delimiters[:4]:
             with suppress(csv.Error, StopIteration):
@@ -112,14 +112,14 @@ def read_table(path: Path, encoding: str | None) -> Table:
     raw = _read(path)
     match = from_bytes(raw, cp_isolation=_ENCODINGS).best() if encoding is None else None
     if not (chosen := encoding or (match and match.encoding)):
-        raise NotText(f"{path} is neither UTF nor Windows-1252: {_NAME_IT}.")
+        raise NotText(f"{path} is neither UTF nor Windows-1252: {_ENCODING_ADVICE}.")
     try:
         text = raw.decode(chosen)
     except UnicodeError as error:
-        raise NotText(f"{path} is not {chosen} ({error}): {_NAME_IT}.") from None
+        raise NotText(f"{path} is not {chosen} ({error}): {_ENCODING_ADVICE}.") from None
     doubt = ""
     if match and chosen == "cp1252" and (odd := re.search(r"[^\0-\x7f]\w{0,20}", text)):
-        doubt = f"{path} is read as Windows-1252. If {odd[0]!r} is wrong, {_NAME_IT}."
+        doubt = f"{path} is read as Windows-1252. If {odd[0]!r} is wrong, {_ENCODING_ADVICE}."
     return Table(path, text.replace("\ufeff", "").replace("\u200b", "").rstrip("\x1a\0"), doubt)
 
 

@@ -14,6 +14,6 @@ def describe(
     if val is None or not (labels := val / "val_annotations.txt").is_file():
         return None
     understood.add(labels)
-    # Many have sorted the images into class folders, and kept the list.
+    # Many copies have the images sorted into class folders, and still contain the list.
     listed = Origin((labels,), (val / "images",), label_column="2")
     return named | {"val": [Origin((val,)), listed]}

@@ -54,12 +54,14 @@ class Unused:
 
     def _packed(self, survey: Survey, files: list[Path]) -> Iterator[str]:
         spelt = self.description.spelt
-        kin = {(path.parent, path.suffix) for o in self.origins.values() for path in o.paths}
+        split_kinds = {
+            (path.parent, path.suffix) for o in self.origins.values() for path in o.paths
+        }
 
         def may_be_a_split(path: Path) -> bool:
-            if not survey.covered.isdisjoint(path.parents):  # Those in a split are its concern.
+            if not survey.covered.isdisjoint(path.parents):  # A split reports its own archives.
                 return path.name == "metadata.parquet"
-            return bool(split_word(spelt(path))) or (path.parent, path.suffix) in kin
+            return bool(split_word(spelt(path))) or (path.parent, path.suffix) in split_kinds
 
         packed = [p for p in files if is_archive(p.name) or is_parquet(p.name)]
         packed = [path for path in packed if "_bbox_" not in path.name and may_be_a_split(path)]
@@ -71,15 +73,19 @@ class Unused:
 
     def _tables(self, files: list[Path]) -> Iterator[str]:
         spelt, watch = self.description.spelt, self.reader.scan.watch
-        usable, doubtful = [], [p for p in files if p.suffix.lower() in _OTHER_TABLES and _tells(p)]
+        usable, doubtful = (
+            [],
+            [p for p in files if p.suffix.lower() in _OTHER_TABLES and _names_splits_or_labels(p)],
+        )
         for path in [path for path in files if is_list(path.name)][:_MOST_LISTS]:
             is_table = path.suffix.lower() != ".txt"
             try:
                 usable.append(self._as_list(path))
             except (NotAList, OSError):
-                doubtful += [path] * bool(is_table or _ABOUT_SPLITS.intersection(words(path.stem)))
+                if is_table or _ABOUT_SPLITS.intersection(words(path.stem)):
+                    doubtful.append(path)
             except UserError as error:
-                if is_table or _tells(path):
+                if is_table or _names_splits_or_labels(path):
                     yield f"{spelt(watch(path))} is not used. {error}"
         first = {self._split(o): o for o in reversed(usable) if not self._spans_splits(o)}
         if first:
@@ -95,14 +101,15 @@ class Unused:
             )
 
     def _as_list(self, path: Path) -> Origin:
-        if not path.exists():  # It is in an archive, which is not unpacked just for a look.
+        if not path.exists():  # It is in an archive, which is not worth unpacking for a warning.
             if path.suffix.lower() == ".txt" and not split_word(path.name):
                 raise NotAList
             return Origin((path,))
         scan, base = self.reader.scan, self.description.base
         own = [o for split, o in self.origins.items() if split_word(path.name) in WORDS[split]]
         used = [(*o.images, *o.paths)[0] for o in [*own, *self.origins.values()]]
-        above = [path.parent, *[path.parent.parent] * (path.parent != base), base]
+        grandparent = [path.parent.parent] if path.parent != base else []
+        above = [path.parent, *grandparent, base]
         beside = (child for folder in above for child in sorted(folder.glob("[!.]*/")))
         near = dict.fromkeys(p for p in [path.parent, *used, *above, *beside] if p.is_dir())
         origin = Origin((path,), tuple(near)[:MOST_FOLDERS_TO_TRY])
@@ -124,18 +131,21 @@ class Unused:
             return
         top, images = next(iter(outside.items()))
         if any(image.parent != self.reader.scan.watch(top) for image in images[:1] + images[-1:]):
-            way = f"If {spelt(top)} has class folders, set {self._keys(Origin((top,)))}"
+            advice = f"If {spelt(top)} has class folders, set {self._keys(Origin((top,)))}"
         else:
             keys = self._keys(Origin((self.description.base / "LIST.csv",), (top,)))
-            way = f"Those in {spelt(top)} need a list of labels, and then {keys}"
-        yield f"The images in {first_few(map(spelt, outside))} lie outside every split. {way}"
+            advice = f"Those in {spelt(top)} need a list of labels, and then {keys}"
+        yield f"The images in {first_few(map(spelt, outside))} lie outside every split. {advice}"
 
     def _keys(self, *origins: Origin) -> str:
         changed = {self._split(origin): origin for origin in origins}
         return self.description.keys({**self.origins, **changed}, self.reader.data)
 
     def _split(self, origin: Origin) -> str:
-        """The one that its name suggests, or whose folders it would label, or that is lacking."""
+        """The split that an unused origin most likely is.
+
+        That is the one that its name suggests, or whose folders it labels, or else a missing one.
+        """
         path = origin.paths[0]
         for split, own in self.origins.items():
             if (
@@ -173,7 +183,7 @@ def _word(origin: Origin) -> str | None:
     return next(filter(None, map(split_word, names)), None)
 
 
-def _tells(path: Path) -> bool:
-    """Whether its name speaks of splits or labels."""
+def _names_splits_or_labels(path: Path) -> bool:
+    """Whether a file's name mentions splits or labels."""
     stem = path.stem.lower()
     return bool(_ABOUT_SPLITS.intersection(words(stem))) or any(w in stem for w in _ABOUT_LABELS)

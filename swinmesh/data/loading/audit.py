@@ -21,7 +21,7 @@ _LONG = 10
 
 class Finding(NamedTuple):
     checksum: bytes | None
-    """Of the content; None for a damaged sample."""
+    """A hash of the content; None for a damaged sample."""
     remarks: tuple[str, ...]
     """What is odd about it or, if it is damaged, why."""
 
@@ -45,7 +45,7 @@ class Auditor:
             content = read(self.source, sample)
             if isinstance(content, bytes):
                 image = read_header(content, self.data)
-                # First, since a look at a PNG's EXIF decodes it and hides what went wrong.
+                # Decode first: reading a PNG's EXIF also decodes it, and swallows any error.
                 decode(image, self.data)
                 remarks = tuple(self._remarks(self.source.name(sample), image, content))
             else:

@@ -66,8 +66,7 @@ def _as_bad_image() -> Iterator[None]:
 
 @contextmanager
 def pixel_limit(data: DataSettings) -> Iterator[None]:
-    """Lift Pillow's own limit to `data.max_pixels` for a while. It is a global, with no
-    argument."""
+    """Temporarily raise Pillow's pixel limit, which is a global, to `data.max_pixels`."""
     with _limit_lock:
         before = Image.MAX_IMAGE_PIXELS
         if before is not None:
@@ -111,14 +110,18 @@ def loaded(image: Image.Image, data: DataSettings) -> Image.Image:
 
 
 def deep_values(image: Image.Image, data: DataSettings) -> np.ndarray | None:
-    """The values of an image with over 8 bits to a band. Of colour, only before it is loaded."""
+    """The pixel values of an image with more than 8 bits per channel, or else None.
+
+    A colour image must not be loaded yet, because Pillow reduces it to 8 bits as it loads.
+    """
     if image.mode.startswith(("I", "F")):
         return np.nan_to_num(np.asarray(loaded(image, data), dtype=np.float32))
     if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None:
         return None
     if not all(_DEEP_COLOUR.search(str(tile.args)) for tile in image.tile):
         return None
-    # Pillow keeps the high byte of deep colour. In the other byte order, that is the low one.
+    # Pillow keeps only the high byte of 16-bit colour. Decoding the file again with the byte order
+    # swapped gives the low byte.
     image.fp.seek(0)
     low: Any = read_header(image.fp.read(), data)
     low.tile = [tile._replace(args=_swapped(tile.args)) for tile in low.tile]
@@ -139,7 +142,7 @@ def white_level(image: Image.Image, values: np.ndarray, data: DataSettings) -> f
 
 
 def decode(image: Image.Image, data: DataSettings) -> Image.Image:
-    """The picture in RGB: deep values scaled to 8 bits, and what is transparent over white."""
+    """Decode to RGB: scale high bit depths to 8 bits, and composite transparency over white."""
     with pixel_limit(data), _as_bad_image():
         is_deep = data.bit_depth or image.mode.startswith(("I", "F"))
         values = deep_values(image, data) if is_deep else None
@@ -154,7 +157,7 @@ def decode(image: Image.Image, data: DataSettings) -> Image.Image:
             image.info = {k: v for k, v in image.info.items() if k == "transparency"}
             image.getexif()[ExifTags.Base.Orientation] = turn
             image = ImageOps.exif_transpose(image)
-        if image.mode == "La":  # Pillow converts premultiplied grey to nothing else.
+        if image.mode == "La":  # Pillow converts premultiplied grey only to LA.
             image = image.convert("LA")
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")

@@ -43,7 +43,7 @@ def _frame_size(body: bytes) -> tuple[int, int] | None:
 
 
 def _is_harmless(marker: int, body: bytes) -> bool:
-    """Whether a segment is sure to change neither the picture's kind nor Pillow's verdict."""
+    """Whether a segment cannot change the image's mode or size, or make Pillow reject it."""
     if marker == _QUANTIZATION:
         return len(body) % _TABLE_BYTES == 0 and max(body[::_TABLE_BYTES], default=0) < 16
     if marker == _APP0:

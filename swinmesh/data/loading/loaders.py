@@ -29,7 +29,7 @@ class _Trial:
 
     done: bool = False
     fault: str | None = None
-    """Why `data.loader=auto` passes DALI over, although it is installed."""
+    """Why `data.loader=auto` does not use DALI, although it is installed."""
 
 
 _trial = _Trial()

@@ -1,4 +1,4 @@
-"""Messages between processes, in nameless files of shared memory. Arrays are read in place."""
+"""Messages between processes, in anonymous shared-memory files. Arrays are read in place."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ _ALIGNMENT = 64
 
 
 class FilePool:
-    """Files to write messages in. A used file has its pages already, which makes writing faster."""
+    """Reusable message files. A used file's pages are allocated, so writing to it is faster."""
 
     def __init__(self) -> None:
         self._spare: deque[IO[bytes]] = deque()
@@ -75,9 +75,10 @@ def packed(message: Any, dumps: Callable[..., bytes] = pickle.dumps) -> IO[bytes
 def unpack(
     file: IO[bytes], on_release: Callable[[], None] | None = None, *, private: bool = False
 ) -> Any:
-    """The message, whose arrays are views of the file. `on_release` follows the last one's end.
+    """Read a message without copying: its arrays are views of the file.
 
-    What is written to a `private` message's arrays does not reach the file's other readers.
+    `on_release` is called when the last view is freed. With `private`, the mapping is
+    copy-on-write, so the file's other readers do not see writes to the arrays.
     """
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
     if on_release:

@@ -13,12 +13,12 @@ import numpy as np
 
 
 class _JobPickler(cloudpickle.Pickler):
-    """Classes and functions of `__main__` go by value, so that no worker runs the user's script."""
+    """Pickles what `__main__` defines by value, so that no worker runs the user's script."""
 
     def reducer_override(self, thing: Any) -> Any:
         torch = sys.modules.get("torch")
         if torch and type(thing) is torch.Tensor and thing.dtype in (torch.uint8, torch.int64):
-            # A view would take its whole storage along, once for each image in a list of views.
+            # torch pickles a view with its whole storage, once for each image in a list of views.
             if thing.is_cpu and thing.layout == torch.strided:
                 return _tensor, (thing.numpy(),)
         elif type(thing) is np.memmap and _is_whole_file_map(thing):

@@ -66,7 +66,7 @@ def framed(image: Image.Image, plan: Plan, data: DataSettings) -> Image.Image:
     """The image cropped and resized to the model's size."""
     if plan.crop is None:
         size, box = centre_crop(image.height, image.width, data)
-        # These two steps give timm's very bits. For a very long image the first would be huge.
+        # Resize then crop matches timm bit for bit, but a very elongated image would become huge.
         if math.prod(size) <= _MOST_WASTE * math.prod(data.size):
             return image.resize(size, _BICUBIC).crop(box)
     frame = plan.frame(image.height, image.width, data)

@@ -15,16 +15,16 @@ from swinmesh.errors import first_few
 log = logging.getLogger(__name__)
 
 _SAMPLE = 16
-"""Files of each split."""
-_LITTLE = 1 / 4
-"""Of the range. 14 bits use that much of 16."""
+"""The number of files checked in each split."""
+_LOW_RANGE = 1 / 4
+"""Images that use at most this share of their range get a warning, as 14 bits in 16 do."""
 
 
 def warn_about_pixels(sources: list[Source], data: DataSettings) -> None:
     if ranks.rank():
         return
     deep: dict[str, tuple[float, float, float]] = {}
-    veiled = []
+    translucent = []
     with heartbeat.Wait("a sample of the images", heartbeat.last_read):
         for source in sources:
             for index in np.unique(np.linspace(0, len(source) - 1, _SAMPLE, dtype=int)).tolist():
@@ -37,20 +37,21 @@ def warn_about_pixels(sources: list[Source], data: DataSettings) -> None:
                         values = values[..., :3] if values.ndim == 3 else values
                         extremes = float(values.min()), float(values.max())
                         deep[source.name(index)] = *extremes, white_level(image, values, data)
+                    # Bins 769 to 1022 count the alpha values from 1 to 254.
                     if (
                         has_alpha
                         and sum(loaded(image, data).histogram()[769:1023])
                         > image.width * image.height / 2
                     ):
-                        veiled.append(source.name(index))
+                        translucent.append(source.name(index))
     for warning in _about_range(deep, data):
         log.warning("%s", warning)
-    if veiled:
+    if translucent:
         log.warning(
             "The fourth band of %s is taken for alpha, which fades the picture into white, though "
             "it is neither clear nor opaque in most pixels. If it is data, such as infrared, save "
             "the three bands that you want as RGB.",
-            first_few(veiled, 3),
+            first_few(translucent, 3),
         )
 
 
@@ -61,12 +62,12 @@ def _about_range(deep: dict[str, tuple[float, float, float]], data: DataSettings
     bits = max(int(top).bit_length(), 1)
     if clipped := [name for name, (low, high, white) in deep.items() if low < 0 or high > white]:
         low, _, white = min(deep[name] for name in clipped)
-        way = f"Set data.bit_depth={bits}." if low >= 0 else "Shift them to start at 0."
+        advice = f"Set data.bit_depth={bits}." if low >= 0 else "Shift them to start at 0."
         yield (
             f"{first_few(clipped, 3)} have values from {low:g} to {top:g}, and those outside 0 to "
-            f"{white:g} are clipped. {way}"
+            f"{white:g} are clipped. {advice}"
         )
-    elif 0 < max(high / white for _, high, white in deep.values()) <= _LITTLE:
+    elif 0 < max(high / white for _, high, white in deep.values()) <= _LOW_RANGE:
         white = max(white for *_, white in deep.values())
         yield (
             f"{first_few(deep, 3)} use little of their range: {top:g} at most, where white is "

@@ -29,7 +29,7 @@ class Request(NamedTuple):
     samples: NDArray[np.int64]
     epoch: int = 0
     slots: NDArray[np.int64] | None = None
-    """Numbers that no two draws of an epoch share, if a sample may be drawn twice."""
+    """Each draw's unique position in its epoch, for a sampler that may repeat a sample."""
 
     @property
     def keys(self) -> NDArray[np.int64]:
@@ -40,14 +40,14 @@ class Request(NamedTuple):
 class Batch(NamedTuple):
     request: Request
     samples: NDArray[np.int64]
-    """Those that were loaded: with substitutes in training, without the bad ones in evaluation."""
+    """The samples loaded. Training replaces damaged ones, and evaluation leaves them out."""
     bad: dict[int, str]
     """The reason for each damaged sample that was met."""
     images: Any
     """From a reader, in its loader's own form; from a loader, uint8 [n, height, width, 3]."""
 
     def finished(self, images: Any) -> "Batch":
-        """With a loader's images, and no other view that would keep the shared memory mapped."""
+        """A copy with these images. It has no other view, so the shared memory can be freed."""
         samples, epoch, slots = self.request
         request = Request(samples.copy(), epoch, None if slots is None else slots.copy())
         return Batch(request, self.samples.copy(), self.bad, images)
@@ -71,7 +71,7 @@ class Reader(ABC):
 
     @abstractmethod
     def collate(self, prepared: list[Any]) -> Any:
-        """Those results in a few large arrays, which reach the main process without a copy."""
+        """Join `prepare`'s results into a few arrays, which the main process maps in place."""
 
     def __call__(self, request: Request) -> Batch:
         with needing_memory("loading a batch", _MEMORY_ADVICE):
@@ -123,7 +123,8 @@ class Reader(ABC):
         return apply_transform(self.transform, content, rng, self.data, self.source.name(sample))
 
     def _substitute(self, wanted: int, epoch: int, key: int, attempt: int) -> int:
-        # One of the same class keeps the balance. Later attempts serve a class with no sound image.
+        # A substitute from the same class keeps the balance. Later attempts draw from all classes,
+        # in case the whole class is damaged.
         if self.data.sampler == "balanced" and attempt < _SUBSTITUTES // 2:
             members = self._classes.members(int(self.source.labels[wanted]))
             return int(members[substitute(self.seed, epoch, key, attempt, len(members))])
@@ -135,7 +136,7 @@ class Reader(ABC):
 
 
 def read(source: Source, sample: int) -> bytes | Pixels:
-    """A sample's content. Raises BadImage, or an OSError that may pass."""
+    """A sample's content. Raises BadImage, or an OSError if the failure may be transient."""
     try:
         return source.read(sample)
     except FileNotFoundError:

@@ -23,8 +23,8 @@ def _moves(seed: int, epoch: int, side: int) -> NDArray[np.int64]:
 def shuffled(seed: int, epoch: int, positions: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     """The samples at `positions` of this epoch's permutation of range(count).
 
-    A Feistel network permutes a grid that is just larger than `count`. A result that falls outside
-    goes through it again, which leaves a permutation of the cells inside.
+    A Feistel network permutes a grid of at least `count` cells. A result that is out of range goes
+    through it again (cycle walking), which gives a permutation of range(count).
     """
     rows = isqrt(count - 1) + 1
     columns = -(-count // rows)
@@ -86,8 +86,7 @@ def balanced_samples(
 def _each_shuffled(
     seed: int, keys: NDArray[np.uint64], positions: NDArray[np.int64], counts: NDArray[np.int64]
 ) -> NDArray[np.int64]:
-    """As `shuffled`, where each position has a permutation of its own, given by a key and a
-    count."""
+    """Like `shuffled`, but each position has its own permutation, given by a key and a count."""
 
     def moves(lines: NDArray[np.int64], keys: NDArray[np.uint64]) -> NDArray[np.int64]:
         return (randomness.bits(seed, "class round", lines.view(np.uint64) ^ keys) >> 8).view(

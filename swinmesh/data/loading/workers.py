@@ -2,8 +2,8 @@
 
 A worker is a fresh interpreter that never runs the user's script, and imports torch only if a
 user's dataset or transform needs it. So it starts fast, stays small, and is safe to start after
-CUDA and threads. Arrays cross in anonymous shared memory, which no kill can leave behind. One
-thread of the main process talks to each worker.
+CUDA and threads. Arrays are passed in anonymous shared memory, which a killed process cannot leak.
+One thread of the main process talks to each worker.
 """
 
 import mmap
@@ -38,12 +38,11 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
 }
 _FINISHED_AHEAD = 2
-"""A finished batch may be in a GPU's memory, so their number does not grow with the workers'."""
+"""Finished batches to prefetch. They may use GPU memory, so this does not grow with workers."""
 
 
 class Workers:
-    """Computes `finish(job(request))`: `job` in a worker, and `finish` in a thread, request by
-    request.
+    """Computes `finish(job(request))`: `job` in a worker process, and `finish` in a thread.
 
     With `start`, it is `finish(start(job(request)))`, and that thread starts each request before it
     finishes the one before. `cleanup` is called on closing, once the thread has ended.
@@ -65,12 +64,12 @@ class Workers:
         self._files = FilePool()
         self._children: list[tuple[subprocess.Popen, socket.socket]] = []
         self._at_work: dict[int, mmap.mmap] = {}
-        """For each worker that has a request, its note of the file that it reads."""
+        """For each busy worker's pid, the shared buffer that names the file it is reading."""
         self._threads = ThreadPoolExecutor(max(count, 1), "swinmesh-loader")
         self._finisher = ThreadPoolExecutor(1, "swinmesh-finisher")
         self._own = threading.local()
         self._starting = threading.Lock()
-        # Now, so that a validation set that cannot be pickled is refused before an epoch is spent.
+        # Pickled now, so that an unpicklable validation set fails before the first epoch.
         self._packed_job = _pack_job(job) if count else None
         self._end_children = weakref.finalize(self, _end, self._children)
 
@@ -135,7 +134,7 @@ class Workers:
         try:
             result = self._ask(self._own.channel, request)
         except (EOFError, ConnectionError):
-            raise InputFailed(_obituary(process.wait(), heartbeat.last_read(note))) from None
+            raise InputFailed(_exit_message(process.wait(), heartbeat.last_read(note))) from None
         finally:
             del self._at_work[process.pid]
         if isinstance(result, Exception):
@@ -181,7 +180,7 @@ class Workers:
             self._children.append((self._own.process, self._own.channel))
 
 
-def _obituary(status: int, where: str) -> str:
+def _exit_message(status: int, where: str) -> str:
     if status >= 0:
         how, advice = f"exited with status {status}", "Its own output is above, if it had any."
     else:
@@ -231,9 +230,9 @@ def _end(children: list[tuple[subprocess.Popen, socket.socket]]) -> None:
 
 
 def serve(parent: int, channel_fd: int, job_fd: int, note_fd: int) -> None:
-    """A worker's life."""
+    """A worker's main loop: answer requests until the parent closes the socket."""
     heartbeat.note = mmap.mmap(note_fd, 0)
-    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     with open(job_fd, "r+b") as file:
         job = _unpack_job(file)
     with socket.socket(fileno=channel_fd) as channel, suppress(ConnectionError):
@@ -244,7 +243,7 @@ def serve(parent: int, channel_fd: int, job_fd: int, note_fd: int) -> None:
 
 
 def _unpack_job(file: IO[bytes]) -> Callable[[Any], Any]:
-    """The job, or one that answers each request with the reason why there is none."""
+    """The job or, if unpickling fails, one that answers each request with that error."""
     try:
         return unpack(file, private=True)  # A user's dataset may keep a scratch array.
     except Exception as error:
@@ -258,7 +257,7 @@ def _unpack_job(file: IO[bytes]) -> Callable[[Any], Any]:
 
 
 def _note_traceback(error: Exception, cause: BaseException) -> None:
-    """A note is pickled with its error, and a cause is not."""
+    """Attach the traceback as a note, because pickling drops an exception's `__cause__`."""
     error.add_note(f"In a loader worker:\n{''.join(traceback.format_exception(cause))}")
 
 
@@ -273,8 +272,8 @@ def _attempt(job: Callable[[Any], Any], request: Any) -> Any:
         return RuntimeError(f"A loader worker failed.\n{traceback.format_exc()}")
 
 
-def _leave_with(parent: int) -> None:
-    """It polls, since a fork of the parent could keep a pipe open after the parent's end."""
+def _exit_with_parent(parent: int) -> None:
+    """Exit when the parent dies. This polls, because a fork of it could keep a pipe open."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""What datasets keep in the cache: each item is made once, by one process, whole or not at all."""
+"""The dataset cache. Each item is written once, by one process, atomically."""
 
 import logging
 import shutil
@@ -45,7 +45,11 @@ def writing(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Wait, for as long as its holder gets on, to be the one process that works on `folder`."""
+    """Lock `folder` against other processes.
+
+    The holder touches an `.alive` file while it makes progress, so that the watchdogs of the
+    waiting processes do not report a hang.
+    """
     lock, sign = (
         FileLock(folder.with_name(f"{folder.name}.lock")),
         folder.with_name(f"{folder.name}.alive"),
@@ -63,7 +67,7 @@ def locked(folder: Path) -> Iterator[None]:
                 if seen != (seen := stamp(sign)):
                     heartbeat.beat()
     done = threading.Event()
-    threading.Thread(target=_show_progress, args=(sign, done), daemon=True).start()
+    threading.Thread(target=_keep_alive, args=(sign, done), daemon=True).start()
     try:
         yield
     finally:
@@ -71,7 +75,7 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _show_progress(sign: Path, done: threading.Event) -> None:
+def _keep_alive(sign: Path, done: threading.Event) -> None:
     beats = heartbeat.beats
     while not done.wait(1):
         if beats != (beats := heartbeat.beats) or any(w.is_progress for w in list(heartbeat.waits)):
@@ -80,7 +84,7 @@ def _show_progress(sign: Path, done: threading.Event) -> None:
 
 
 def fill(folder: Path, write: Callable[[Path], None]) -> None:
-    """Make `folder` appear in one step, with what `write` puts in the folder that it is given."""
+    """Create `folder` atomically: `write` fills a temporary folder, which is then renamed."""
     partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -121,7 +125,7 @@ def _unpack(archive: Path, target: Path) -> None:
         if (room := room - length - tarfile.BLOCKSIZE) < 0:
             raise RuntimeError(f"with {what}, it grows to over {MOST_GROWTH} times its size")
 
-    # One member may be a whole split.
+    # One member may be a whole split, so there may be no heartbeat for a long time.
     with file, heartbeat.Wait("unpacking", is_progress=True), progress() as bar:
         task = bar.add_task(f"Unpacking {archive.name}", total=size)
         try:

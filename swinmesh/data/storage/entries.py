@@ -80,7 +80,7 @@ def read_entry(root: str, entry: Entry) -> bytes:
 
 
 def _inflate(content: bytes) -> bytes:
-    """In parts, since the size that a zip states may be untrue."""
+    """Decompress in parts, up to a limit, because the size that a zip states may be wrong."""
     stream, parts = zlib.decompressobj(-15), list[bytes]()
     while not stream.eof:
         if len(parts) * _PART_BYTES > MOST_FILE_BYTES:
@@ -102,7 +102,7 @@ def stamp(path: str | Path) -> list[int] | None:
 
 
 class Scan:
-    """One look at a dataset. It stamps all that it opens, so that a cached index can be checked."""
+    """One scan of a dataset. It stamps each path that it opens, to validate the cached index."""
 
     def __init__(self, root: Path, tick: Callable[[], None] = lambda: None) -> None:
         self.root = root
@@ -116,7 +116,7 @@ class Scan:
 
     @contextmanager
     def holding_warnings(self) -> Iterator[list[str]]:
-        """Collect them apart, for something that may not be used. An error drops them."""
+        """Collect warnings in a separate list, for work whose result may be discarded."""
         before, self.warnings = self.warnings, []
         try:
             yield self.warnings

@@ -1,4 +1,4 @@
-"""Reading from disks that may fail for a moment, and from files that may be no files at all."""
+"""Read files safely: retry transient errors, and refuse FIFOs, devices and huge files."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ PAUSES = (0.1, 0.5, 2.0, 5.0)
 """Seconds before each further attempt."""
 
 # These are about the file. Any other error is about the disk, the network or the process.
-_LASTING = {
+_PERMANENT_ERRORS = {
     None,
     errno.ENOENT,
     errno.EACCES,
@@ -35,11 +35,11 @@ _LASTING = {
 
 
 def may_pass(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno not in _LASTING
+    return isinstance(error, OSError) and error.errno not in _PERMANENT_ERRORS
 
 
 def patiently(read: Callable[[], T], name: Callable[[], object]) -> T:
-    """Try again after an error that may pass. Going on without the file would change the run."""
+    """Retry `read` after a transient error, because skipping the file would change the run."""
     pauses = iter(PAUSES)
     while True:
         try:

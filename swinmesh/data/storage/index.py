@@ -38,7 +38,7 @@ _COLUMNS = {
     "storage": np.int8,
 }
 _SIZES_CHECKED, _CONTENTS_CHECKED = 10_000, 64
-"""Of a split's files, as a launch starts. Every file's size is checked as it is read."""
+"""How many files of a split are checked at start-up. Each file's size is checked when read."""
 # A run that is still going may yet start workers on an index that has been replaced.
 _KEEP_STALE_SECONDS = 7 * 24 * 3600
 
@@ -63,7 +63,7 @@ class Listings(NamedTuple):
 
 
 def numbered_listing(listing: Listing) -> Listing:
-    """Take labels that are all numbers as positions, which a class with no image keeps too."""
+    """Treat all-numeric labels as class indices, so that a class without images keeps its own."""
     names = set(listing.labels)
     if not all(name.isdecimal() and int(name) < MOST_CLASSES for name in names):
         return listing
@@ -115,7 +115,7 @@ class FileSource(Source):
             )
 
     def is_current(self) -> bool:
-        """Overwriting a file leaves no mark on its folder."""
+        """Spot-check file sizes, because overwriting a file does not change its folder's mtime."""
         for entry in map(self._entry, self._spread(_SIZES_CHECKED)):
             heartbeat.beat()
             if entry.storage == Storage.FILE:

@@ -89,7 +89,7 @@ def read_item(dataset: MapDataset, title: str, index: int) -> Item:
 
 @dataclass(eq=False)
 class PythonSource(Source):
-    """Its labels are known beforehand, and each item is held to its own when it is read."""
+    """A user's dataset. Labels are collected up front, and checked as each item is read."""
 
     dataset: MapDataset
     title: str
@@ -98,9 +98,9 @@ class PythonSource(Source):
     values: tuple[Label, ...]
     """For each class, the label that the dataset's items give."""
     encoded: bool
-    """Whether the first item is a file's bytes or path. Others need not be alike."""
+    """Whether the first item is a file's bytes or path. Other items may differ."""
     has_paths: bool
-    """Whether it is a path. Such items are cheap to read, so they are named by their paths."""
+    """Whether the first item is a path. Such items are cheap to read, and named by their paths."""
     content_digest: str
 
     def name(self, index: int) -> str:

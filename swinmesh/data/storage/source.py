@@ -35,7 +35,7 @@ class Source(ABC):
         """A hash of the samples and labels that does not depend on where they are kept."""
 
     def spot_check(self) -> str:
-        """A hash of a few samples' bytes, if `digest` covers none."""
+        """A hash of a few samples' bytes, for sources whose `digest` leaves out the content."""
         return ""
 
 
@@ -100,7 +100,7 @@ class Splits(NamedTuple):
     val: Split | None
     test: Split | None = None
     keys: str = ""
-    """That describe the dataset as it was found."""
+    """Config overrides that describe the detected splits."""
     has_test: bool = False
     """Whether there is a test split beside the validation split, read or not."""
 

@@ -1,4 +1,4 @@
-"""Running both sides step by step, and telling how far apart they are."""
+"""Run swinmesh and timm step by step, and report how far they differ."""
 
 import logging
 from collections.abc import Iterator
@@ -110,7 +110,7 @@ def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, 
                 log.warning(f"Not compared: {note}.")
             if "windows" in layout.stages:
                 log.warning("Not compared: the outputs of the modules on windows.")
-            # A feed of its own, so that a wrong share of the batch shows too.
+            # The reference has its own feed, so that a wrongly split batch is detected too.
             alone = Layout(1, 1, False, layout.stages), World(device=world.device)
             unmixed = closed(closed(build.train_feed(config, dataset, *alone)).unmixed(0))
 

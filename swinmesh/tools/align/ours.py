@@ -39,7 +39,7 @@ class Watched:
         self.train_step, self.model, self.world = train_step, train_step.model, world
         layout = self.model.layout
         self.places = [p for p in places(self.model.swin.settings) if _mode(p, layout) != "windows"]
-        """Those whose output some rank has whole."""
+        """The compared modules: those whose output is not split into bands of windows."""
 
     def step(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Trace:
         """Train on this rank's share, and return the trace of the global batch."""
@@ -90,7 +90,7 @@ class Watched:
             rows = digest(output)
             if place.branch is not None:
                 keep = torch.as_tensor(np.asarray(masks[place.branch]))
-                # A branch that skips computes the kept images, in order, and then perhaps filler.
+                # With drop_mode=skip, the rows are the kept images, in order, and then any padding.
                 kept = rows[keep] if len(rows) == len(keep) else rows[: int(keep.sum())]
                 rows = rows.new_zeros(len(keep), rows.shape[1]).index_put((keep,), kept)
             if _mode(place, layout) == "heads":

@@ -45,7 +45,7 @@ class Setup:
 
     @property
     def peers(self) -> list[str]:
-        """Those that have this model. If none has, timm's refusal says why."""
+        """The libraries that have this model, or else timm, whose error then says why not."""
         return [peer for peer in PEERS if not lacks(peer, self.config.model)] or ["timm"]
 
     def batch(self) -> tuple[Tensor, Tensor]:
@@ -113,6 +113,6 @@ class Step:
 
 
 def _typical_masks(model: Swin, batch: int) -> np.ndarray:
-    """Masks that drop as many samples as drop path does on average, so that counts are no draw."""
+    """Drop-path masks with the expected number of drops, so that the counts are deterministic."""
     dropped = np.diff(np.rint(model.drop_rates.cumsum() * batch), prepend=0)
     return np.arange(batch) >= dropped[:, None]

@@ -35,7 +35,7 @@ class _PlanningFeed(BlankFeed):
 
 
 def host(setup: Setup) -> list[Row]:
-    """It includes the drawing of augmentation plans, which a run leaves to its workers."""
+    """The time includes drawing the augmentation plans, which a real run does in its workers."""
     keys = {"batch_size": BATCH, "precision": "fp32", "compile": False, "cuda_graphs": False}
     config, cpu = with_training(setup.config, **keys), torch.device("cpu")
     config = config.model_copy(update={"data": config.data.model_copy(update={"image_size": SIZE})})

@@ -37,7 +37,7 @@ BATCH = 64
 
 
 class _TimmDataset(torch.utils.data.Dataset):
-    """A source as timm's loader takes it. A small one repeats, to keep epoch ends out of a turn."""
+    """A source as a timm dataset. A small one is repeated, so that epoch ends are not timed."""
 
     transform: Any
 
@@ -86,7 +86,7 @@ def _timm_batches(
 def _host_stages(
     source: Source, data: DataSettings, batch: int, stack: ExitStack
 ) -> dict[str, Work]:
-    """What DALI leaves to the host when a GPU does the pixels, each on a batch and with no GPU."""
+    """The CPU stages that remain when DALI runs on a GPU. Each runs one batch, without a GPU."""
     from swinmesh.data.loading.dali.reader import DaliReader
     from swinmesh.data.loading.dali.runner import Runner
 
@@ -100,8 +100,10 @@ def _host_stages(
     file = stack.enter_context(packed(None))
 
     # On images this small, the graph's time goes to feeding, scheduling and setting up operators.
-    dots = ArraySource("dots", np.zeros((batch, 4, 4, 3), np.uint8), np.zeros(batch, np.int32))
-    reader = DaliReader(dots, data.model_copy(update={"image_size": 4}), AugmentSettings())
+    tiny_images = ArraySource(
+        "dots", np.zeros((batch, 4, 4, 3), np.uint8), np.zeros(batch, np.int32)
+    )
+    reader = DaliReader(tiny_images, data.model_copy(update={"image_size": 4}), AugmentSettings())
     runner = stack.enter_context(closing(Runner(reader, batch, torch.device("cpu"), threads=1)))
     planned = itertools.cycle([*map(reader, itertools.islice(requests(batch), 8))])
 
@@ -122,7 +124,7 @@ def _host_stages(
 
 
 def _sizes(config: Config) -> list[Size]:
-    """The full size, and then the curriculum's smaller ones: by default, the efficient one's."""
+    """The full image size, then the curriculum's smaller ones (by default, `efficient`'s)."""
     wanted = (
         config.curriculum if config.curriculum.phases else load(["curriculum=efficient"]).curriculum
     )

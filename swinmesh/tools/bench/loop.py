@@ -1,4 +1,4 @@
-"""The whole loop of `swinmesh train`, with and without CUDA graphs, on pixels that cost nothing."""
+"""The whole loop of `swinmesh train`, with and without CUDA graphs, on blank images."""
 
 import logging
 import time
@@ -62,7 +62,7 @@ class BlankFeed(TrainFeed):
 
 
 class Laps(Hook):
-    """Notes the times at the end of each round, and on the null GPU the counts at each step's."""
+    """Records the time after each round and, on the null GPU, the counters after each step."""
 
     def __init__(self) -> None:
         self.wall: list[float] = []
@@ -83,7 +83,7 @@ class Laps(Hook):
 
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
-    """The loop's lines are written as in a run, but not among the results."""
+    """Send the loop's log to a file, so that it costs what it does in a run but is not shown."""
     logger, handler = logging.getLogger("swinmesh.engine"), logging.FileHandler(path)
     logger.addHandler(handler)
     logger.propagate = False
@@ -96,7 +96,7 @@ def _logging_to(path: Path) -> Iterator[None]:
 
 
 def with_training(config: Config, **keys: Any) -> Config:
-    """A run of `bench.rounds` rounds and one that warms up, which is never scored."""
+    """A config for one warm-up round and `bench.rounds` timed rounds, without evaluation."""
     steps = ROUND_STEPS * (config.bench.rounds + 1)
     fixed = {"stop_at": steps, "max_steps": steps + 1, "eval_every": 0}
     train = config.train.model_copy(update=fixed | keys)

@@ -1,4 +1,4 @@
-"""What a forward and backward pass asks of a GPU, beside timm's: counts and a model, no speed."""
+"""Launches, bytes and modelled time of a forward and backward pass, beside timm's."""
 
 import logging
 from collections.abc import Callable

@@ -18,11 +18,11 @@ from swinmesh.tools.nullgpu import Counters
 
 WARM_UP_PASSES = 3
 TURN = 3
-"""Passes, of which the quickest counts."""
+"""Passes in each timed turn. The fastest one counts."""
 
 
 class PatchProduct(nn.Module):
-    """A convolution over patches that do not overlap, as a product, which needs no cuDNN."""
+    """The patch embedding as a matmul, because cuDNN does not run on the null GPU."""
 
     def __init__(self, convolution: nn.Conv2d) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class PatchProduct(nn.Module):
 
 
 def count(config: Config) -> list[Row]:
-    """Our row and timm's. They take turns for the host's time, which drifts."""
+    """Our row and timm's. Host time is measured in alternation, because CPU speed drifts."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Where kernels take no time, tuning them would only lengthen the compile.
     torch._inductor.config.triton.autotune_pointwise = False

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 Work = Callable[[], object]
 
 SHORTEST_TURN = 0.25
-"""Seconds. A GPU runs behind the host, so a turn takes enough steps to hide the wait at its end."""
+"""Seconds. A turn has enough steps that the GPU synchronisation at its end is negligible."""
 
 
 class Times(NamedTuple):
@@ -49,7 +49,7 @@ def warm_up(contenders: Mapping[str, Work]) -> None:
 
 
 def race(contenders: Mapping[str, Work], rounds: int, world: World) -> dict[str, Times]:
-    """Give each warm contender one turn a round, starting each round with the next."""
+    """Time each warmed-up contender once a round, rotating which one goes first."""
     names = list(contenders)
     trial, _ = _turn(contenders[names[0]], 1, world.device)
     (calls,) = world.largest(math.ceil(SHORTEST_TURN / trial))

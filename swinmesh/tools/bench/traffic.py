@@ -65,7 +65,7 @@ class Traffic(Operators):
     def count_triton(self, kernel: Any, arguments: dict[str, Any]) -> None:
         flops = self.flops
         super().count_triton(kernel, arguments)
-        # A tensor descriptor stands for its base.
+        # A Triton tensor descriptor counts as the tensor that it describes.
         operands = [getattr(leaf, "base", leaf) for leaf in tree_leaves(arguments)]
         self._charge("triton", operands, _repeated(operands), self.flops - flops)
 

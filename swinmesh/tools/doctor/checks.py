@@ -88,7 +88,7 @@ def _one_pass(precision: Precision, batch: int = 2, **model: Any) -> tuple[Tenso
     net = create_model("tiny", 8, size, 0.2, seed=0, width=32, depths=(2, 1), heads=(1, 2), **model)
     random = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        # At their initial size the weights make attention all but uniform, which hides faults.
+        # At their initial scale the weights make attention nearly uniform, which hides bugs.
         for name, weight in net.named_parameters():
             if name.endswith(("table", "qkv.weight")):
                 weight.normal_(0, 1 if name.endswith("table") else 0.2, generator=random)
@@ -106,7 +106,7 @@ def _gap(ours: tuple[Tensor, Tensor], theirs: tuple[Tensor, Tensor]) -> float:
     return torch.stack(gaps).max().item()
 
 
-def _halves(device: torch.device) -> dict[str, float]:
+def _half_precision_limits(device: torch.device) -> dict[str, float]:
     """The half precisions that the device has, and the relative gap that each may show."""
     has_bf16 = device.type != "cuda" or Precision.choose("auto", device).name == "bf16"
     return {"fp16": 1e-2} | ({"bf16": 5e-2} if has_bf16 else {})
@@ -114,15 +114,15 @@ def _halves(device: torch.device) -> dict[str, float]:
 
 def mixed_precision(device: torch.device, scratch: Path) -> Iterator[Finding]:
     exact = _one_pass(Precision("fp32", device), window=7)
-    for name, limit in _halves(device).items():
+    for name, limit in _half_precision_limits(device).items():
         gap = _gap(_one_pass(Precision(name, device), window=7), exact)
         yield Finding(f"{name} logits and gradients, relative", gap, limit)
 
 
 def compiled(device: torch.device, scratch: Path) -> Iterator[Finding]:
     precision = Precision.choose("auto", device)
-    limit = _halves(device).get(precision.name, 1e-4)
-    # Of fewer than three samples, a compiled branch skips none.
+    limit = _half_precision_limits(device).get(precision.name, 1e-4)
+    # A batch of 4, because a compiled branch skips no samples in a batch of fewer than 3.
     passes = (
         _one_pass(precision, 4, window=7, kernels="plain", compile=on) for on in (True, False)
     )
@@ -154,7 +154,7 @@ def kernel(device: torch.device, scratch: Path) -> Iterator[Finding]:
     if not has_triton(device):
         yield from _interpreted("kernel")
         return
-    limits = {"fp32": 1e-4} | _halves(device)
+    limits = {"fp32": 1e-4} | _half_precision_limits(device)
     if device.type != "cuda":
         del limits["bf16"]  # The interpreter computes it wrongly.
     for window in (7, 12):

@@ -94,7 +94,7 @@ def _pixels(photos: Source, data: DataSettings, device: torch.device, batch: int
 
 
 def _speed(photos: Source, data: DataSettings, device: torch.device) -> str:
-    """Of the whole loader with the published recipe, and with nothing else to do."""
+    """The speed of the whole loader alone, with the published recipe."""
     loader = open_loader(photos, data, AugmentSettings(), seed=0, batch_size=BATCH, device=device)
 
     def load(batches: int) -> int:

@@ -76,7 +76,7 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
         log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
         for index, source in enumerate(sources):
             restored = restore(config, source, objects.model) if index else restored
-            feed.resize(restored.config.data.size)  # A curriculum's checkpoints differ in it.
+            feed.resize(restored.config.data.size)  # It varies over a curriculum.
             place = folder / Path(source).name if config.eval.all_checkpoints else folder
             agreement.check_model(restored.model, None, world)
             with memory.for_scoring():
@@ -105,7 +105,7 @@ def _check_head(restored: Restored) -> None:
 
 
 def _task(config: Config, objects: Objects, restored: Restored, world: World) -> Classify:
-    """Only for its metrics. Ours have none of their own, and so need no teacher here."""
+    """The task, used only for its metrics. Built-in tasks add none, so no teacher is loaded."""
     ours = config.task.target.startswith("swinmesh.")
     task = objects.task or (Classify() if ours else build.task(config))
     if type(task).metrics is not Classify.metrics:
@@ -136,7 +136,7 @@ def _folder(config: Config) -> Path:
         source = Path(config.checkpoint or "").expanduser()
         if home := next((p for p in (source, *source.parents[:2]) if saved(p)), None):
             folder = home / folder.name.replace("eval", "test")
-    # A training run's own result stays as it is, and its checkpoints may be pruned.
+    # Never write over a training run's result, or into its checkpoints, which may be pruned.
     inside = (above.parent for above in (folder, *folder.parents) if above.name == "checkpoints")
     folder = next((above for above in inside if (above / "metrics.jsonl").exists()), folder)
     while is_ours(folder) or (folder / "config.yaml").exists():

@@ -33,7 +33,7 @@ def is_imagenet_1k(restored: Restored, val_data: MapDataset | None) -> bool:
         val_data=val_data,
         scored=config.eval.split,
     ).classes
-    # Numbers are rows, of the smaller head if they can be.
+    # 1,000 numeric class names are taken as indices into the 1k head.
     return set(found) <= set(imagenet()) or (len(found) == 1000 and all(map(str.isdecimal, found)))
 
 
@@ -100,10 +100,10 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
     config, held, by_position = restored.config, restored.classes, restored.config.eval.by_position
     found, rows = dataset.classes, set(held.names)
     same_count, strays = len(found) == len(held.names), [n for n in found if n not in rows]
-    # Numbers may be mere positions, so a part of them is no part of the same classes.
+    # Numeric names may be bare indices, so a subset of them need not mean the same classes.
     numbers = [all(map(str.isdecimal, names)) for names in (found, held.names)]
-    invented = numbers[1] and not held.stated
-    if not (by_position or invented or strays) and (same_count or not any(numbers)):
+    unnamed_head = numbers[1] and not held.stated
+    if not (by_position or unnamed_head or strays) and (same_count or not any(numbers)):
         return _with_classes(dataset, held.names)
 
     source = restored.weights.source
@@ -114,7 +114,7 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
             "fine-tune it first: swinmesh train experiment=finetune_folder "
             f"model={shell(config.model.name)} model.weights={shell(source)} data.root=..."
         )
-    unrelated = invented or (len(strays) == len(found) and (any(numbers) or not held.stated))
+    unrelated = unnamed_head or (len(strays) == len(found) and (any(numbers) or not held.stated))
     if not by_position and not unrelated:
         raise UserError(
             f"The data has classes that {source} does not: {first_few(strays)}; it knows "

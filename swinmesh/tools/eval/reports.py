@@ -18,7 +18,7 @@ from swinmesh.swin.weights.class_names import readable
 
 _MOST_TICKS = 50
 _MOST_CELLS = 1000
-"""On a side of the plot, which has about as many pixels."""
+"""The most cells on a side of the confusion plot, which is about that many pixels wide."""
 
 
 class Prediction(NamedTuple):

@@ -48,7 +48,7 @@ def serve(request: str, reply: str) -> NoReturn:
         outcome = None, _portable(error)
     Path(reply).write_bytes(pickle.dumps(outcome))
     # After a backward pass on CUDA, autograd's thread may still be freeing Python objects, and
-    # aborts the process if the interpreter is being torn down. So clean up, and skip that.
+    # aborts the process if the interpreter is being torn down. So exit without teardown.
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()

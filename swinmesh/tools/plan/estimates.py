@@ -9,22 +9,22 @@ from swinmesh.swin.fused.verdicts import LARGEST_TRIAL
 from swinmesh.swin.settings import ModelSettings, Recompute, Size
 
 CUDA_BYTES = 2**30
-"""For the context, the libraries' workspaces and NCCL's buffers."""
+"""Memory reserved for the CUDA context, the libraries' workspaces and NCCL's buffers."""
 MARGIN = 1.2
-"""For what the allocator cannot reuse."""
+"""A factor for the allocator's fragmentation."""
 
 # Only the order of the layouts depends on these, which are round figures for a recent cluster.
 FLOPS, LINK, NETWORK, HOST_RANKS = 150e12, 150e9, 25e9, 8
 SECONDS_A_BLOCK = 0.5e-3
-"""The host's time in one pass. FSDP doubles it."""
+"""The host's time for one block in one pass. FSDP doubles it."""
 RECOMPUTED = {"none": 1.0, "cheap": 1.04, "full": 1.2}
 
 
 class Parameters(NamedTuple):
-    """Counts of values."""
+    """Numbers of parameters."""
 
     by_head: tuple[int, ...]
-    """For each stage, those that `heads` splits."""
+    """For each stage, the parameters that the `heads` mode shards."""
     total: int
     largest_block: int
     outside_blocks: int
@@ -38,21 +38,21 @@ class Workload(NamedTuple):
     classes: int
     parameters: Parameters
     slots: float
-    """Values that the optimizer and the EMA hold for each weight that trains."""
+    """Elements of optimizer and EMA state for each trainable weight."""
     full: int
     """Bytes of a weight."""
     half: int
-    """Bytes of a product's operand."""
+    """Bytes of a matmul's input element, under autocast."""
 
 
 class Cost(NamedTuple):
-    """Of one rank in one step."""
+    """The cost of one step on one rank."""
 
     seconds: float
     dp_bytes: float
     tp_bytes: float
     work: float
-    """Its computation, over that of an even share with nothing recomputed."""
+    """Its FLOPs, relative to an even split without recomputation."""
     passes: int
 
 
@@ -61,16 +61,16 @@ class _Stage(NamedTuple):
 
     mode: str
     tokens: int
-    """Of one image."""
+    """Tokens of one image on this rank, with window padding."""
     images: int
     width: int
     inner: float
-    """The share of the heads and of the MLP."""
+    """The fraction of the attention heads and MLP hidden units on this rank."""
     depth: int
     area: int
     heads: int
     halo: int
-    """Tokens that a shifted block lends."""
+    """Tokens of one image that a shifted block sends to the neighbouring rank."""
 
     @property
     def values(self) -> int:
@@ -97,14 +97,14 @@ def _stages(work: Workload, layout: Layout, counts: Counts) -> Iterator[_Stage]:
 
 
 def _on_rank(work: Workload, layout: Layout) -> tuple[float, float]:
-    """The parameters that a tp rank has, and those of them that all others have too."""
+    """The number of parameters on a tp rank, and how many of them are replicated."""
     counts = zip(work.parameters.by_head, layout.stages, strict=True)
-    split = sum(count for count, mode in counts if mode == "heads")
-    return work.parameters.total - split * (1 - 1 / layout.tp), work.parameters.total - split
+    sharded = sum(count for count, mode in counts if mode == "heads")
+    return work.parameters.total - sharded * (1 - 1 / layout.tp), work.parameters.total - sharded
 
 
 def _state_bytes(work: Workload, layout: Layout) -> float:
-    """Weights, gradients and optimizer state, with their passing copies."""
+    """Bytes of weights, gradients and optimizer state, with their temporary copies."""
     (local, copied), sizes = _on_rank(work, layout), work.parameters
     shards = layout.dp if layout.fsdp else 1
     # Beside the gradients: DDP's buckets, and the buffer for the sum over tp.
@@ -119,10 +119,11 @@ def _state_bytes(work: Workload, layout: Layout) -> float:
 
 
 def _held_by_a_block(work: Workload, stage: _Stage, stream: float, recompute: Recompute) -> float:
-    """In tensors of the stage's tokens x channels, in the products' dtype, as counted on CUDA.
+    """The activations that a block saves for backward, as counted on CUDA.
 
-    `stream` is the size of the block's input. `model.kernels=auto` may take the plain form, which
-    holds more, and so do windows that are too large for the kernel.
+    The unit is one [tokens, channels] tensor in the matmul dtype, and `stream` is the size of the
+    block's input in that unit. The plain form, which saves more than the fused one, is assumed for
+    `model.kernels=auto` and for windows that are too large for the kernel.
     """
     model, is_v2 = work.model, work.model.version == 2
     hidden = model.mlp_ratio * (2 if recompute == "none" else 1)
@@ -138,7 +139,7 @@ def _held_by_a_block(work: Workload, stage: _Stage, stream: float, recompute: Re
 def _activation_bytes(
     work: Workload, layout: Layout, counts: Counts, recompute: Recompute
 ) -> float:
-    """The most at any time: what the stages so far hold, and one block's backward."""
+    """Peak activation memory: what the stages so far have saved, plus one block's backward."""
     held = peak = 0.0
     for index, stage in enumerate(_stages(work, layout, counts)):
         unit, stream = stage.values * work.half, work.full / work.half if index == 0 else 1
@@ -146,29 +147,29 @@ def _activation_bytes(
         held += unit * (2 + 4 * (index == 0)) + 8 * stage.tokens * stage.area
         held += unit * stage.depth * _held_by_a_block(work, stage, stream, recompute)
         scores = stage.area * stage.heads / stage.width
-        passing = 2 + 2 * stream + stage.inner * (work.model.mlp_ratio + 2 * scores)
+        temporary = 2 + 2 * stream + stage.inner * (work.model.mlp_ratio + 2 * scores)
         if recompute == "full":  # One branch at a time is computed again.
-            passing += _held_by_a_block(work, stage, stream, "none") / 2
-        peak = max(peak, held + unit * passing)
+            temporary += _held_by_a_block(work, stage, stream, "none") / 2
+        peak = max(peak, held + unit * temporary)
     return peak
 
 
 def memory(
     work: Workload, layout: Layout, images: int, counts: Counts, recompute: Recompute
 ) -> float:
-    """The peak bytes of a rank that loads `images`, and whose group passes `counts` at a time."""
+    """The peak bytes of a rank that loads `images` a step, with `counts` in each micro-batch."""
     pixels = 3 * work.size[0] * work.size[1]
     # Two batches, mixup's copies, the loader's queue, and the noise for erasing.
     data = max(images, 1) * (4 * work.full * (pixels + work.classes) + 4 * pixels)
     data += 13 * work.full * pixels
-    passing = _activation_bytes(work, layout, counts, recompute)
+    temporary = _activation_bytes(work, layout, counts, recompute)
     if work.model.kernels == "auto":
-        # It compares a branch with the plain form in fp32, on at least one image.
+        # Kernel selection compares a branch with the plain form in fp32, on at least one image.
         stage = max(_stages(work, layout, counts), key=lambda stage: stage.values)
         tried = min(stage.values, max(LARGEST_TRIAL, stage.values // stage.images))
-        passing = max(passing, 40 * 4 * tried)
+        temporary = max(temporary, 40 * 4 * tried)
     at_start = work.full * work.parameters.total * (1.5 if layout.sharded else 1)
-    return CUDA_BYTES + MARGIN * max(at_start, _state_bytes(work, layout) + data + passing)
+    return CUDA_BYTES + MARGIN * max(at_start, _state_bytes(work, layout) + data + temporary)
 
 
 def _flops(work: Workload, stage: _Stage) -> float:
@@ -177,7 +178,7 @@ def _flops(work: Workload, stage: _Stage) -> float:
 
 
 def cost(work: Workload, layout: Layout, passes: list[Counts], recompute: Recompute) -> Cost:
-    """The first pass stands for all, in proportion to their images."""
+    """Estimate the first micro-batch, and scale that by the number of images in the step."""
     counts, tp, dp = passes[0], layout.tp, layout.dp
     times = sum(map(sum, passes)) / sum(counts)
     stages = list(_stages(work, layout, counts))
@@ -185,17 +186,17 @@ def cost(work: Workload, layout: Layout, passes: list[Counts], recompute: Recomp
     least = sum(_flops(work, stage) for stage in _stages(work, alone, (sum(counts),))) / tp
     flops = RECOMPUTED[recompute] * sum(_flops(work, stage) for stage in stages)
 
-    around = 2 * (tp - 1) / tp  # what a ring sends of a tensor that it reduces
+    ring_factor = 2 * (tp - 1) / tp  # The share of a tensor that a ring all-reduce sends.
     sent, before = 0.0, "batch"
     for stage in stages:
         if stage.mode == "heads":
-            sent += 4 * stage.depth * around * stage.values
+            sent += 4 * stage.depth * ring_factor * stage.values
         sent += 4 * (stage.depth // 2) * stage.images * stage.halo * stage.width
         sent += 2 * stage.values * (stage.mode != before)
         before = stage.mode
     (local, copied), training = _on_rank(work, layout), work.parameters.training
     tp_bytes = times * sent * work.half
-    tp_bytes += around * training * copied * work.full / (dp if layout.fsdp else 1)
+    tp_bytes += ring_factor * training * copied * work.full / (dp if layout.fsdp else 1)
     each = len(passes) * (2 * work.half + training * work.full) if layout.fsdp else 0
     dp_bytes = (dp - 1) / dp * local * (each or 2 * training * work.full)
 
@@ -203,7 +204,8 @@ def cost(work: Workload, layout: Layout, passes: list[Counts], recompute: Recomp
     host = SECONDS_A_BLOCK * sum(work.model.depths) * (1 + layout.fsdp)
     seconds = computing + len(passes) * host
     seconds += tp_bytes / (LINK if tp <= HOST_RANKS else NETWORK)
-    # DDP's traffic runs beside the last backward, and FSDP's beside every pass. A tenth shows.
+    # DDP's communication overlaps the last backward, and FSDP's overlaps every pass. At least a
+    # tenth of it is assumed not to be hidden.
     sending = dp_bytes / (LINK if tp * dp <= HOST_RANKS else NETWORK)
     seconds += max(sending / 10, sending - computing * (1 if layout.fsdp else 2 / 3 / times))
     return Cost(seconds, dp_bytes, tp_bytes, flops / least, len(passes))

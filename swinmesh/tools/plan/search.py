@@ -76,12 +76,12 @@ def _slots(config: Config) -> float:
     optimizer.step()
     state = sum(v.numel() for v in optimizer.state[weight].values() if isinstance(v, torch.Tensor))
     # An update that is not fused needs a copy, and so does an evaluation of the EMA.
-    passing = not optimizer.defaults.get("fused")
-    return state / weight.numel() + passing + 2 * config.ema.enabled
+    temporary = not optimizer.defaults.get("fused")
+    return state / weight.numel() + temporary + 2 * config.ema.enabled
 
 
 def workload(config: Config, module: nn.Module) -> tuple[str, Workload]:
-    """And its precision, which for `auto` is a recent GPU's."""
+    """The name of the precision, and the workload. `auto` is bf16, as on a recent GPU."""
     name = "bf16" if config.train.precision == "auto" else config.train.precision
     precision, (size, model) = Precision(name, torch.device("cpu")), worst_phase(config)
     sizes = precision.dtype.itemsize, precision.products.itemsize
@@ -90,7 +90,7 @@ def workload(config: Config, module: nn.Module) -> tuple[str, Workload]:
 
 
 def _meshes(config: Config, ranks: int) -> Iterator[Layout]:
-    """Those whose heads divide. The `parallel` keys that are set stay."""
+    """Layouts in which tp divides the sharded heads, keeping any `parallel` key that is set."""
     wanted, heads = config.parallel, config.model.heads
     sizes = [tp for tp in divisors(ranks) if tp <= MOST_TP]
     modes = [wanted.dp_mode] if "parallel.dp_mode" in config.given else ["ddp", "fsdp"]
@@ -106,7 +106,7 @@ def _meshes(config: Config, ranks: int) -> Iterator[Layout]:
 
 
 def _layouts(config: Config, module: nn.Module, ranks: int) -> list[Layout]:
-    """Those that the model and the batch allow. If there is none, it raises the last refusal."""
+    """The layouts that the model and the batch allow. If none does, raise the last error."""
     table, found, refusal = config.parallel.rules, [], None
     user_rules.match(module, table, Layout(1, 1, False, ()))
     if ranks > 1:
@@ -129,7 +129,7 @@ def _layouts(config: Config, module: nn.Module, ranks: int) -> list[Layout]:
 def _candidate(
     work: Workload, layout: Layout, held: list[int], recompute: Recompute, limit: float
 ) -> Candidate:
-    """With the fewest passes that fit, or else the smallest ones."""
+    """The layout with the fewest micro-batches that fit, or with the smallest if none fits."""
 
     def memory(micro_batch: int) -> float:
         first = layout.passes(held, micro_batch)[0]
@@ -139,7 +139,7 @@ def _candidate(
     most = layout.tp * max(held) if unit > 1 else sum(held)
     sizes = range(unit, most + 1, unit)
     largest = sizes[max(0, bisect_right(sizes, limit, key=memory) - 1)]
-    # As many passes, but even ones, need less memory.
+    # The same number of micro-batches needs less memory if they are of equal size.
     count = len(layout.passes(held, largest))
     size = next(size for size in sizes if size * count >= most or size == largest)
     cost = estimates.cost(work, layout, layout.passes(held, size), recompute)

@@ -56,7 +56,10 @@ def worst_phase(config: Config) -> Resolution:
 
 
 def unwritten_model(config: Config) -> nn.Module:
-    """Memory that is never written takes no room, so the weights may be real. DDP needs that."""
+    """A model with uninitialised CPU weights.
+
+    DDP needs real tensors, and pages that are never written use no memory.
+    """
     with torch.device("meta"):
         module = initial.initial_model(config, [""] * classes_of(config), with_weights=False)
     return module.to_empty(device="cpu")
@@ -81,7 +84,7 @@ def make_plan(config: Config) -> Plan:
         # Rank 0 has the largest band. Here it has the most images too.
         *cuts, last = (tuple(sorted(counts, reverse=True)) for counts in step.cuts)
         plan = Plan(step.model.layout, precision, classes, passes=len(step.cuts))
-        # Passes before the last that are alike are traced once.
+        # Identical micro-batches are traced once, except for the last.
         repeats = Counter(cuts)
         step.cuts = [*repeats, last]
         if isinstance(ddp := step.model.wrapped, DistributedDataParallel):

@@ -26,14 +26,14 @@ class Group:
         return self._pass(images, len(images))
 
     def close(self) -> None:
-        """On rank 0, let the others go."""
+        """On rank 0, end the other ranks' `follow` loops."""
         self._world.largest(0)
 
     def follow(self) -> None:
         size, dtype = self.model.swin.image_size, self._precision.dtype
-        nothing = torch.empty(0, 3, *size, dtype=dtype, device=self._world.device)
+        empty = torch.empty(0, 3, *size, dtype=dtype, device=self._world.device)
         while count := self._world.largest(0)[0]:
-            self._pass(nothing, count)
+            self._pass(empty, count)
 
     def _pass(self, images: Tensor, count: int) -> Tensor:
         with self.model.evaluating(), self._precision.autocast():

@@ -1,4 +1,4 @@
-"""What the last feature map tells: embeddings, and class activation maps."""
+"""Embeddings and class activation maps, from the last feature map."""
 
 from typing import NamedTuple
 
@@ -18,11 +18,14 @@ class Seen(NamedTuple):
     embeddings: Tensor | None = None
     """[B, C]"""
     heat: Tensor | None = None
-    """[B, H, W] Each token's part in the largest logit."""
+    """[B, H, W] Each token's contribution to the largest logit."""
 
 
 def look(model: nn.Module, images: Tensor, embeddings: bool, heat: bool) -> Seen:
-    """The map is Grad-CAM at the last norm. With the stock head, that is the exact CAM."""
+    """Run the model, and optionally return embeddings and a heat map.
+
+    The map is Grad-CAM at the last norm. With the stock head, that is the exact CAM.
+    """
     if not (embeddings or heat):
         return Seen(model(images))
     _, swin = find_swin(model)
@@ -39,17 +42,17 @@ def look(model: nn.Module, images: Tensor, embeddings: bool, heat: bool) -> Seen
                 f"This changed model calls the Swin's last norm {len(found)} times, so it has no "
                 "one feature map for predict.embeddings or predict.heatmap."
             )
-        slopes = torch.autograd.grad(logits.amax(1).sum(), found)[0] if heat else None
+        gradients = torch.autograd.grad(logits.amax(1).sum(), found)[0] if heat else None
     tokens = found[0].detach().to(images.dtype)
-    parts = None
-    if slopes is not None:
+    cam = None
+    if gradients is not None:
         grid = swin.settings.grids((images.shape[2], images.shape[3]))[-1]
-        parts = (tokens * slopes.mean(1, keepdim=True)).sum(2).unflatten(1, grid)
-    return Seen(logits.detach(), tokens.mean(1) if embeddings else None, parts)
+        cam = (tokens * gradients.mean(1, keepdim=True)).sum(2).unflatten(1, grid)
+    return Seen(logits.detach(), tokens.mean(1) if embeddings else None, cam)
 
 
 def draw(image: Tensor, heat: Tensor, data: DataSettings) -> Image.Image:
-    """The crop that the model saw, under a map from the least part, in blue, to the largest."""
+    """The model's input crop, overlaid with the heat map from blue (lowest) to red (highest)."""
     from matplotlib import colormaps
 
     pixels = image.float().cpu().permute(1, 2, 0).numpy() * data.std + data.mean

@@ -30,7 +30,7 @@ _LIBRARIES = "torch", "numpy", "pillow"
 
 
 def check_launch(config: Config, command: str, world: World) -> None:
-    """The code, the kind of device and the keys."""
+    """Check that all ranks have the same code, config, device type and precision."""
     if world.size == 1:
         return
     package = Path(swinmesh.__file__).parent
@@ -90,7 +90,7 @@ def check_model(module: nn.Module, teacher: str | None, world: World) -> None:
 
 
 def check_own_code(parts: Mapping[str, object], world: World) -> None:
-    """Only a warning, since the files may differ in what does not matter."""
+    """Warn if the user's code differs between ranks. The difference may be harmless."""
     if world.size == 1:
         return
     facts = {}
@@ -116,7 +116,7 @@ def _prefer(facts: Facts, world: World, risk: str) -> None:
 
 
 def _difference(own: Facts, world: World) -> str | None:
-    """The fewest ranks that agree, against the most."""
+    """Describe how the smallest group of agreeing ranks differs from the largest, if at all."""
     hosts, facts = zip(*world.gather((ranks.host_name(), dict(own))), strict=True)
     groups: dict[str, list[int]] = defaultdict(list)
     for rank, held in enumerate(facts):

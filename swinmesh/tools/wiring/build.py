@@ -115,7 +115,7 @@ def compiles(config: Config, device: torch.device) -> bool:
 
 
 def arithmetic(config: Config, device: torch.device) -> dict[str, str]:
-    """The choices outside the recipe that show in the numbers, with `auto` resolved.
+    """The settings outside the recipe that affect the results, with `auto` resolved.
 
     On several ranks the loader is known once they have opened a feed.
     """

@@ -30,7 +30,7 @@ def built_in(
     check_skipped: Callable[[list[str]], None] = lambda skipped: None,
     resize: Callable[[Resolution | None], None] = lambda reduced: None,
 ) -> dict[str, Hook | None]:
-    """Under the names that checkpoints know them by; None for one that is off.
+    """The built-in hooks, under their names in checkpoints; None for one that is off.
 
     They do nothing until a trainer runs them. Without `info`, no checkpoint is saved.
     """

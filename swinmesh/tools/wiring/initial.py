@@ -1,4 +1,4 @@
-"""The whole model as a run starts."""
+"""Build the unsharded model that a run starts with."""
 
 import copy
 import logging
@@ -62,7 +62,7 @@ def initial_model(
 
 
 def copy_of(module: nn.Module, config: Config, classes: Sequence[str], world: World) -> nn.Module:
-    """A caller's module, with rank 0's weights. Sharding would take the original apart."""
+    """A copy of a caller's module, with rank 0's weights. Sharding modifies it in place."""
     model = copy.deepcopy(module).cpu()
     _, swin = edits.find_swin(model)
     if swin.num_classes != len(classes):
@@ -80,7 +80,7 @@ def copy_of(module: nn.Module, config: Config, classes: Sequence[str], world: Wo
 
 
 def trained_weights(checkpoint: Checkpoint, module: nn.Module) -> dict[str, Tensor]:
-    """For a caller's module, which is built for the full size, whatever the run's phase."""
+    """A checkpoint's weights for a caller's module, with bias tables at their full size."""
     saved = checkpoint.tensors("model")
     if phase := checkpoint.tensors("resolution"):
         _, swin = edits.find_swin(module)

@@ -1,4 +1,4 @@
-"""What to do when memory runs out, by what it was needed for and what is still left to try."""
+"""Out-of-memory advice for each stage of a run, naming the keys that are left to try."""
 
 import os
 from contextlib import AbstractContextManager
@@ -15,7 +15,7 @@ _SMALLER = "Choose a smaller model, or lower model.width or model.depths."
 
 
 def for_weights(config: Config) -> AbstractContextManager[None]:
-    """The system may grant more than it has, and kill the process once that is used."""
+    """Check the size first: with overcommit, the process would be killed without a message."""
     needed = 4 * config.model.rough_parameters
     if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise UserError(

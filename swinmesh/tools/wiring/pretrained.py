@@ -44,7 +44,7 @@ def restore(
     needs_head: bool = True,
     only_1k: bool = False,
 ) -> Restored:
-    """The user's keys win over what the weights state, and that over what is usual.
+    """Load a model. The user's keys override the weights' metadata, which overrides defaults.
 
     `model` is the module to fill a copy of, or the function that makes it from a stock one.
     `only_1k` cuts an ImageNet-22k head down to ImageNet-1k's rows.
@@ -91,7 +91,7 @@ def restore(
 
 
 def _cannot_follow(config: Config, message: str) -> None:
-    """A whole recipe is bound to have keys that only training reads."""
+    """Raise, or only warn for a whole recipe, which always has keys that only training reads."""
     if not config.is_whole_recipe:
         raise UserError(message)
     log.warning(message)
@@ -108,7 +108,7 @@ def _given(config: Config, section: str) -> dict[str, Any]:
 
 def _model(config: Config, weights: Weights) -> dict[str, Any]:
     chosen = config.plain()["model"]
-    # The back end suits a machine, and `model=` names a size: neither changes the weights' window.
+    # The back ends depend on the machine, and `model=` sets the size but not the weights' window.
     keys = ["attention", "kernels", *(["name", *SHAPE_KEYS] if "model" in config.given else [])]
     held = measure(weights).model_dump(mode="json", by_alias=True)
     wanted = held | {key: chosen[key] for key in keys} | _given(config, "model") | {"weights": None}
@@ -132,7 +132,7 @@ def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
         return chosen
     machine = {key: value for key, value in chosen.items() if not in_recipe(f"data.{key}")}
     machine["root"] = chosen["root"] or trained["root"]
-    # The run's keys describe a copy of its dataset too, but no other that data.root may name.
+    # Reuse the run's split keys for a copy of its dataset, but not for another dataset.
     splits = [
         Path(machine["root"] or ".", trained[s]).expanduser() for s in SPLITS if trained.get(s)
     ]
@@ -161,12 +161,12 @@ def _preprocessing(config: Config, weights: Weights) -> dict[str, Any]:
         "a guess from the window": {"image_size": measure(weights).native_size},
         f"usual for {weights.naming} weights": usual(weights.naming, measure(weights)),
     }
-    values, told = {}, defaultdict(list)
+    values, by_origin = {}, defaultdict(list)
     for key in PREPROCESSING:
         origin = next(origin for origin, stated in origins.items() if key in stated)
         values[key] = origins[origin][key]
-        told[origin].append(
+        by_origin[origin].append(
             f"data.{key}={json.dumps(values[key])}".replace(" ", "").replace('"', "")
         )
-    log.info("Preprocessing: %s.", "; ".join(f"{' '.join(v)} ({k})" for k, v in told.items()))
+    log.info("Preprocessing: %s.", "; ".join(f"{' '.join(v)} ({k})" for k, v in by_origin.items()))
     return values

@@ -1,4 +1,4 @@
-"""The DALI pipeline. It draws nothing: every choice comes in with the batch."""
+"""The DALI graph. It has no random operators: every random choice is an input of the batch."""
 
 from inspect import signature
 from typing import Any
@@ -80,10 +80,10 @@ def _decoded(reader: DaliReader, on_gpu: bool) -> Any:
         "device": "mixed" if on_gpu else "cpu",
         "output_type": DALIImageType.RGB,
         "jpeg_fancy_upsampling": True,
-        # All or nothing: at any share between, an image's place in a batch would pick its decoder.
+        # All or nothing: with a mix, an image's position in the batch would choose its decoder.
         "hw_decoder_load": 1.0 if reader.data.hardware_decoder is True else 0.0,
     }
-    # The decoder of older releases never turns an image, and has no such argument.
+    # The decoder of older releases ignores EXIF orientation, and has no such argument.
     if "adjust_orientation" in signature(fn.decoders.image).parameters:
         options["adjust_orientation"] = False
     if not reader.crops_files:
@@ -102,7 +102,7 @@ def _decoded(reader: DaliReader, on_gpu: bool) -> Any:
 def _operate(
     images: DataNode, branch: DataNode, values: DataNode, fill: tuple[int, ...]
 ) -> DataNode:
-    """DALI turns these conditions into splits of the batch. The commonest leave it first."""
+    """DALI splits the batch at each condition, so the most common branches come first."""
     if branch == int(Branch.WARP):
         result = _warp(images, values[:2, :3], fill)
     elif branch == int(Branch.RECOLOR):

@@ -38,7 +38,7 @@ class Branch(IntEnum):
 
 
 def lookup_table() -> NDArray[np.int64]:
-    """The operations that change each level by itself: `level ^ table[offset + level]`.
+    """One table for solarize, posterize and solarize-add: `level ^ table[offset + level]`.
 
     DALI has one table for all images, so each image gets an offset into it.
     """

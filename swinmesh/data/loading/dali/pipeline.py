@@ -27,7 +27,7 @@ _TRIAL_SIDE = 64
 
 
 class Unusable(UserError):
-    """DALI fails whatever the images are."""
+    """DALI cannot run on this machine, regardless of the images."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(
@@ -47,7 +47,7 @@ class Run:
 
 
 class Pipeline:
-    """Raises Unusable unless DALI can be built, and can run a generated batch.
+    """Raises Unusable unless the pipeline builds and runs a synthetic batch.
 
     While one batch is augmented, DALI decodes the next, if that has been started.
     """
@@ -89,7 +89,7 @@ class Pipeline:
         return run
 
     def wait(self, run: Run) -> None:
-        """Give a run its images or its failure. It gets neither if another has failed first."""
+        """Wait for a run and set `images` or `failure`; neither, if an earlier run failed."""
         while run in self._runs:
             oldest = self._runs.popleft()
             try:
@@ -123,7 +123,7 @@ class Pipeline:
 
 
 class _NoFiles(Source):
-    """Stands for a dataset of files, where only the graph is needed."""
+    """A placeholder for a dataset of files, for building the graph without data."""
 
     encoded = True
 
@@ -154,7 +154,7 @@ def _reason(error: Exception) -> str:
 
 
 def _trial_inputs(reader: DaliReader, count: int) -> Inputs:
-    """Copies of a sound image, which take the operations in turn."""
+    """A batch of copies of one valid image, which cycles through the operations."""
     picture = Image.radial_gradient("L").resize((_TRIAL_SIDE, _TRIAL_SIDE)).convert("RGB")
     file = io.BytesIO()
     picture.save(file, "JPEG")

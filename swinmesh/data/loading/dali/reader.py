@@ -47,7 +47,7 @@ class DaliReader(Reader):
         return len(jitter_strengths(self.augment)) if self.augment else 0
 
     def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> Prepared:
-        """A plain JPEG or an array as it is, if the graph takes that. Pillow frames the rest."""
+        """Pass on a plain JPEG or an array if the graph takes it. Pillow resizes the rest."""
         if self.source.encoded and isinstance(content, bytes):
             if sample not in self.refused and (size := self._plain_size(content)):
                 height, width = size

@@ -49,7 +49,7 @@ class Runner:
                 f"DALI failed on a batch, and no file in it is to blame ({run.failure}). Check "
                 "that the GPU has memory to spare, or set data.loader=torch."
             )
-        # Pillow has the last word on those files: it decodes them, or says what is wrong.
+        # Load the batch again with Pillow decoding those files, or reporting them as damaged.
         again = replace(self._reader, refused=refused | failing)(batch.request)
         batch = self.finish(self.start(again), refused | failing)
         if rescued := sorted(failing - refused - batch.bad.keys()):
@@ -67,7 +67,7 @@ class Runner:
         self._pipeline = None
 
     def _failing(self, batch: Batch, inputs: Inputs) -> set[int]:
-        """DALI seldom names the file that it fails on, so each goes through alone."""
+        """The samples that fail. DALI seldom names the file, so each one is run alone."""
         failing = set()
         for row, sample in enumerate(batch.samples.tolist()):
             alone = {name: values[row : row + 1] for name, values in inputs.items()}
@@ -80,7 +80,7 @@ class Runner:
             pipeline = self._working()
             run = pipeline.start(inputs)
             pipeline.wait(run)
-            # A batch that was started earlier may break the pipeline, and then there is none left.
+            # An earlier batch may break the pipeline first. The rebuilt one then has only this run.
             if run.images is not None or run.failure is not None:
                 return run
 

@@ -1,7 +1,7 @@
-"""A curriculum's phases, and the steps and rates that they get. It is all a function of the step.
+"""A resolution curriculum: each step's phase and learning rate, as a pure function of the step.
 
-The arithmetic is that of EfficientTrain++ (Wang et al., 2024). Each phase is a part of the run
-that would spend the whole budget at the phase's size.
+The arithmetic is that of EfficientTrain++ (Wang et al., 2024). Each phase follows a slice of the
+schedule of a run that spends the whole compute budget at that phase's image size.
 """
 
 import logging
@@ -20,16 +20,17 @@ from swinmesh.swin.settings import Resolution
 log = logging.getLogger(__name__)
 
 LONG_PHASE = 10
-"""Full-size epochs. If no phase has fewer, all are rounded to whole epochs, and else to steps."""
+"""In full-size epochs. If all phases are at least this long, they are rounded to whole epochs;
+otherwise to steps."""
 
 
 class Phase(NamedTuple):
     share: Fraction = Fraction(1)
-    """Of the budget."""
+    """Its fraction of the compute budget."""
     reduced: Resolution | None = None
     """None at full size."""
     cost: Fraction = Fraction(1)
-    """Of a step, as a fraction of a full-size one's: the ratio of their pixels."""
+    """The cost of one step relative to a full-size step, taken as the ratio of their pixels."""
     magnitude: float | None = None
 
 
@@ -51,7 +52,7 @@ def _resolution(phase: PhaseSettings, full: Resolution) -> Resolution:
 
 
 def phases(curriculum: CurriculumSettings, full: Resolution) -> list[Phase]:
-    """Empty without a curriculum."""
+    """The validated phases; empty without a curriculum."""
     shares = [Fraction(str(phase.share)) for phase in curriculum.phases]
     found = []
     for index, (phase, share) in enumerate(zip(curriculum.phases, shares, strict=True)):
@@ -93,12 +94,12 @@ def largest(every: Sequence[Phase], full: Resolution) -> Resolution:
 
 
 class Span(NamedTuple):
-    """A phase in its run."""
+    """A phase with the steps of the run that it covers."""
 
     phase: Phase
     steps: range
     schedule: Schedule
-    """Of the whole budget at this size."""
+    """The schedule of a run that spends the whole budget at this size."""
     start: int
     """The step of that schedule at which the phase begins."""
 

@@ -38,6 +38,6 @@ def first_fault(
         if not all(rank.get(place, True) for rank in ranks):
             return f"The first to go wrong is {place}."
     if norm_is_finite:
-        # Hooked, the replay ran as plain, eager modules.
+        # The hooks make the replay use the plain, eager modules instead of the fused kernels.
         return "Replayed with model.kernels=plain and train.compile=false, the step is finite."
     return "Each gradient is finite, but their norm overflows."

@@ -38,7 +38,7 @@ def shard(samples: range, world: World) -> range:
 
 
 def infer(model: ParallelModel, images: Tensor, held: list[int], micro_batch: int | None) -> Tensor:
-    """The logits of this rank's `images`. Each rank of the tp group has at most its `held`."""
+    """The logits of this rank's `images`. `held` bounds each tp rank's number of images."""
     parts = []
     for counts in model.layout.passes(held, micro_batch):
         count, size = counts[model.tp_rank], max(1, counts[model.tp_rank])
@@ -62,7 +62,8 @@ def evaluate(
 ) -> Score:
     """Score the ranks' feeds together. `on_batch` sees this rank's batches and their logits.
 
-    `ruled_out` marks the classes that do not compete. A tp group takes `micro_batch` at a time.
+    `ruled_out` marks the classes whose logits are masked. A tp group takes `micro_batch` images at
+    a time.
     """
     task, classes = task or Classify(), model.swin.num_classes
     tally = Tally(classes, world.device)
@@ -70,7 +71,7 @@ def evaluate(
     size = model.swin.resolution.size
     blank = torch.zeros(0, 3, *size, device=world.device, dtype=precision.dtype)
     (rounds,) = world.largest(len(feed))
-    # A fault that only one rank meets is raised on all, at their next agreement.
+    # An error on one rank is shared in the next collective, so that all ranks raise it together.
     batches, problem = iter(feed), ""
     with model.evaluating(), terminal.progress() as bar:
         for _ in bar.track(range(rounds), description="Scoring"):

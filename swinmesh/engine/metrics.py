@@ -14,7 +14,7 @@ from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
 
 # What result.json holds beside the scores.
-_TAKEN = ("step", "val_loss", "checkpoint", "ema", "finished_early", "precision", "loader")
+_RESERVED_NAMES = ("step", "val_loss", "checkpoint", "ema", "finished_early", "precision", "loader")
 
 
 class Score(NamedTuple):
@@ -53,12 +53,12 @@ def in_words(fields: Mapping[str, Any]) -> str:
 
 
 def verdicts(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each image: right at top-1, right at top-5, and wrong because its logits are broken."""
+    """For each image: right at top-1, right at top-5, and whether its logits are not finite."""
     # A class may be ruled out with -inf; NaN and +inf mean that the model has broken down.
-    sound = logits.amax(1).isfinite()
-    first = (logits.argmax(1) == labels) & sound
-    among = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) & sound
-    return first, first | among, ~sound
+    finite = logits.amax(1).isfinite()
+    first = (logits.argmax(1) == labels) & finite
+    among = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1) & finite
+    return first, first | among, ~finite
 
 
 class Tally:
@@ -80,7 +80,7 @@ class Tally:
         right.index_add_(0, labels, top1.double())
         columns = {"top5": top5, "loss": F.cross_entropy(logits.double(), labels, reduction="none")}
         for name, values in of_task.items():
-            if name in (*Score._fields, *_TAKEN) or name.startswith(("ema_", "best_")):
+            if name in (*Score._fields, *_RESERVED_NAMES) or name.startswith(("ema_", "best_")):
                 raise UserError(f"The task's metric {name} has the name of one of our fields.")
             columns[name] = check_per_sample(values, len(labels), f"The task's metric {name}")
         for name, values in columns.items():
@@ -111,5 +111,5 @@ class Tally:
 
 
 def _mean_percent(shares: np.ndarray) -> float:
-    """There are none on the null GPU, which adds nothing up."""
+    """`shares` is empty on the null GPU, whose kernels do not run."""
     return 100 * float(np.mean(shares)) if len(shares) else 0.0

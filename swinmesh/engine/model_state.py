@@ -34,10 +34,10 @@ class ModelState:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         own = self._model.parameters | edits.saved_buffers(self._model.module)
         saved = state["model"] | state.get("buffers", {})
-        if odd := {name for name, _ in _shapes(own) ^ _shapes(saved)}:
-            raise _another_model(f"their tensors differ in {first_few(sorted(odd), 3)}")
-        if odd := set(state.get("frozen", self._frozen)) ^ self._frozen:
-            raise _another_model(f"only one of them trains {first_few(sorted(odd), 3)}")
+        if differing := {name for name, _ in _shapes(own) ^ _shapes(saved)}:
+            raise _another_model(f"their tensors differ in {first_few(sorted(differing), 3)}")
+        if differing := set(state.get("frozen", self._frozen)) ^ self._frozen:
+            raise _another_model(f"only one of them trains {first_few(sorted(differing), 3)}")
         for name, tensor in own.items():
             tensor.detach().copy_(saved[name])
         swin, phase = self._model.swin, state.get("resolution")
@@ -46,7 +46,7 @@ class ModelState:
         self._saved_edits = state.get("edits")
 
     def check(self) -> None:
-        """Name what hooks have done to the model."""
+        """Warn of changes that hooks have made to the model, and refuse unsupported ones."""
         if (late := self._model.late_edits()) != self._late_edits and late:
             log.warning(
                 f"A hook has changed the model: {edits.in_words(late)}. eval and predict will "
@@ -54,10 +54,10 @@ class ModelState:
             )
         self._late_edits = late
         held = {weight for group in self._optimizer.param_groups for weight in group["params"]}
-        thawed = [name for name in self._model.trainable() if name in self._frozen]
-        if idle := [name for name in thawed if self._model.parameters[name] not in held]:
+        unfrozen = [name for name in self._model.trainable() if name in self._frozen]
+        if untrained := [name for name in unfrozen if self._model.parameters[name] not in held]:
             raise UserError(
-                f"A hook has unfrozen {first_few(idle, 3)}, which the optimizer does not hold "
+                f"A hook has unfrozen {first_few(untrained, 3)}, which the optimizer does not hold "
                 "and would never train. Start a new run from these weights, with model.weights."
             )
         saved, self._saved_edits = self._saved_edits, None

@@ -48,8 +48,8 @@ def build_optimizer(
     for name, parameter in model.parameters.items():
         if parameter.requires_grad:
             name = model.name_in_swin(name)
-            spared = parameter.ndim <= 1 if name.startswith(OUTSIDE) else name in undecayed
-            decay = 0.0 if spared else settings.weight_decay
+            no_decay = parameter.ndim <= 1 if name.startswith(OUTSIDE) else name in undecayed
+            decay = 0.0 if no_decay else settings.weight_decay
             scale = settings.layer_decay ** (sum(depths) + 1 - _layer(name, depths))
             groups.setdefault((decay, scale), []).append(parameter)
     if not groups:

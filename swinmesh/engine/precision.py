@@ -26,7 +26,7 @@ class Precision:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the weights, the images and the loss."""
+        """The dtype of the weights, the images and the loss."""
         return torch.float64 if self.name == "fp64" else torch.float32
 
     @property
@@ -36,7 +36,7 @@ class Precision:
 
     @property
     def products(self) -> torch.dtype:
-        """Of the operands of matrix products."""
+        """The dtype of matmul operands."""
         return self.half or self.dtype
 
     def autocast(self) -> AbstractContextManager[Any]:

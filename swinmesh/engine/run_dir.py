@@ -140,7 +140,8 @@ def newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
             damaged[checkpoint] = str(error)
         else:
             return checkpoint, damaged
-    # The folder of checkpoints is made before the first step, so metrics without it mean a loss.
+    # The folder of checkpoints is made before the first step, so metrics without it mean that it
+    # was deleted.
     store, metrics = folder / "checkpoints", folder / "metrics.jsonl"
     lost = not store.is_dir() and metrics.exists() and metrics.stat().st_size
     if lost or any(store.glob("[!.]*")) or (folder / "result.json").exists():

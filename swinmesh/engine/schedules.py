@@ -102,10 +102,11 @@ class Schedule:
         return round(self.settings.warmup_fraction * self.length)
 
     def stretched(self, length: int, cost: float, first: "Schedule | None" = None) -> Self:
-        """For `length` steps that each `cost` a fraction of ours. The decay's time is compute.
+        """This schedule for `length` steps, each of relative `cost`. The decay follows compute.
 
-        The warm-up takes the share that it has in `first`, a curriculum's first phase. A cosine's
-        keeps its steps instead, as in EfficientTrain++, so that its rate rises at each new size.
+        The warm-up keeps the fraction of the schedule that it has in `first`, a curriculum's first
+        phase. With cosine decay it keeps its number of steps instead, as in EfficientTrain++, so
+        that the rate rises at each new size.
         """
         other = copy.copy(self)
         other.length, other._unit = length, self._unit / cost

@@ -1,7 +1,7 @@
-"""Getting all ranks to where they can save, when one of them has no batch.
+"""Letting all ranks save a checkpoint when one of them gets no batch.
 
-The others have begun the step by then, and wait in its collectives. So that rank takes the step
-too, with gradients that are not finite, which makes every rank skip the update.
+The others have already begun the step, and wait in its collectives. So that rank runs a dummy
+("void") step with non-finite gradients, which makes every rank skip the update.
 """
 
 from typing import NamedTuple
@@ -19,18 +19,18 @@ from swinmesh.swin.edits import saved_buffers
 class Shortage(NamedTuple):
     why: str
     scaler: list[float]
-    """Its state before the void step, which is the same on all ranks."""
+    """The loss scaler's state before the void step, which is the same on all ranks."""
 
 
 def void(step: TrainStep, why: str) -> tuple[Shortage, tuple[Tensor, Tensor]]:
-    """Make sure that the next step is skipped, and give it a batch."""
+    """Make the next step non-finite, so that it is skipped, and return a random batch for it."""
     shortage = Shortage(why, [tensor.item() for tensor in step.scaler.tensors()])
     step.scaler.scale.fill_(torch.nan)
     return shortage, noise_batch(step, 0)
 
 
 def undo(step: TrainStep, world: World, own: Shortage | None, outcome: Outcome) -> str:
-    """On every rank, after the void step. Returns why there was no batch."""
+    """Restore the loss scaler on every rank after the void step. Returns why there was no batch."""
     found, updated = zip(*world.gather((own, outcome.grad_norm.isfinite().item())), strict=True)
     why, scaler = next(filter(None, found))
     # A forward pass may change the buffers of a user's layer.

@@ -8,7 +8,7 @@ from typing import Any
 from swinmesh.parallel.watchdog import STOP_SIGNALS
 
 # Ctrl-C can arrive twice at once, from the terminal and from a launcher.
-_INSISTENT_AFTER = 5.0
+_SECOND_CTRL_C_SECONDS = 5.0
 
 
 class StopRequest:
@@ -35,5 +35,5 @@ class StopRequest:
         if not self.requested:
             self.requested, self._since = True, time.monotonic()
             self.by_ctrl_c = number == signal.SIGINT
-        elif number == signal.SIGINT and time.monotonic() - self._since > _INSISTENT_AFTER:
+        elif number == signal.SIGINT and time.monotonic() - self._since > _SECOND_CTRL_C_SECONDS:
             raise KeyboardInterrupt

@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     loss: Tensor
     """This rank's part of the global batch's mean loss; the parts add up."""
     grad_norm: Tensor
-    """Of the global batch's gradient, before clipping."""
+    """The norm of the global batch's gradient, before clipping."""
     lr: float
 
 
@@ -38,7 +38,7 @@ class Pass(NamedTuple):
     keep: NDArray[np.bool]
     """Drop path's masks: [branches, images of the tp group]"""
     real: int
-    """How many of this rank's images are no filler, which has no loss."""
+    """How many of this rank's images are real. The rest are filler, which has no loss."""
 
 
 def pad(batch: Tensor, count: int) -> Tensor:
@@ -65,15 +65,15 @@ class TrainStep:
         self.precision, self.shares, self.seed = precision, shares, seed
         self.task = task or Classify()
         self.logits: list[Tensor] = []
-        """Of the last step's passes."""
+        """The logits of each micro-batch of the last step."""
         self.watch = None
-        """Checks a user's code. None leaves it unchecked, as a step on stand-in tensors must."""
+        """Checks a user's model or loss. It must be None for a step on fake tensors."""
         if model.edits or self.has_own_loss:
             self.watch = user_code.Watch(model, seed, shares[0].start)
         self.scaler = LossScaler(precision)
         self.cuts = model.layout.passes(list(map(len, shares)), settings.micro_batch_size)
-        """What each rank of the tp group brings to each pass."""
-        self._multiplied = [
+        """For each micro-batch, the number of images from each rank of the tp group."""
+        self._matmul_parameters = [
             model.parameters[name]
             for prefix, layer in model.module.named_modules()
             if isinstance(layer, nn.Linear | nn.Conv2d)
@@ -119,7 +119,7 @@ class TrainStep:
         losses = self.task.loss(logits, targets, images) if len(logits) else logits.sum(1)
         losses = user_code.check_per_sample(losses, len(logits), "The task's loss")
         loss = losses.to(targets.dtype).sum() / self.settings.batch_size
-        # 0 x loss is NaN if the loss is not finite, which so reaches every rank in the gradients.
+        # 0 x loss is NaN for a non-finite loss, so the gradients carry the failure to every rank.
         loss.backward(self.scaler.scale + 0 * loss.detach())
         return loss.detach()
 
@@ -148,7 +148,9 @@ class TrainStep:
         One pass over the whole batch would overflow there. Shorter sums, over a rank's or a
         micro-batch's images, may not, and the layout would decide which steps are skipped.
         """
-        shards = [local(weight.grad) for weight in self._multiplied if weight.grad is not None]
+        shards = [
+            local(weight.grad) for weight in self._matmul_parameters if weight.grad is not None
+        ]
         if not (shards := [shard for shard in shards if shard.numel()]):
             return [self.scaler.scale.new_zeros(())]
         largest = torch.stack(torch._foreach_norm(shards, torch.inf)).max() * self.model.layout.dp

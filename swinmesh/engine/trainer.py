@@ -37,7 +37,7 @@ Batches = Callable[[int], Generator[tuple[Tensor, Tensor], None, None]]
 """The batches from a step on. It is called anew for each phase of a curriculum."""
 
 SLOW_STEP = 1.0
-"""Seconds. After a longer step, ranks ask about signals again: torchrun gives them 30 to save."""
+"""Seconds. After a longer step the ranks check for signals again: torchrun allows 30 s to save."""
 
 
 class Trainer:
@@ -106,11 +106,11 @@ class Trainer:
 
     @property
     def logits(self) -> Tensor:
-        """[n, classes] Of `images`, without their gradient."""
+        """[n, classes] The detached logits of `images`."""
         return torch.cat(self.train_step.logits).to(self.targets.dtype)
 
     def finish(self) -> None:
-        """Make this step the run's last. If only some ranks ask, the next one may be."""
+        """End the run after this step. If only some ranks call it, one more step may follow."""
         self._finish_requested = True
 
     def run(self, batches_from: Batches) -> None:
@@ -125,7 +125,7 @@ class Trainer:
             self._conclude_step()
             cleanup.callback(self.steps.release)
             first = self.step
-            while self._goes_on():
+            while self._should_continue():
                 span = self.timeline.span(self.step)
                 if self._resize(span.phase) or self.step == first:
                     self.steps.prepare()
@@ -138,7 +138,7 @@ class Trainer:
             raise self.failure
 
     def _resize(self, phase: Phase) -> bool:
-        """Whether the phase has another size or window than the last step had."""
+        """Switch the model to the phase's size and window. Returns whether they changed."""
         now = self.model.swin.reduced
         if (phase.reduced and phase.reduced.saved()) == (now and now.saved()):
             return False
@@ -148,7 +148,7 @@ class Trainer:
         return True
 
     def _train_until(self, end: int, batches: Iterator[tuple[Tensor, Tensor]]) -> None:
-        while self.step < end and self._goes_on() and self._take_step(batches):
+        while self.step < end and self._should_continue() and self._take_step(batches):
             self._check_health()
             self.call_built_in("after_update")
             self._call("after_step")
@@ -162,7 +162,7 @@ class Trainer:
                 batch = next(batches)
         except (Stalled, InputFailed) as error:
             if self.world.size == 1:
-                self._stop_short(str(error))
+                self._stop_without_batch(str(error))
                 return False
             lack, batch = shortage.void(self.train_step, str(error))
         self.data_seconds += time.perf_counter() - asked
@@ -171,10 +171,10 @@ class Trainer:
         with Wait(f"step {self.step + 1} to end"):
             outcome = self.steps(self.step, self.timeline.rate(self.step), *batch)
         self._slow = time.perf_counter() - asked > SLOW_STEP
-        # The vote ran beside the step, so a signal that came meanwhile waits for the next one.
+        # The flags were sent before the step, so a signal during it shows in the next vote.
         self.interrupted, self.save_agreed, was_slow, lacking = vote.result()
         if lacking:
-            self._stop_short(shortage.undo(self.train_step, self.world, lack, outcome))
+            self._stop_without_batch(shortage.undo(self.train_step, self.world, lack, outcome))
             return False
         if was_slow or self.world.size == 1:
             self.interrupted = any(self.world.largest(self.stop.requested))
@@ -182,7 +182,7 @@ class Trainer:
         self.step += 1
         return True
 
-    def _stop_short(self, why: str) -> None:
+    def _stop_without_batch(self, why: str) -> None:
         self.interrupted = True
         if any(self.world.largest(self.stop.requested)):
             log.warning(why)
@@ -190,7 +190,7 @@ class Trainer:
             saved = f" The run is saved after step {self.step}. {resume_advice()}"
             self.failure = UserError(why + saved if self.step else why)
 
-    def _goes_on(self) -> bool:
+    def _should_continue(self) -> bool:
         paused = self.step >= (self.settings.stop_at or self.length)
         return not (self.finished or paused or self.interrupted)
 
@@ -216,7 +216,7 @@ class Trainer:
                 getattr(hook, event)(self)
 
     def _agree_on_finishing(self) -> None:
-        """Only a rank that asks waits for the others. They read its flag at their next chance."""
+        """Share `finish` requests. Only a requesting rank blocks; others read it one call later."""
         asked = self._finish_requested
         if self._finish_vote is not None and self._finish_vote.result()[0]:
             self.finished_early = True
@@ -270,10 +270,8 @@ class Trainer:
             return next((parameters[key] for key in keys if key in parameters), None)
 
         state = checkpoint.tensors("", like)
-        spent, planned = (
-            state.get("compute", checkpoint.step),
-            self.timeline.compute(checkpoint.step),
-        )
+        spent = state.get("compute", checkpoint.step)
+        planned = self.timeline.compute(checkpoint.step)
         if checkpoint.step <= self.length and not math.isclose(spent, planned):
             raise UserError(
                 f"Under this budget and curriculum, the {checkpoint.step} steps that are done "
@@ -294,7 +292,7 @@ class Trainer:
 
 
 def _plain(record: Record) -> Record:
-    """With tensors and arrays as numbers and lists."""
+    """The record, with tensors and arrays converted to numbers and lists."""
     plain = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in record.items()}
     try:
         json.dumps(plain)

@@ -1,4 +1,4 @@
-"""Holding a loss or a model of the user's to the promises that ours keep."""
+"""Checks that a user's model or loss meets the same contracts as the built-in ones."""
 
 import logging
 from collections.abc import Iterator
@@ -36,11 +36,11 @@ def check_per_sample(values: object, count: int, what: str) -> Tensor:
 
 
 def check_task(task: Classify, classes: int, size: tuple[int, int]) -> None:
-    """For a task that is set up: what it holds must act on the run."""
+    """After `setup`, refuse trainable parameters in a task, and class weights that it ignores."""
     for name, value in vars(task).items():
         held = value.parameters() if isinstance(value, nn.Module) else [value]
         trains = any(isinstance(p, nn.Parameter) and p.requires_grad for p in held)
-        if trains and "teacher" not in name:  # Nobody expects a teacher to learn.
+        if trains and "teacher" not in name:  # A teacher is never meant to train.
             raise UserError(
                 f"The task's {name} would never train. Put it in the model with model.modify, or "
                 "freeze it with requires_grad_(False)."
@@ -64,7 +64,7 @@ def check_task(task: Classify, classes: int, size: tuple[int, int]) -> None:
 class Watch:
     """Runs a step's passes so that draws from torch's global generator repeat after a resume.
 
-    `position` is the same for ranks that repeat a computation, and so must draw alike.
+    Ranks that replicate a computation get the same `position`, and so the same random numbers.
     """
 
     def __init__(self, model: ParallelModel, seed: int, position: int) -> None:

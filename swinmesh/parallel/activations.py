@@ -1,4 +1,4 @@
-"""Where a pass's activations lie in a tp group, and their moves at the borders between modes."""
+"""How activations are sharded in a tp group, and redistributed between stages of other modes."""
 
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -31,7 +31,7 @@ class _Stage(NamedTuple):
     bands: Rows | None = None
     """None unless the stage is on `windows`, as are the next two."""
     merging: Rows | None = None
-    """The bands as they go into the merge. A band's own edge may part two merged rows."""
+    """The bands that enter the merge, realigned so that no pair of merged rows spans two ranks."""
     merged: Rows | None = None
 
 
@@ -123,9 +123,10 @@ class GroupSplit(Split):
         if stage:
             before, rows = self._modes[stage - 1], self._stages[stage - 1].merged
         source = self._banded(rows) if rows else self._parts(before, self._grids[stage][0])
-        if before == "heads" != self._modes[stage]:
+        was_on_heads, is_on_heads = before == "heads", self._modes[stage] == "heads"
+        if was_on_heads and not is_on_heads:
             x = scale_gradient(x, 1 / self._copies)
-        elif before != "heads" == self._modes[stage]:
+        elif is_on_heads and not was_on_heads:
             x = scale_gradient(x, self._copies)
         return self._move_tokens(stage, x, source, self._inside(stage))
 
@@ -141,15 +142,15 @@ class GroupSplit(Split):
         return self._move(x, self._inside(stage), self._parts("batch", rows))
 
     def classify(self, head: nn.Module, x: Tensor) -> Tensor:
-        """On every layout, a rank's gradient of the head is that of its own images."""
+        """This rank's logits. On every layout, its head gradient covers only its own images."""
         pooled, own = x.mean(1), self._images[self._rank]
         if self._modes[self._last] == "heads":
             pooled = scale_gradient(pooled, 1 / self._copies)
             logits = head(sum_gradient(pooled, self._group, pooled.dtype))
-            # A copy, because FSDP hangs its hooks on the output and warns about a view.
+            # A copy, because FSDP registers hooks on the output and warns about a view.
             return _filled(logits[own.start : own.stop]).clone()
         if every := self._stages[self._last].bands:
-            # Each band's term of the mean travels as one row.
+            # Each band's contribution to the mean is sent as one row.
             term = pooled[:, None] * (len(every[self._rank]) / self._grids[self._last][0])
             terms = self._banded(tuple(range(rank, rank + 1) for rank in range(len(every))))
             pooled = self._move(term, terms, self._parts("batch", len(every))).sum(1)
@@ -159,7 +160,7 @@ class GroupSplit(Split):
         return tuple(Part(self._all, each) for each in rows)
 
     def _parts(self, mode: str, rows: int) -> Parts:
-        """Of whole maps, on `batch` or `heads`."""
+        """Each rank's part when it holds whole maps, on `batch` or `heads`."""
         return tuple(
             Part(own if mode == "batch" else self._all, range(rows)) for own in self._images
         )
@@ -176,7 +177,7 @@ class GroupSplit(Split):
         return self._move(x.unflatten(1, (-1, self._grids[stage][1])), source, target).flatten(1, 2)
 
     def _move(self, x: Tensor, source: Parts, target: Parts) -> Tensor:
-        """Of [images, rows, ...], with filler on both sides."""
+        """Redistribute [images, rows, ...]. Filler is dropped before it, and added after it."""
         if source == target:
             return x
         images, rows = source[self._rank].shape
@@ -184,7 +185,7 @@ class GroupSplit(Split):
 
 
 def _filled(x: Tensor) -> Tensor:
-    """With one image or one row of zeros, if it has none."""
+    """Pad an empty tensor with one image or one row of zeros."""
     for axis in (0, 1):
         if not x.shape[axis]:
             x = torch.cat([x, x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])], axis)

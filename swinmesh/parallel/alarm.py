@@ -16,7 +16,7 @@ from swinmesh.errors import explain, print_error
 from swinmesh.text import lines
 
 _PATIENCE = timedelta(seconds=10)
-"""How long a rank that has failed waits for word from the others."""
+"""How long a rank that has failed waits to hear from the others."""
 
 
 def announce(store: dist.Store, message: str, printed_on: str = "") -> None:
@@ -30,7 +30,7 @@ class Alarm:
     def __init__(self, store: dist.Store, rank: int, hushed: threading.Event | None = None) -> None:
         self.store, self.rank = store, rank
         self.hushed = hushed or threading.Event()
-        """Set once the job's end has been explained. A lost peer is then no news."""
+        """Set once the cause of the job's end is printed. Later errors are then not reported."""
         self.host = str(ranks.host())
         self.finished = threading.Event()
         self.thread = threading.Thread(target=self._watch, daemon=True)
@@ -59,7 +59,7 @@ class Alarm:
                 self.store.set("all have errors", "yes")
             self.store.wait(["all have errors"], _PATIENCE)
             self.stop()
-            # Until every watch has ended, a rank that joined anew would set off the others'.
+            # Wait for every alarm thread to stop, or a rank that rejoins would trigger them.
             if self.store.add("stopped", 1) == size:
                 self.store.set("all have stopped", "yes")
             self.store.wait(["all have stopped"], _PATIENCE)
@@ -68,16 +68,15 @@ class Alarm:
         return True
 
     def raise_for(self, error: Exception) -> NoReturn:
-        """The first rank to fail prints why, and only then lets the others go."""
+        """The first rank to fail prints its error, and only then tells the others to exit."""
         if self.hushed.is_set():
             self._exit()
         first = True
         with suppress(dist.DistError):
             first = self.store.add("failures", 1) == 1
         if not first:
-            self.thread.join(
-                _PATIENCE.total_seconds()
-            )  # It ends this rank once the first has spoken.
+            # The alarm thread ends this rank once the first one has printed its error.
+            self.thread.join(_PATIENCE.total_seconds())
         message = explain(error)
         if message is None:
             traceback.print_exception(error)
@@ -85,7 +84,7 @@ class Alarm:
         print_error(message)
         with suppress(dist.DistError):
             announce(self.store, message, self.host)
-            # Torchrun stops the other hosts' ranks without a word; give them time to pass it on.
+            # torchrun kills the other hosts' ranks silently; give them time to print the message.
             if ranks.hosts() > 1:
                 self.finished.set()
                 time.sleep(1)

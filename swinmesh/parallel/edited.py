@@ -44,9 +44,9 @@ def fit_layout(
             continue
         if mode == "heads":
             inside = {n: what for n, what in inside.items() if user_rules.branch_of(n) not in ruled}
-            faults, how = _against_heads(swin, inside), "by head"
+            faults, how = _edits_blocking_heads(swin, inside), "by head"
         else:
-            faults, how = _against_bands(swin, index, inside), "in bands"
+            faults, how = _edits_blocking_bands(swin, index, inside), "in bands"
         if faults:
             why = f"Stage {index + 1} cannot be split {how}: {edits.in_words(faults)}."
             needs = "" if index else f", with {layout.tp} or more images (or mixup pairs) a pass"
@@ -54,7 +54,7 @@ def fit_layout(
                 raise UserError(
                     f"{why} Put it on batch in parallel.stages, or leave that on auto{needs}."
                 )
-            if not index and mode == "windows":  # auto takes it only for want of images.
+            if not index and mode == "windows":  # auto picks it only if images are too few.
                 raise UserError(f"{why} Undo that change, or use a larger batch{needs}.")
             log.warning(f"{why} It is on batch, which splits only the batch over tp.")
             stages[index] = "batch"
@@ -62,8 +62,8 @@ def fit_layout(
     return user_rules.apply(module, matches, replace(layout, stages=tuple(stages)))
 
 
-def _against_heads(swin: Swin, changed: edits.Structure) -> edits.Structure:
-    """Every rank repeats a merge or the last norm, so only edits inside blocks matter."""
+def _edits_blocking_heads(swin: Swin, changed: edits.Structure) -> edits.Structure:
+    """The edits that rule out `heads`. Only blocks matter: the other layers are replicated."""
 
     def matters(name: str, what: str) -> bool:
         is_act = name.endswith(".mlp.act") and what != edits.REMOVED
@@ -72,8 +72,8 @@ def _against_heads(swin: Swin, changed: edits.Structure) -> edits.Structure:
     return {n: what for n, what in changed.items() if ".blocks." in f"{n}." and matters(n, what)}
 
 
-def _against_bands(swin: Swin, stage: int, changed: edits.Structure) -> edits.Structure:
-    """A layer on a band must not look past its windows. Nobody knows what a hook looks at."""
+def _edits_blocking_bands(swin: Swin, stage: int, changed: edits.Structure) -> edits.Structure:
+    """The edits that rule out `windows`: layers that read beyond their band, and any hook."""
 
     @cache
     def works(unit: str) -> bool:
@@ -103,7 +103,7 @@ def _check_parameters(module: nn.Module, layout: Layout) -> None:
 
 
 def check_whole_batches(module: nn.Module) -> None:
-    """For a run whose batch is divided, among ranks or into micro-batches."""
+    """Refuse batch norm in a run whose batch is split over ranks or into micro-batches."""
     layers = module.named_modules()
     if norms := [
         name for name, layer in layers if isinstance(layer, _BATCH_NORMS) and layer.training

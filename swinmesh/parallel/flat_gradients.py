@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from swinmesh.errors import UserError, first_few
 
 _ALIGNMENT = 64
-"""Values. Each gradient starts on a multiple, as vectorised kernels need."""
+"""In elements. Each gradient starts at a multiple of it, as vectorised kernels need."""
 
 
 class FlatGradients:
-    """Like DDP, it leaves the mean over `group`, which is None for a lone rank."""
+    """Like DDP, it averages gradients over `group`, which is None for a single rank."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup | None) -> None:
         self.weights: list[Tensor] = [w for w in module.parameters() if w.requires_grad]
@@ -34,10 +34,10 @@ class FlatGradients:
 
     def average_own(self) -> None:
         """Replace the weights' own gradients by their means, with the same one all-reduce."""
-        if thawed := [name for name, weight in self._frozen.items() if weight.grad is not None]:
+        if unfrozen := [n for n, weight in self._frozen.items() if weight.grad is not None]:
             raise UserError(
-                f"{first_few(thawed, 3)} began to train after the first step, and their gradients "
-                "would not be averaged over the ranks. Let them train from the start."
+                f"{first_few(unfrozen, 3)} began to train after the first step, and their "
+                "gradients would not be averaged over the ranks. Let them train from the start."
             )
         self.buffer.zero_()
         for weight, view in zip(self.weights, self.views, strict=True):

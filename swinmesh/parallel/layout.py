@@ -29,20 +29,20 @@ def bands(rows: int, window: int, ranks: int) -> tuple[range, ...]:
 
 
 def _auto(model: ModelSettings, image_size: Size, tp: int) -> tuple[Mode, ...]:
-    """`heads` wherever heads divide and the weights outweigh the traffic of a pair of images.
+    """`heads` where tp divides the heads and the weights exceed the values sent for two images.
 
     A block has 12 C^2 weights, and on `heads` it reduces 4 x tokens x C values for each image.
     """
     modes: list[Mode] = []
     for stage, (rows, columns) in enumerate(model.grids(image_size)):
         width = model.width << stage
-        pays = 12 * width**2 >= 2 * (4 * rows * columns * width)
-        modes.append("heads" if pays and model.heads[stage] % tp == 0 else "batch")
+        worthwhile = 12 * width**2 >= 2 * (4 * rows * columns * width)
+        modes.append("heads" if worthwhile and model.heads[stage] % tp == 0 else "batch")
     return tuple(modes)
 
 
-def _auto_for_few(model: ModelSettings, image_size: Size, tp: int) -> tuple[Mode, ...]:
-    """`windows`, except in later stages where that leaves a rank idle and the heads divide."""
+def _auto_for_few_images(model: ModelSettings, image_size: Size, tp: int) -> tuple[Mode, ...]:
+    """`windows`, but `heads` in later stages if a band would be empty and tp divides the heads."""
     modes: list[Mode] = []
     for stage, (grid, window) in enumerate(
         zip(model.grids(image_size), model.windows(image_size), strict=True)
@@ -63,7 +63,7 @@ class Layout:
     ruled: Mapping[str, str] = field(default_factory=dict)
     """What `parallel.rules` gives a parameter on the tp axis, by its name in the Swin."""
     partial: frozenset[str] = frozenset()
-    """In the branches that those rules split, the copied weights whose gradients add up."""
+    """In the branches that those rules split, the replicated weights with partial gradients."""
 
     @classmethod
     def choose(
@@ -85,7 +85,9 @@ class Layout:
                 f"{' or '.join(map(str, divisors(ranks)))}, or start a multiple of {tp} ranks "
                 f"(nproc={tp}; for plan, world_size={tp})."
             )
-        auto = (_auto if at_once is None or at_once >= tp else _auto_for_few)(model, size, tp)
+        auto = (_auto if at_once is None or at_once >= tp else _auto_for_few_images)(
+            model, size, tp
+        )
         would_work = f"parallel.stages=auto gives [{','.join(auto)}]"
         if stages == "auto":
             stages = auto
@@ -119,7 +121,7 @@ class Layout:
 
     @property
     def least_images(self) -> int:
-        """Of a tp group. Ranks without images would idle through a first stage on `batch`."""
+        """The fewest images for a tp group. With a first stage on `batch`, each rank needs one."""
         return self.tp if self.stages[0] == "batch" else 1
 
     def shares(self, batch: int, rank: int, *, pairs: bool) -> list[range]:
@@ -140,7 +142,7 @@ class Layout:
             use = f"a multiple of {step}, such as {' or '.join(map(str, near))}"
             if step == 1:
                 use = f"{least} or more"
-            elif batch < least > step:
+            elif batch < least and least > step:
                 use = f"{least}, or a larger multiple of {step}"
             raise UserError(f"train.batch_size={batch} {cause}. Use {use}{other}.")
         start, units = rank // self.tp * batch // self.dp, batch // step
@@ -162,7 +164,7 @@ class Layout:
     def passes(self, held: Sequence[int], micro_batch: int | None) -> list[Counts]:
         """Cut the images that each rank of a tp group holds into micro-batches.
 
-        Without `windows`, ranks bring equal counts if they can, and make them up with filler.
+        Without `windows`, ranks bring equal counts if they can, padded with filler images.
         """
         size = micro_batch or self.tp * max(held)
         if "windows" not in self.stages and all(held) and size >= self.tp:

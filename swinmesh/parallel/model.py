@@ -34,7 +34,7 @@ class _Pass(NamedTuple):
 
 @dataclass
 class _Splitter:
-    """A copy of the module shares it, and a pickle of the module leaves it behind."""
+    """Wraps a splitter, so that a deep copy of the model shares it and a pickle omits it."""
 
     split: Splitter
     needs_ranks: bool
@@ -50,14 +50,14 @@ class _Splitter:
 
 
 def default_generators(device: torch.device) -> list[torch.Generator]:
-    """What a user's layer draws from."""
+    """torch's global generators, from which a user's layer draws its random numbers."""
     on_gpu = device.type == "cuda"
     own = [torch.cuda.default_generators[torch.cuda.current_device()]] if on_gpu else []
     return [torch.default_generator, *own]
 
 
 def _keep_gradients_in_fp32(unit: nn.Module, _: object) -> None:
-    """The fused form sums them in fp32, and autograd would round them to the gathered weights'."""
+    """Keep the fused form's fp32 gradients, which autograd would cast to the weights' dtype."""
     for weight in unit.parameters():
         weight.grad_dtype = torch.float32
 
@@ -90,13 +90,14 @@ class ParallelModel:
         self._pass: _Pass | None = None
         self._compiled = compile
         self._copies = layout.tp if self.edits else 1
-        """An edit in a stage on `heads` may use any weight, such as the head's. Each rank has that
-        use's whole gradient, and the ranks' gradients are added up. So all gradients in those
-        stages are divided by this, and the stages' own weights get theirs multiplied back."""
+        """An edit in a stage on `heads` may use any weight, such as the classifier's. Every tp rank
+        then has that use's whole gradient, and summing over ranks would count it tp times. So all
+        gradients in those stages are divided by this, and the stages' own weights get theirs
+        multiplied back."""
         self.tp_rank = 0
         self.flat: FlatGradients | None = None
-        """If set, it takes the place of DDP's buckets. A rank can then fall out of its CUDA graphs
-        and still match the others' collectives."""
+        """If set, it takes the place of DDP's buckets. A rank can then stop using CUDA graphs and
+        still match the others' collectives."""
         shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
 
         module.to(device)
@@ -109,19 +110,20 @@ class ParallelModel:
             split_model(module, self.name_in_swin, self.mesh["tp"], layout)
             for stage, mode in zip(self.swin.stages, layout.stages, strict=False):
                 if mode == "heads" and self.edits:
-                    stage.register_forward_pre_hook(self._draw_alike)
+                    stage.register_forward_pre_hook(self._reseed_generators)
         needs_ranks = set(layout.stages) != {"batch"}
         if needs_ranks or self.swin is not module:
             self.swin.splitter = _Splitter(self._split, needs_ranks)
         if compile:
-            # A block's graph is already the grain at which DDP overlaps its traffic.
+            # Each block is its own graph, so DDP already overlaps its all-reduce with backward.
             config: Any = torch._dynamo.config
             config.optimize_ddp = False
             self.swin.compile_blocks()
         if layout.fsdp:
             if any(buffer.is_floating_point() for buffer in module.buffers()):
                 half = None  # A layer of the user's needs its weights in its buffers' dtype.
-            policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
+            reduce_dtype = torch.float32 if half else None
+            policy = MixedPrecisionPolicy(half, reduce_dtype, cast_forward_inputs=False)
             for unit in [*self.swin.blocks(), module]:
                 fully_shard(
                     unit, mesh=self.mesh["dp"], reshard_after_forward=True, mp_policy=policy
@@ -152,7 +154,7 @@ class ParallelModel:
             self._repeated = [
                 n for n in self._replicated if not rules.has_partial_gradient(inner[n], layout)
             ]
-            """Those whose whole gradient each rank of a tp group computes."""
+            """The replicated weights whose whole gradient each rank of a tp group computes."""
             for name, own in self._own.items():
                 view = self._view(name, own, shapes[name])
                 self.parameters[name] = nn.Parameter(view, own.requires_grad)
@@ -173,8 +175,7 @@ class ParallelModel:
         return edits.name_in_swin(name, self._prefix)
 
     def late_edits(self) -> edits.Structure:
-        """The layers that have changed since it was sharded. One that would not train is an
-        error."""
+        """The layers changed since sharding. New trainable weights or hooks on bands are errors."""
         own, named = set(self._own.values()), self.module.named_parameters()
         if new := [name for name, weight in named if weight.requires_grad and weight not in own]:
             raise UserError(
@@ -238,7 +239,7 @@ class ParallelModel:
         return GroupSplit(swin, images, masks, *where, embeds_bands=is_stock, copies=self._copies)
 
     def _gather_counts(self, own: int, expected: Counts) -> Counts:
-        """A hook that calls the module, or a module around the Swin, may bring any number."""
+        """All-gather the image counts, which a hook or a wrapper around the Swin may change."""
         every = [torch.tensor([own], device=self.device) for _ in range(self.layout.tp)]
         dist.all_gather(every, every[0].clone(), group=self.mesh.get_group("tp"))
         counts = tuple(torch.cat(every).tolist())
@@ -249,10 +250,10 @@ class ParallelModel:
             )
         return expected if counts == tuple(max(1, count) for count in expected) else counts
 
-    def _draw_alike(self, *_: object) -> None:
-        """Before a stage on `heads`, where all ranks must repeat a user's random draws.
+    def _reseed_generators(self, *_: object) -> None:
+        """Reseed before a stage on `heads`, where all ranks must draw the same random numbers.
 
-        Their generators started alike, but may have drawn for parts of different sizes since.
+        The generators start equal, but diverge once ranks draw for tensors of different sizes.
         """
         if not (self._pass and self._pass.masks):
             return
@@ -293,7 +294,7 @@ class ParallelModel:
         """Give every copy of a replicated weight the same gradient, to the bit.
 
         Ranks that repeat a computation may round it differently, and their copies would drift
-        apart. So only the first rank's result counts; 0 x NaN still passes on another's fault.
+        apart. So all but the first rank multiply theirs by 0 before the sum; a NaN still spreads.
         """
         if self.tp_rank and (repeated := [grads[n] for n in self._repeated if n in grads]):
             torch._foreach_mul_(repeated, 0.0)

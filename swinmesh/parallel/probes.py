@@ -1,4 +1,4 @@
-"""Trying a user's layers on random numbers, to see whether splitting them keeps their function."""
+"""Running a user's layers on random inputs, to check that sharding does not change the result."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ def _noise(*shape: int, seed: int = 0) -> Tensor:
 
 @torch.no_grad()
 def _randomised(layer: nn.Module) -> nn.Module:
-    """An adapter starts at zero, and would hide a wrong split of itself."""
+    """An fp64 copy with random weights. A zero-initialised adapter would hide a wrong split."""
     twin = copy.deepcopy(layer).to(_CPU, torch.float64).eval().requires_grad_()
     for seed, weight in enumerate(twin.parameters(), 2):
         spread = weight[0].numel() ** -0.5 if weight.ndim > 1 else 1
@@ -31,14 +31,14 @@ def _randomised(layer: nn.Module) -> nn.Module:
 
 
 def _close(ours: Tensor, theirs: Tensor) -> bool:
-    """A layer may compute in fp32 inside."""
+    """The tolerance suits fp32, since a layer may cast to it internally."""
     if ours.shape != theirs.shape:
         return False
     return bool((ours - theirs).norm() <= 1e-5 * theirs.norm() + 1e-9)
 
 
 def _caller(swin: Swin, stage: int, kind: str, rows: int) -> tuple[int, Callable[..., Tensor]]:
-    """How the Swin calls a kind of layer on `rows` double rows of windows, and the tokens."""
+    """The token count of `2 * rows` rows of windows, and a function to call a layer on them."""
     table, pretrained = swin.windows[stage], swin.settings.pretrained_windows(swin.image_size)
     grid = 2 * rows * table[0], table[1]
     tiling = geometry.Tiling(grid, table, pretrained[stage] if pretrained else None, "matmul", _CPU)
@@ -48,7 +48,7 @@ def _caller(swin: Swin, stage: int, kind: str, rows: int) -> tuple[int, Callable
 
 
 def is_elementwise(act: nn.Module) -> bool:
-    """Whether an activation gives the same on a part of the channels."""
+    """Whether an activation gives the same result on channel shards as on the whole tensor."""
     if [*act.parameters(), *act.buffers()]:
         return False
     x = torch.linspace(-3, 3, 48, device=_CPU).view(2, 3, 8)
@@ -69,7 +69,7 @@ def works_on_bands(swin: Swin, stage: int, name: str) -> bool:
         twin = _randomised(swin.get_submodule(name))
         parts = [on_band(twin, band.clone()) for band in x.chunk(2, 1)]
         return _close(torch.cat(parts, 1), on_whole(twin, x))
-    except Exception:  # whatever the user's code makes of another number of tokens
+    except Exception:  # A user's layer may raise anything at another number of tokens.
         return False
 
 
@@ -88,7 +88,7 @@ class _Threads:
 
 
 def _shard(whole: nn.Module, axes: Mapping[str, int], ranks: _Threads, rank: int) -> nn.Module:
-    """What tensor parallel leaves a rank: shards, and linear layers that communicate."""
+    """One rank's tensor-parallel copy: sharded weights, and linear layers that all-reduce."""
     shard, size = copy.deepcopy(whole), ranks.barrier.parties
 
     def enter(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -119,7 +119,7 @@ def partial_gradients(
 ) -> list[str] | None:
     """Split a branch's parameters along `axes`, and compare its output and every gradient.
 
-    Returns the copied parameters whose gradients add up over the ranks, or None if anything
+    Returns the replicated parameters whose gradients add up over the ranks, or None if anything
     differs from the whole branch.
     """
     tokens, call = _caller(swin, stage, name.rpartition(".")[2], 1)
@@ -141,7 +141,7 @@ def partial_gradients(
         with ThreadPoolExecutor(tp) as threads:
             wanted = threads.submit(run, whole).result()
             found = list(threads.map(run, shards))
-    except Exception:  # whatever the user's code makes of shards
+    except Exception:  # A user's layer may raise anything on sharded weights.
         return None
     partial = []
     for key, value in wanted.items():

@@ -1,4 +1,4 @@
-"""Ranks tell each other how they get on, through the job's store and beside their collectives."""
+"""Heartbeats between ranks, sent through the job's store so that they need no collective."""
 
 import json
 import threading
@@ -24,17 +24,17 @@ class Pulse(NamedTuple):
 
 
 class Pulses:
-    """A thread of its own does the talking, since a store whose host is down blocks."""
+    """Exchanges pulses in a background thread, since the store blocks if its host is down."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, own: Pulse) -> None:
         self.own, self._store, self._rank = own, store, rank
         self._latest = dict.fromkeys(set(range(size)) - {rank}, Pulse())
         self._known = dict(self._latest)
         self.silence = dict.fromkeys(self._latest, 0.0)
-        """For each other rank, the seconds for which we have listened and heard nothing new."""
+        """For each other rank, the seconds spent polling without a new pulse."""
         self._ticks_to_a_read = 1 + size // 32
         self.delay = 2 * TICK * self._ticks_to_a_read
-        """About the longest that news takes to arrive."""
+        """Roughly the most seconds that a pulse takes to reach another rank."""
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._exchange, daemon=True)
         self._thread.start()
@@ -49,7 +49,7 @@ class Pulses:
             while True:
                 self._store.set(f"pulse/{self._rank}", json.dumps(self.own))
                 ticks = ticks + 1 if self.own.idle else 0
-                # Only a rank that waits listens, so a running job puts little load on the store.
+                # Only an idle rank polls, so a running job puts little load on the store.
                 if ticks and ticks % self._ticks_to_a_read == 0 and self._store.check(keys):
                     found = (Pulse(*json.loads(text)) for text in self._store.multi_get(keys))
                     self._latest = dict(zip(self._latest, found, strict=True))
@@ -70,17 +70,17 @@ class Pulses:
 
 
 def in_words(pulses: dict[int, Pulse], silent: set[int]) -> str:
-    """What each rank does. The silent ones come first, and then the fewest that do the same."""
+    """What the ranks are doing: silent ones first, then those short of data, then small groups."""
     groups: dict[str | None, list[int]] = defaultdict(list)
     for rank in sorted(pulses):
         groups[None if rank in silent else pulses[rank].doing].append(rank)
 
-    def oddest_first(doing: str | None) -> tuple[bool, bool, int]:
+    def priority(doing: str | None) -> tuple[bool, bool, int]:
         members = groups[doing]
         return doing is not None, not pulses[members[0]].waits_for_data, len(members)
 
     clauses = []
-    for doing in sorted(groups, key=oddest_first)[:5]:
+    for doing in sorted(groups, key=priority)[:5]:
         members = groups[doing]
         hosts = first_few(dict.fromkeys(pulses[rank].host for rank in members), 3)
         who, verb = ("ranks", "are") if len(members) > 1 else ("rank", "is")

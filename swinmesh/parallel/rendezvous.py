@@ -42,7 +42,7 @@ def _request_prefix(store: dist.Store, rank: int) -> str:
 
 
 def _offer_prefix(store: dist.Store, size: int) -> str:
-    """Answer each nonce with a new prefix, until all are confirmed. A dead rank's never is."""
+    """Answer each nonce with a new prefix until all are confirmed, which no dead rank can do."""
     prefix = f"swinmesh/{uuid.uuid4().hex}"
     timeout = store.timeout  # type: ignore[attr-defined]
     deadline = time.monotonic() + timeout.total_seconds()

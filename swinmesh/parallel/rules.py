@@ -22,7 +22,7 @@ BY_HEAD = {
     "mlp.fc2.weight": S(1),  # likewise
 }
 BEFORE_THE_SPLIT = "attn.norm.*", "mlp.norm.*", "attn.cpb.hidden.*"
-"""Copied weights whose layers feed only this rank's heads, so that their gradients add up."""
+"""Replicated weights that feed only this rank's shard, so their gradients are partial sums."""
 
 ACTIVATIONS = {
     "batch": Signature([S(0), S(0)]),
@@ -32,13 +32,13 @@ ACTIVATIONS = {
 
 
 def in_block(name: str) -> tuple[str, str] | None:
-    """For a name inside a block: the block's own, and the rest."""
+    """Split a name inside a block into the block's name and the rest; None for other names."""
     found = re.fullmatch(r"(stages\.\d+\.blocks\.\d+)\.(.+)", name)
     return (found[1], found[2]) if found else None
 
 
 def mode_of(name: str, layout: Layout) -> Mode:
-    """The mode that a layer works in. Around the stages, a rank has its own images."""
+    """The mode that a layer works in. The embedding and the head are on `batch`."""
     match name.split("."):
         case ["stages", stage, *_]:
             return layout.stages[int(stage)]
@@ -66,7 +66,7 @@ def is_ruled(branch: str, layout: Layout) -> bool:
 
 
 def has_partial_gradient(name: str, layout: Layout) -> bool:
-    """Whether each tp rank has a part of a copied weight's gradient, and not the whole."""
+    """Whether each tp rank has only a partial sum of a replicated weight's gradient."""
     if mode_of(name, layout) != "heads":
         return True
     if not (inside := in_block(name)):

@@ -105,7 +105,7 @@ def convert(tensor: DTensor, sbp: str | Iterable[Sbp]) -> DTensor:
     mesh = tensor.device_mesh
     wanted = Signature(sbp).placements(mesh, tensor.ndim)
     if any(
-        new.is_partial() > old.is_partial()
+        new.is_partial() and not old.is_partial()
         for old, new in zip(tensor.placements, wanted, strict=True)
     ):
         # DTensor has no way into a partial sum; one rank takes the value and the others zero.

@@ -1,4 +1,4 @@
-"""What the threads' stacks say about a process that does not get on."""
+"""Reading the threads' stacks, to tell where a process without progress is."""
 
 import faulthandler
 import sys
@@ -26,7 +26,7 @@ def _frames(frame: FrameType | None) -> Iterator[tuple[str, FrameType]]:
 
 
 def in_slow_work() -> bool:
-    """Whether a thread is in work that takes long, and cannot say how far it is."""
+    """Whether a thread is in slow code that reports no progress, such as a compiler."""
     for top in sys._current_frames().values():
         for module, _ in _frames(top):
             # A script may start its run as it is imported, or under a debugger.

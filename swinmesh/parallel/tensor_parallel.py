@@ -1,4 +1,4 @@
-"""Weights on the tp axis: local shards, and one reduction for each branch, each way."""
+"""Tensor parallel: local weight shards, and one all-reduce per branch in forward and backward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
 
 
 class _Enter(torch.autograd.Function):
-    """Identity in forward; all-reduce in backward, in the precision of the products."""
+    """Identity in forward; all-reduce in backward, in the matmuls' dtype."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: ProcessGroup, dtype: torch.dtype) -> Tensor:
@@ -99,14 +99,14 @@ class EnteringLinear(nn.Linear):
 
 @stock.register()
 class ReducedNorm(nn.LayerNorm):
-    """The norm after a split V2 branch. It holds its input, so that no all-reduce is recomputed."""
+    """The norm after a split V2 branch. It saves its input, so no all-reduce is recomputed."""
 
     def __init__(self, whole: nn.LayerNorm) -> None:
         super().__init__(list(whole.normalized_shape), whole.eps, device="meta")
         self.weight, self.bias = whole.weight, whole.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # A compiler recomputes no collective.
+        if torch.compiler.is_compiling():  # torch.compile never recomputes a collective.
             return super().forward(x)
         # These take the place of a surrounding checkpoint's hooks.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda held: held):
@@ -129,14 +129,14 @@ class LeavingLinear(nn.Linear):
         return self.leave(F.linear(x, self.weight))
 
     def agree(self, choice: list[int]) -> list[int]:
-        """The choice of the group's first rank. Ranks that round alike keep equal activations."""
+        """Broadcast rank 0's choice of kernels, so that all ranks round their activations alike."""
         shared = torch.tensor(choice, device=self.weight.device)
         dist.broadcast(shared, group=self.group, group_src=0)
         return shared.tolist()
 
 
 def _connect(branch: Any, first: str, last: str, group: ProcessGroup) -> None:
-    """Give a branch whose weights are shards the layers that communicate."""
+    """Replace a sharded branch's first and last layers by ones that all-reduce."""
     for layer in branch.modules():
         if isinstance(layer, nn.Linear):
             layer.out_features, layer.in_features = layer.weight.shape
@@ -149,7 +149,7 @@ def _connect(branch: Any, first: str, last: str, group: ProcessGroup) -> None:
 
 
 def _connect_ruled(branch: nn.Module, name: str, layout: Layout, group: ProcessGroup) -> None:
-    """Each linear layer that the user's rules split communicates by itself."""
+    """Give each linear layer that the user's rules shard an all-reduce of its own."""
     for path, layer in list(branch.named_modules()):
         if type(layer) is nn.Linear:
             axis = rules.on_tp(f"{name}.{path}.weight", layout)
@@ -159,7 +159,7 @@ def _connect_ruled(branch: nn.Module, name: str, layout: Layout, group: ProcessG
 
 
 class GatheredLinear(nn.Linear):
-    """A layer outside the blocks, which stores shards and computes with the whole."""
+    """A layer outside the blocks, which stores shards and all-gathers them in forward."""
 
     def __init__(self, shard: nn.Linear, mesh: DeviceMesh, name: str, layout: Layout) -> None:
         super().__init__(shard.in_features, shard.out_features, device="meta")

@@ -27,8 +27,7 @@ class Collective(NamedTuple):
     """The process group's name."""
     kind: str
     nbytes: int
-    """Of the whole tensor: what is reduced, or what has been gathered. Of an all-to-all, what this
-    rank sends."""
+    """The size of the whole reduced or gathered tensor; for an all-to-all, what this rank sends."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Moving rectangles of a batch of maps between the ranks of a group, with a gradient."""
+"""A differentiable all-to-all that moves (images, rows) slices of feature maps between ranks."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -75,7 +75,7 @@ def _send(x: Tensor, source: Parts, target: Parts, group: ProcessGroup) -> Calla
 
 
 class Transfer:
-    """Takes `x` from `source` to `target`. It starts at once, and runs beside other work.
+    """Takes `x` from `source` to `target`. It starts at once, and runs asynchronously.
 
     Backward is the same transfer in reverse, so it overlaps the same work. Where all ranks hold the
     same tensor, each has its whole gradient. Every rank of the group takes part.
@@ -90,7 +90,7 @@ class Transfer:
 
 
 class _State:
-    """What the two autograd nodes share. It holds a tensor only while that is under way."""
+    """What the two autograd nodes share. It holds a tensor only while a transfer is in flight."""
 
     def __init__(self, source: Parts, target: Parts, group: ProcessGroup) -> None:
         self._ends, self._group = (source, target), group

@@ -95,7 +95,7 @@ def apply(module: nn.Module, matches: Mapping[str, Match], layout: Layout) -> La
 
 
 def _check_branch(module: nn.Module, name: str, layout: Layout) -> list[str] | None:
-    """Its copied weights with partial gradients; None if it is ours, and split as we split it."""
+    """A branch's replicated weights with partial gradients; None if the built-in rules cover it."""
     swin = edits.find_swin(module)[1]
     branch = swin.get_submodule(name)
     given = {key: rules.on_tp(f"{name}.{key}", layout) for key, _ in branch.named_parameters()}

@@ -1,4 +1,4 @@
-"""Agreeing on flags between ranks, while they go on working."""
+"""An asynchronous all-reduce of boolean flags."""
 
 import torch
 import torch.distributed as dist
@@ -7,7 +7,7 @@ from swinmesh.parallel.world import PEERS, World
 
 
 class Vote:
-    """It starts at once. All ranks start their votes, and other collectives, in one order."""
+    """Starts at once. All ranks must start votes and other collectives in the same order."""
 
     def __init__(self, world: World, *flags: bool) -> None:
         self._flags, self._work = torch.tensor(flags, dtype=torch.uint8), None

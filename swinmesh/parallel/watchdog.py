@@ -1,6 +1,6 @@
-"""A job that makes no progress says what it waits for, and in the end gives up.
+"""Detecting hangs: a job without progress logs what it waits for, and exits after a timeout.
 
-The job gets on for as long as any rank does, so one may index or compile while the others wait.
+Progress on any rank counts, so one rank may index or compile while the others wait.
 """
 
 import logging
@@ -30,16 +30,17 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # All in seconds.
 NOTICE = 60
 _LONGEST_SLOW_WORK = 3600
-_TO_UNWIND = 30
-"""For a main thread that has been told to stop waiting."""
-_SILENT = 2
+_UNWIND_GRACE = 30
+"""The time that an interrupted main thread gets to save and exit."""
+_SILENT_AFTER = 2
+"""Without a new pulse, beyond the usual delay, before a rank counts as not answering."""
 # After a stop signal, torchrun leaves 30 seconds.
-_SIGNAL_HOLDS, _DATA_AFTER_SIGNAL, _SILENT_AFTER_SIGNAL = 120, 5, 20
+_SIGNAL_EXPIRES, _DATA_AFTER_SIGNAL, _SILENT_AFTER_SIGNAL = 120, 5, 20
 
 
 class Watch(NamedTuple):
     minutes: float | None
-    """Without progress, before the job gives up."""
+    """How long the job may make no progress before it gives up; None for no limit."""
     folder: Path
 
 
@@ -101,15 +102,15 @@ class Watchdog:
 
     def _run(self) -> None:
         before = time.monotonic()
-        while self._hear_signals():
+        while self._poll_signals():
             # A process that was suspended as a whole has not been waiting.
             seconds, before = min(time.monotonic() - before, 4 * TICK), time.monotonic()
             self._since_signal += seconds
             self._own = self._take_pulse(seconds)
-            self._judge(seconds)
+            self._check_progress(seconds)
 
-    def _hear_signals(self) -> bool:
-        """Wait for a tick. False once the watch is over."""
+    def _poll_signals(self) -> bool:
+        """Wait up to one tick for a signal. Returns False once the watchdog is closed."""
         try:
             numbers = self._signals.recv(64)
         except TimeoutError:
@@ -137,14 +138,14 @@ class Watchdog:
             self._own.host, self._own.number + 1, self._own.idle + seconds, doing, for_data
         )
 
-    def _judge(self, seconds: float) -> None:
+    def _check_progress(self, seconds: float) -> None:
         assert self._watch is not None
         own, peers = self._own, self._pulses
         pulses = {self._rank: own} | (peers.advance(own, seconds) if peers else {})
         silence, delay = (peers.silence, peers.delay) if peers else ({}, 0.0)
-        silent = {rank for rank, quiet in silence.items() if quiet > _SILENT + delay}
+        silent = {rank for rank, quiet in silence.items() if quiet > _SILENT_AFTER + delay}
         idle = min(pulse.idle for pulse in pulses.values())
-        signalled = self._since_signal < _SIGNAL_HOLDS
+        signalled = self._since_signal < _SIGNAL_EXPIRES
 
         def state(idle: float) -> str:
             doing = f"the run is {own.doing}" if self._alone else in_words(pulses, silent)
@@ -163,13 +164,15 @@ class Watchdog:
             if idle >= self._next_notice:
                 self._next_notice *= 4
                 if speaks:
-                    _briefly(lambda: log.warning(state(idle) + self._outlook(), extra=ranks.OWN))
+                    _run_with_timeout(
+                        lambda: log.warning(state(idle) + self._timeout_notice(), extra=ranks.OWN)
+                    )
         elif self._verdict is None:
             starved = not silent and any(pulse.waits_for_data for pulse in pulses.values())
             unwinds = starved or (self._alone and self._can_interrupt)
             limit = "A stop signal has come" if lost else self._limit() + " has passed"
             why = self._dump(f"{state(idle)} {limit}.")
-            self._verdict = why, idle + (_TO_UNWIND if unwinds else 0)
+            self._verdict = why, idle + (_UNWIND_GRACE if unwinds else 0)
             if unwinds and (self._alone or own.waits_for_data):
                 self._interrupt(why)
         elif idle >= self._verdict[1]:
@@ -179,13 +182,13 @@ class Watchdog:
         assert self._watch is not None
         return f"train.timeout_minutes={self._watch.minutes:g}"
 
-    def _outlook(self) -> str:
+    def _timeout_notice(self) -> str:
         return f" It gives up at {self._limit()}." if self._watch and self._watch.minutes else ""
 
     def _dump(self, why: str) -> str:
         assert self._watch is not None
         path = self._watch.folder / "stacks" / f"rank-{self._rank}.txt"
-        dumped = _briefly(lambda: stacks.dump(path, text.lines(why)))
+        dumped = _run_with_timeout(lambda: stacks.dump(path, text.lines(why)))
         return f"{why} The stacks are in {path.parent}." if dumped else why
 
     def _interrupt(self, why: str) -> None:
@@ -200,20 +203,20 @@ class Watchdog:
 
     def _end(self, why: str, speaks: bool, delay: float) -> None:
         if self._alone and self._spares_process:
-            _briefly(lambda: log.warning(f"{why} The wait cannot be interrupted."))
+            _run_with_timeout(lambda: log.warning(f"{why} The wait cannot be interrupted."))
             self._verdict = why, math.inf
             return
         self.ends_process.set()
         if speaks:
             last = f"{why} Nothing could be saved since the last checkpoint. {resume_advice()}"
-            _briefly(lambda: print_error(last))
+            _run_with_timeout(lambda: print_error(last))
         # The launcher ends the other ranks with this one, and they have yet to dump their stacks.
         time.sleep(2 * delay)
         os._exit(1)
 
 
-def _briefly(work: Callable[[], object]) -> bool:
-    """Whether it was done in time. The disk that it writes to may be the one that hangs."""
+def _run_with_timeout(work: Callable[[], object]) -> bool:
+    """Run `work` in a thread, as it may write to a disk that hangs. Returns whether it finished."""
     done = threading.Event()
 
     def attempt() -> None:

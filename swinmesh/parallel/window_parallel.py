@@ -1,8 +1,8 @@
 """A stage on `windows`: each rank's band of rows, and the exchange that a shifted block needs.
 
 A band is whole rows of unshifted windows. Shifted windows start half a window lower. So a rank
-lends the top rows of its band to the rank above, which attends over them and sends them back. The
-first band's go to the last, as the roll wraps around.
+sends ("lends") the top rows of its band to the rank above, which computes their attention and
+returns the result. The first band's go to the last, as the roll wraps around.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Shifted(NamedTuple):
     borrowed: Rows
     columns: int
     inner: list[Windows]
-    """Those that need no other rank, in up to two halves."""
+    """The windows that need no other rank, in up to two halves."""
     edge: Windows
     """The last row of windows: the bottom of the band, and then the borrowed rows."""
 
@@ -93,7 +93,7 @@ def band(
 
 
 class Exchange(Halo):
-    """Half of the inner windows run while the borrowed rows come, and half while they go back."""
+    """The halo exchange. Each of its two transfers overlaps with half of the inner windows."""
 
     def __init__(self, shifted: Shifted, images: int, group: ProcessGroup) -> None:
         self._shifted, self._group = shifted, group

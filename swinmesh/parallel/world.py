@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 PEERS = Wait("the other ranks")
 ENDLESS = timedelta(days=365)
-"""A collective's time-out under the watchdog, which unlike it can tell slow work from a hang."""
+"""Collectives' timeout while the watchdog runs, which can tell slow work from a hang."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class World:
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     control: dist.ProcessGroup | None = None
-    """A gloo group for decisions on the host, which so never wait for a device."""
+    """A gloo group for decisions on the host, so that they need no device sync."""
 
     @property
     def is_main(self) -> bool:
@@ -142,7 +142,7 @@ def host_group(timeout: timedelta | None = ENDLESS) -> dist.ProcessGroup:
 
 
 def leave_to_watchdog(mesh: DeviceMesh) -> None:
-    """Lift the time-outs of a mesh's own groups."""
+    """Disable the timeouts of a mesh's process groups, so that the watchdog detects hangs."""
     for group in mesh.get_all_groups():
         if group is not dist.group.WORLD:
             group.set_timeout(ENDLESS)

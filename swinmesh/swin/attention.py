@@ -12,11 +12,11 @@ from swinmesh.swin.geometry import Windows
 from swinmesh.swin.recompute import product
 
 LEAST_NORM = 1e-12
-"""Of q and k, in cosine attention."""
+"""The epsilon for normalising q and k in cosine attention."""
 _SDPA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""As in training. Without a gradient, torch may prefer cuDNN, which makes a plan for each shape."""
+"""The kernels that training uses. In inference torch may pick cuDNN, which plans for each shape."""
 _LONGEST_AXIS = 2**16 - 1
-"""The efficient kernel's grid has an axis for the batch and one for the heads."""
+"""CUDA's limit on a grid axis, which bounds the efficient kernel's batch and head counts."""
 
 
 def resolve(backend: str, device: torch.device) -> str:
@@ -31,7 +31,7 @@ def resolve(backend: str, device: torch.device) -> str:
 
 def position_bias(table: Tensor, windows: Windows) -> Tensor:
     """[offsets, heads] -> [heads, area, area]"""
-    # Through the flat table, the gradient of a lone row too has the strides that DDP expects.
+    # Flattening first gives even a one-row table's gradient the strides that DDP expects.
     by_head = table.flatten().view(table.shape).t()
     return by_head.index_select(1, windows.offsets).view(-1, windows.area, windows.area)
 
@@ -46,7 +46,7 @@ def cosine(qkv: Tensor, scale: Tensor) -> Tensor:
 
 
 def attention_weights(qkv: Tensor, table: Tensor, windows: Windows) -> Tensor:
-    """[B, windows, heads, area, area] The weights with which `window_attention` mixes."""
+    """[B, windows, heads, area, area] The softmax weights of `window_attention`."""
     q, k, _, bias = _operands(qkv, position_bias(table, windows), windows)
     return _weights(q, k, bias)
 

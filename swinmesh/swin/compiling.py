@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 def compile_module(module: nn.Module) -> None:
     config: Any = torch.compiler.config
-    # All blocks run one function, whose graphs count against one limit.
+    # All blocks share one `forward`, so their graphs count against one recompile limit.
     config.recompile_limit = max(config.recompile_limit, 64)
     options: dict[str, Any] = {
         # Every index is our own, so the kernels need not check its range.

@@ -21,7 +21,7 @@ class Kept(NamedTuple):
 
 
 class Planned(list[Kept]):
-    """What a pass takes in place of masks, if they are on the device already."""
+    """Each branch's `Kept`, already on the device. A pass accepts it in place of masks."""
 
 
 Keep = Sequence[ArrayLike] | Planned
@@ -166,7 +166,7 @@ def of_any_count(kept: Kept) -> Kept:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         else:
             # Inductor's C++ picks its way of summing by a size that it knows, and compiles again
-            # when the size crosses over. It cannot do that with an unbacked one. A small hint has
-            # it share out tokens among the threads, rather than a few whole samples.
+            # when the size crosses over. It cannot do that with an unbacked one. A small hint makes
+            # it parallelise over tokens, rather than over a few whole samples.
             torch._dynamo.decorators.mark_unbacked(tensor, 0, hint_override=3)
     return Kept(*marked)

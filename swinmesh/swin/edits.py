@@ -15,7 +15,8 @@ from swinmesh.swin.model import Swin
 
 Modify = Callable[[Swin], nn.Module | None]
 Structure = dict[str, str]
-"""Each layer in words, by its name in the Swin. Layers around the Swin start with `OUTSIDE`."""
+"""A description of each layer, by its name in the Swin. Layers around the Swin start with
+`OUTSIDE`."""
 
 OUTSIDE = "outside:"
 REMOVED = "removed"
@@ -36,16 +37,16 @@ def find_swin(module: nn.Module) -> tuple[str, Swin]:
             "that to train.compile and the parallel keys."
         )
     name, swin = found[0]
-    return name and f"{name}.", swin
+    return (f"{name}." if name else ""), swin
 
 
 def name_in_swin(name: str, prefix: str) -> str:
-    """From a name in the module whose Swin has `prefix`."""
+    """Convert a name in the outer module, whose Swin is at `prefix`, to a name in the Swin."""
     return name.removeprefix(prefix) if name.startswith(prefix) else OUTSIDE + name
 
 
 def named(plugin: Plugin) -> Modify:
-    """What `model.modify` names. A module's class is a function too: it takes the Swin to wrap."""
+    """The callable that `model.modify` names. A module class is called with the Swin to wrap."""
     found = plugins.resolve(plugin, "model.modify")
     if isinstance(found, type) and issubclass(found, nn.Module):
         return partial(found, **plugin.options)
@@ -58,7 +59,7 @@ def apply(modify: Modify, model: Swin, seed: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(randomness.bits(seed, "modify")))
         modified = modify(model)
-    model.num_classes = classes  # The data's, even if a head of the user's gives them now.
+    model.num_classes = classes  # The dataset's class count, even if the user replaced the head.
     if modified is None:
         return model
     if not isinstance(modified, nn.Module):
@@ -80,7 +81,7 @@ def structure(module: nn.Module, *, hooks: bool = True) -> Structure:
 
 def _describe(layer: nn.Module, hooks: bool) -> str:
     kind = type(layer)
-    # Other people's reprs may hold values that change, and a rate of dropout changes no score.
+    # A third-party repr may hold values that change, and dropout rates do not affect evaluation.
     if kind.__module__.startswith("torch.nn.") and "Dropout" not in kind.__name__:
         details = [layer.extra_repr()]
     else:
@@ -114,9 +115,9 @@ def in_words(edits: Structure) -> str:
 
 def mismatch(was: Mapping[str, str], now: Mapping[str, str]) -> str:
     """In words, where two sets of edits differ; "" if nowhere."""
-    odd = (name for name in {**was, **now} if was.get(name) != now.get(name))
+    differing = (name for name in {**was, **now} if was.get(name) != now.get(name))
     return first_few(
-        (f"{_name(n)} was {was.get(n, 'stock')} and is {now.get(n, 'stock')}" for n in odd), 3
+        (f"{_name(n)} was {was.get(n, 'stock')} and is {now.get(n, 'stock')}" for n in differing), 3
     )
 
 
@@ -125,7 +126,7 @@ def _name(name: str) -> str:
 
 
 def digest(tensors: Mapping[str, torch.Tensor]) -> str:
-    """Of the values, to fp32's precision."""
+    """A hash of the tensors' values, cast to fp32."""
     hashed = hashlib.sha256()
     for name in sorted(tensors):
         hashed.update(tensors[name].detach().cpu().float().contiguous().numpy().data)

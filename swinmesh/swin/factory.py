@@ -84,6 +84,6 @@ def _initialise(model: Swin, seed: int) -> None:
         elif name.endswith("norm.weight"):
             parameter.fill_(1)
         else:
-            # The official cut at the absolute values +-2 lies 100 deviations out: nothing is cut.
+            # The official trunc_normal_ cuts at +-2, which is 100 standard deviations: no effect.
             values = random.standard_normal(parameter.shape, dtype=np.float32) * np.float32(0.02)
             parameter.copy_(torch.from_numpy(values))

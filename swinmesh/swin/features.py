@@ -1,4 +1,4 @@
-"""What a pass shows besides its logits: feature maps and attention weights."""
+"""A forward pass's outputs other than logits: feature maps and attention weights."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Moving tokens and samples between the stream and a branch."""
+"""Moving tokens and samples between the residual stream and a branch."""
 
 import torch
 import torch.nn.functional as F

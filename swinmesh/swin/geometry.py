@@ -47,7 +47,7 @@ class Windows(NamedTuple):
     order: Tensor | None
     """The tokens, window by window."""
     padding: Gather | None
-    """From those to slots; None if all slots are full."""
+    """From `order` to slots; None if all slots are full."""
     regions: Tensor | None
     """[windows, area] Slots of different regions are masked from each other; None if unshifted."""
     mask: Tensor | None

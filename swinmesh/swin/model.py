@@ -33,7 +33,7 @@ from swinmesh.swin.v1 import PatchMerging as PatchMerging
 
 
 def resize_grid(values: Tensor, grid: Size) -> Tensor:
-    """[H, W, C] -> [*grid, C], bicubically, as the official repo resizes what it has learnt."""
+    """[H, W, C] -> [*grid, C], bicubically, as the official repo resizes pretrained weights."""
     planes = values.permute(2, 0, 1)[None].to(torch.promote_types(values.dtype, torch.float32))
     return F.interpolate(planes, grid, mode="bicubic")[0].permute(1, 2, 0)
 
@@ -128,7 +128,7 @@ class Swin(nn.Module):
     """Build one with `create_model`, which also initialises it."""
 
     splitter: Splitter = staticmethod(whole)
-    """Says for each pass where its activations lie. A model on a mesh has one of its own."""
+    """Decides how each pass's activations are sharded. `ParallelModel` replaces it on a mesh."""
     reduced: Resolution | None = None
     """Set during a curriculum's small phases. Their windows read the centre of each bias table."""
 

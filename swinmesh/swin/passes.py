@@ -73,7 +73,7 @@ class StagePlan(NamedTuple):
 
     def _forms(self, stage: Any) -> list[Form]:
         backends = list(self.backends)
-        # Whether anything but the next operator may see the stream, before each of them.
+        # For each operator, whether a hook or a feature map may also read its input.
         exposed = [True]
         for index, block in enumerate(stage.blocks):
             both = slice(2 * index, 2 * index + 2)
@@ -99,7 +99,7 @@ class StagePlan(NamedTuple):
 class Plan(NamedTuple):
     split: Split
     embedding: tuple[Any, ...]
-    """Its arguments after the images."""
+    """The embedding's arguments after the images."""
     stages: list[StagePlan]
 
 

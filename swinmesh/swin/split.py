@@ -1,4 +1,4 @@
-"""Where the activations of one pass lie. Here, whole on one rank; `parallel` divides them."""
+"""How a pass's activations are sharded. This default keeps them whole; `parallel` splits them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -29,12 +29,12 @@ def is_exported() -> bool:
 
 
 def may_cache(images: Tensor) -> bool:
-    """A tracer's stand-in tensors must not get into a cache."""
+    """Whether geometry built for `images` may be cached. A tracer's fake tensors must not be."""
     return type(images) is Tensor and not is_exported()
 
 
 def geometry_arguments(model: "Swin", images: Tensor) -> tuple[Any, ...]:
-    """Those of `geometry.tilings`."""
+    """The arguments of `geometry.tilings` for these images."""
     (size, settings), device = model.resolution, images.device
     grids = tuple(settings.grids((int(images.shape[2]), int(images.shape[3]))))
     backend = resolve(model.settings.attention, device)
@@ -56,7 +56,7 @@ class Split:
         self.keep = keep
         """The drop-path masks for a call that brings none."""
         self.grid = stages[0].grid
-        """Of the whole image's patches."""
+        """The whole image's size, in patches."""
         self.rows: tuple[int, int] | None = None
         """The first and the end row of `grid` that this rank embeds, if not all."""
 
@@ -64,7 +64,7 @@ class Split:
         return self._count
 
     def halo(self, stage: int) -> Halo | None:
-        """What takes the place of the stage's shifted windows."""
+        """The exchange that replaces the stage's shifted windows, if they span ranks."""
         return None
 
     def pixels(self, images: Tensor) -> Tensor:

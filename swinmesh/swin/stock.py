@@ -75,7 +75,7 @@ def hooked(module: nn.Module) -> bool:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    """Its own, which may change what it computes."""
+    """Whether `module` itself has forward hooks, which may change what it computes."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 

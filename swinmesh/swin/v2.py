@@ -57,7 +57,8 @@ class Attention(nn.Module):
         return attention_weights(self._qkv(x, windows), self.bias_table(windows), windows)
 
     def _qkv(self, x: Tensor, windows: Windows) -> Tensor:
-        # Padding comes after the product: an empty slot's key is zero, and its gradient is huge.
+        # Pad after the linear layer: a padded key is zero, and normalising it gives a huge
+        # gradient.
         qkv = reorder(self.qkv(x), windows.slots)
         return cosine(qkv + self.qkv_bias().to(qkv.dtype), self.scale())
 

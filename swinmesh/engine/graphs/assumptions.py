@@ -1,4 +1,4 @@
-"""What a graph takes for granted. A replay runs no Python, so it would miss any change to that."""
+"""The state that a CUDA graph depends on. A replay runs no Python, so it would miss a change."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def _layer(module: nn.Module) -> tuple[Any, ...]:
 
 
 class Assumptions:
-    """What hooks could change between steps. It is quick enough to compare in each."""
+    """A snapshot of what hooks could change between steps, cheap enough to compare each step."""
 
     def __init__(self, step: TrainStep, with_optimizer: bool) -> None:
         self._step = step

@@ -21,7 +21,7 @@ Work = Callable[[], None]
 
 
 class _Recorder:
-    """Its graphs share one pool of memory. They keep nothing there, and so run in any order."""
+    """Captures graphs into one memory pool. No result stays there, so they replay in any order."""
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
@@ -29,7 +29,7 @@ class _Recorder:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def warm_up(self, works: list[Work]) -> None:
-        """Run each once on the capturing stream. Nothing may be built during a capture."""
+        """Run each once on the capturing stream. Kernels cannot compile during a capture."""
         if self._cuda:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -47,7 +47,7 @@ class _Recorder:
             with (
                 # A capture that fails leaves its stream as the current one; this undoes that.
                 torch.cuda.stream(self._stream),
-                # Other threads, such as NCCL's watchdog, go on calling CUDA.
+                # Other threads, such as NCCL's watchdog, keep calling CUDA during the capture.
                 torch.cuda.graph(
                     graph, self._pool, self._stream, capture_error_mode="thread_local"
                 ),
@@ -64,9 +64,10 @@ class _Recorder:
 
 
 class CapturedStep:
-    """Does what `step` does, for batches shaped as the one that `passes` are cut from.
+    """Replays `step` as CUDA graphs, for batches of the shape that `passes` were split from.
 
-    No graph holds a collective, so each rank is free to replay the graph that its masks fit.
+    No graph contains a collective, so each rank can replay the graph that fits its own drop-path
+    masks.
     """
 
     def __init__(self, step: TrainStep, passes: list[Pass]) -> None:
@@ -75,13 +76,13 @@ class CapturedStep:
         self._images, self._targets = passes[0].images.clone(), passes[0].targets.clone()
         count = sum(len(one.images) for one in passes)
         self.shapes = (count, *self._images.shape[1:]), (count, *self._targets.shape[1:])
-        """Of the images and targets that it takes."""
+        """The shapes of the images and targets that it accepts."""
         self._geometry = locate(module, self._images)
-        """The graphs read it, so it must outlive its place in the cache."""
+        """The graphs read these tensors; this reference keeps them alive after a cache eviction."""
         dp = step.model.mesh.get_group("dp") if step.model.layout.dp > 1 else None
         self.gradients = FlatGradients(module, dp)
         self.loss = self._images.new_zeros(())
-        """Of the passes since the last `reset`."""
+        """The loss summed over the passes since the last `reset`."""
         self._logits = self._targets.clone()
         self._lr, self._outcome = self._images.new_zeros(()), self._images.new_zeros(2)
 
@@ -93,7 +94,7 @@ class CapturedStep:
         }
 
     def capture(self) -> None:
-        """From here on the graphs hold a pass's memory, and an ordinary pass would need its own."""
+        """Capture all graphs. They reserve a pass's memory, which an eager pass cannot reuse."""
         # The largest comes first, so that the others fit in the memory that it leaves.
         works = {
             (size, level): partial(self._pass, size, kept)
@@ -182,7 +183,10 @@ def is_stock_adam(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _can_capture_update(step: TrainStep) -> bool:
-    """Other optimizers count on the host. CUDA reads the rate in fp32, too coarse for fp64."""
+    """Only fused Adam and AdamW keep their step count on the device, as a capture needs.
+
+    On CUDA they read a learning-rate tensor as fp32, which is too coarse for an fp64 run.
+    """
     exact_rate = step.precision.dtype == torch.float32 or step.precision.device.type == "cpu"
     return step.skips_on_device and is_stock_adam(step.optimizer) and exact_rate
 
@@ -213,7 +217,7 @@ def _fresh_leaves(module: nn.Module) -> Iterator[dict[Tensor, Any]]:
 
 @contextmanager
 def restored(tensors: list[Tensor]) -> Iterator[None]:
-    """Give the tensors their values back afterwards."""
+    """Restore the tensors' values on exit."""
     saved = [tensor.detach().clone() for tensor in tensors]
     try:
         yield

@@ -15,11 +15,11 @@ from swinmesh.ranks import OWN
 log = logging.getLogger(__name__)
 
 REST_OF_LOOP = 4e-3
-"""About the host's seconds for a step, beside its passes: the batch, the update and the hooks."""
+"""Estimated host seconds per step outside forward and backward: the batch, update and hooks."""
 
 
 class Steps:
-    """Takes each step by replay while that is right and wanted, and otherwise as `step` does."""
+    """Runs each step as a graph replay while the graphs are valid, and otherwise through `step`."""
 
     def __init__(self, step: TrainStep, world: World) -> None:
         self.step, self.world = step, world
@@ -27,8 +27,7 @@ class Steps:
         self._asked = step.settings.cuda_graphs is True
 
     def prepare(self) -> None:
-        """Capture if that is possible and wanted. All ranks call it, before the first step at
-        each image size."""
+        """Capture graphs if possible and wanted. All ranks call it, once for each image size."""
         step, device = self.step, self.world.device
         step.model.flat = None
         if not (self._asked or (step.settings.cuda_graphs == "auto" and device.type == "cuda")):
@@ -65,13 +64,10 @@ class Steps:
     def __call__(self, step: int, lr: float, images: Tensor, targets: Tensor) -> Outcome:
         if self.captured is not None:
             other_batch = (images.shape, targets.shape) != self.captured.shapes
-            if (
-                change := "the batch changed its shape"
-                if other_batch
-                else self._assumptions.broken()
-            ):
+            change = "the batch changed its shape" if other_batch else self._assumptions.broken()
+            if change:
                 self.release()
-                # Each rank speaks for itself, since a hook may have changed only one.
+                # Each rank logs its own warning, since a hook may have changed only one rank.
                 where = f" on rank {self.world.rank}" if self.world.rank else ""
                 log.warning(f"No CUDA graphs{where}: {change} after step {step}.", extra=OWN)
         return (self.captured or self.step)(step, lr, images, targets)
@@ -96,7 +92,7 @@ def _ms(seconds: float) -> str:
 
 
 def _cause(error: BaseException) -> str:
-    """Ending a capture that has failed raises an error of its own, which says nothing of why."""
+    """The original error. Ending a failed capture raises a second one that hides the cause."""
     while error.__context__:
         error = error.__context__
     first_line = str(error).strip().partition("\n")[0].rstrip(".")

@@ -1,4 +1,4 @@
-"""Timing and checking a captured step beside the ordinary one. The run stays as it was."""
+"""Timing and checking a captured step against the eager one, without changing the run's state."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,14 +13,14 @@ from swinmesh.engine.step import Pass, TrainStep
 from swinmesh.swin.fused.interface import uses_tf32
 
 LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-"""The relative gap that rounding explains. tf32 rounds as fp16 does."""
+"""The relative error that rounding explains. tf32 has fp16's precision, and uses its limit."""
 WORST_TENSOR = 5
-"""How many times as far off one tensor may be."""
+"""A single tensor's error may be this many times the limit."""
 UPDATE_LIMIT = 1e-3
-"""For the change of the weights, which is small beside their own rounding."""
+"""The limit for the weight update. It is loose, as the update is small next to the weights."""
 RATE = 1e-2
 LOSS_SCALE = 2.0**8
-"""A run's own may be too high for its first steps."""
+"""The cap on the loss scale during the check. A run's initial scale may overflow."""
 ROUNDS = 2
 
 
@@ -48,7 +48,7 @@ def noise_batch(step: TrainStep, seed: int) -> tuple[Tensor, Tensor]:
 
 
 def time_ordinary(step: TrainStep) -> Times:
-    """Of a step's passes, and their collectives."""
+    """Time an eager step's forward and backward passes, with their collectives."""
     images, targets = noise_batch(step, seed=0)
 
     def work() -> None:
@@ -68,7 +68,7 @@ def time_captured(captured: CapturedStep) -> Times:
 
 
 def _timed(work: Callable[[], object], device: torch.device) -> Times:
-    """The least of a few rounds, after one that builds what is missing."""
+    """The minimum over a few rounds, after one warm-up round."""
     rounds = []
     for _ in range(1 + ROUNDS):
         torch.get_device_module(device).synchronize(device)
@@ -122,7 +122,10 @@ def _pass_gap(captured: CapturedStep, one: Pass, loss: Tensor, grads: list[Tenso
 
 
 def _update_gap(captured: CapturedStep, one: Pass) -> float:
-    """Both take the same gradient, since Adam turns a rounding error near 0 into a whole step."""
+    """The error of the captured update against the eager one.
+
+    Both get the same gradient, since Adam magnifies a rounding error near 0 into a full-size step.
+    """
     step, weights = captured.step, captured.gradients.weights
     moments = [value for state in step.optimizer.state.values() for value in state.values()]
     state = [*weights, *moments, *step.scaler.tensors()]
@@ -144,7 +147,7 @@ def _update_gap(captured: CapturedStep, one: Pass) -> float:
 
 
 def _gap(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Tensor:
-    """The relative error of the whole, or of the worst tensor, which would hide in a large sum."""
+    """The overall relative error, or the worst tensor's, which the overall one could hide."""
     errors = torch.stack([(a - b).norm() for a, b in zip(ours, theirs, strict=True)])
     sizes = torch.stack([b.norm() for b in theirs])
     whole = sizes.norm().clamp(min=1e-30)

@@ -38,15 +38,15 @@ class Hook:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Restore the state that `state_dict` returned."""
 
 
 class BuiltIn(Hook):
-    """Our own hooks. What must come before or after another hook's work has an event of its own.
+    """A hook that ships with swinmesh. Hooks have no order, so ordered work has extra events.
 
     A launch begins with `open`, `on_start` and `after_start`, and a step is followed by
-    `after_update` and `after_step`. Then, both times, come `log_step`, `validate` and `save`.
-    A launch ends with `on_end` and `save_last`. Each checkpoint follows a `before_save`.
+    `after_update` and `after_step`. Then, both times, come `log_step`, `validate` and `save`. A
+    launch ends with `on_end` and `save_last`. Each checkpoint follows a `before_save`.
     """
 
     def open(self, trainer: "Trainer") -> None: ...

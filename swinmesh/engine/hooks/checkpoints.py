@@ -52,7 +52,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def _read_back(folder: Path) -> None:
-    """torch may change what it writes from one release to the next, and our reader is strict."""
+    """Check that our strict reader accepts the checkpoint. torch's format may change by release."""
     try:
         checkpoint_format.read_back(folder)
     except checkpoint_format.Unreadable as error:
@@ -75,18 +75,18 @@ class Checkpoints(BuiltIn):
         self._pending: Any = None
         self._is_first = True
         self.is_outdated = False
-        """Whether the checkpoint that the run resumes from has another `info`, which must not stay
-        the last word."""
+        """Whether the resumed checkpoint has another `info`. If so, it is saved again even if no
+        step follows."""
 
     def after_start(self, trainer: Trainer) -> None:
         self._keep = trainer.settings.keep_checkpoints
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
-        # The background thread's collectives must not mingle with the loop's.
+        # The background thread's collectives must not interleave with the loop's.
         self._group = host_group() if trainer.world.size > 1 else None
 
     def save(self, trainer: Trainer) -> None:
         if trainer.step == self._saved_step:
-            # The launch's start. An evaluation that was made up for may have a new best.
+            # No step has run in this launch, but a repeated evaluation may have found a new best.
             return trainer.world.on_main(self._tidy)
         if self._pending is not None and self._pending.done():
             self._wait()
@@ -95,7 +95,7 @@ class Checkpoints(BuiltIn):
         if self.best_step() == trainer.step:
             self._save(trainer)
         elif trainer.step % every == 0 or trainer.save_agreed:
-            # Weights that give bad steps must not push out older ones; ask again after the next.
+            # Postpone the save while steps are non-finite, so that it prunes no good checkpoint.
             trainer.save_requested = True
             if not trainer.train_step.scaler.streak:
                 self._save(trainer)
@@ -211,16 +211,19 @@ class Checkpoints(BuiltIn):
                 os.replace(draft, link)
 
     def _prune(self, best: int) -> None:
-        """A run may go back to any checkpoint that stays, and then needs the best of that time."""
+        """Delete old checkpoints.
+
+        A run may resume from any that is kept, so the best step that each one records is kept too.
+        """
         folders = checkpoint_format.saved(self.folder.parent)
         kept = folders[-self._keep :]
-        needed = set(map(checkpoint_format.folder_name, [best, *map(_best_then, kept[:-1])]))
+        needed = set(map(checkpoint_format.folder_name, [best, *map(_saved_best_step, kept[:-1])]))
         for old in folders[: -len(kept)]:
             if old.name not in needed:
                 _remove(old)
 
 
-def _best_then(folder: Path) -> int:
+def _saved_best_step(folder: Path) -> int:
     try:
         state = json.loads((folder / checkpoint_format.STATE).read_bytes())["state"]
         return int(state["hooks"]["validation"]["best_step"])

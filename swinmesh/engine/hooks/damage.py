@@ -1,4 +1,4 @@
-"""Pooling the damaged images that the ranks have met, and keeping them across launches."""
+"""Gathering the damaged images that each rank has found, and saving them in checkpoints."""
 
 from collections.abc import Mapping
 from itertools import islice
@@ -10,13 +10,13 @@ from swinmesh.engine.trainer import Trainer
 
 class Ledger(Protocol):
     met: dict[int, int]
-    """Each sample, with the first step that met it."""
+    """Each damaged sample, with the first step that read it."""
 
     def add(self, found: Mapping[int, int]) -> None: ...
 
 
 class DamagedImages(BuiltIn):
-    """`dataset` is the fingerprint of the data in which the samples have their numbers."""
+    """`dataset` fingerprints the data. Saved sample indices are valid only for the same one."""
 
     def __init__(self, ledger: Ledger, dataset: str) -> None:
         self._ledger, self._dataset = ledger, dataset
@@ -28,8 +28,8 @@ class DamagedImages(BuiltIn):
 
     def before_save(self, trainer: Trainer) -> None:
         met = self._ledger.met
-        news = dict(islice(reversed(met.items()), len(met) - self._pooled))
-        found = sorted(pair for rank in trainer.world.gather(news) for pair in rank.items())
+        unpooled = dict(islice(reversed(met.items()), len(met) - self._pooled))
+        found = sorted(pair for rank in trainer.world.gather(unpooled) for pair in rank.items())
         self._ledger.add(dict(reversed(found)))
         self._pooled = len(met)
 

@@ -32,7 +32,7 @@ class Ema(BuiltIn):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Let the model compute with the average."""
+        """Swap the averaged weights into the model, and restore the live ones on exit."""
         live = [weight.clone() for weight in self._live]
         torch._foreach_copy_(self._live, self._average)
         try:

@@ -25,7 +25,7 @@ GRID_SIDE = 4
 
 
 def cut_from(file: BinaryIO, step: int) -> None:
-    """Cut the lines of `step` and later off the end, and torn ones, reading nothing before them."""
+    """Truncate the lines from `step` on, and partly written ones. It reads from the end only."""
     end = file.seek(0, os.SEEK_END)
     if not end:
         return
@@ -43,7 +43,7 @@ class History(BuiltIn):
     """Writes every record, and one grid of augmented images, which `mean` and `std` normalised.
 
     The checkpoint keeps the records of the last logged step. A resume cuts the history back to
-    before that step and writes them again, which mends a torn line as well.
+    before that step and writes them again, which also repairs a partly written line.
     """
 
     def __init__(self, run_dir: Path, mean: Sequence[float], std: Sequence[float]) -> None:
@@ -58,16 +58,17 @@ class History(BuiltIn):
             return
         self._lines = self._files.enter_context((self.run_dir / "metrics.jsonl").open("a+b"))
 
-        # Written here and now, unlike by SummaryWriter's thread, so that a kill loses no event
+        # Events are written synchronously, not by SummaryWriter's thread, so that a kill loses none
         # from before the checkpoint and a full disk raises in the loop.
         board = self.run_dir / "tensorboard"
         board.mkdir(exist_ok=True)
         name = f"events.out.tfevents.{time.time():.6f}.swinmesh"
         self._events = self._files.enter_context((board / name).open("wb"))
         self._event(file_version="brain.Event:2")
-        self._rewrite(
-            self._newest[0]["step"] if self._newest else trainer.step and trainer.step + 1
-        )
+        if self._newest:
+            self._rewrite(self._newest[0]["step"])
+        else:
+            self._rewrite(trainer.step + 1 if trainer.step else 0)
 
     def _rewrite(self, step: int) -> None:
         """Replace the history from `step` on with the newest records."""
@@ -99,7 +100,7 @@ class History(BuiltIn):
 
     def state_dict(self) -> dict[str, Any]:
         if self._writes:
-            # A checkpoint must not outlast the history that leads up to it.
+            # The history must reach the disk before the checkpoint that follows it.
             os.fsync(self._lines.fileno())
             os.fsync(self._events.fileno())
         return {"newest": self._newest}

@@ -1,4 +1,4 @@
-"""Measuring logged steps, and showing them to the person who waits."""
+"""The metrics of logged steps, and their display on the console."""
 
 import logging
 import resource
@@ -17,7 +17,7 @@ from swinmesh.engine.trainer import Trainer
 log = logging.getLogger(__name__)
 
 STARVED = 0.3
-"""The share of a step spent waiting for data that earns a warning."""
+"""Warn when more than this fraction of a step is spent waiting for data."""
 
 _STEP_FIELDS = {"epoch", "samples", "loss", "lr", "grad_norm", "step_time", "peak_memory"}
 
@@ -31,7 +31,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 class StepRecords(BuiltIn):
-    """Reports each logged step. Its times are means since the last, without evaluations."""
+    """Reports each logged step. Times are means since the previous one, excluding evaluations."""
 
     def after_start(self, trainer: Trainer) -> None:
         self._first, self._warned = trainer.step, False

@@ -48,7 +48,7 @@ class _Tracker(Hook):
 
     def __init__(self) -> None:
         self.run_id: str | None = None
-        """Of the tracker's run, once training has started."""
+        """The id of the tracker's run, once training has started."""
         self._is_open = False
         self._status: Status = "failed"
 
@@ -162,7 +162,7 @@ class WandB(_Tracker):
                 # Always our own id: with WANDB_RUN_ID set, a sweep's trials would share one run.
                 id=run_id or uuid.uuid4().hex[:16],
                 resume="allow" if run_id else None,
-                # It leaves `wandb.run`, the caller's own runs, stdout and stderr alone.
+                # These two leave `wandb.run`, the caller's own runs, stdout and stderr alone.
                 reinit="create_new",
                 settings=self._wandb.Settings(console="off"),
             )
@@ -299,7 +299,7 @@ class MLflow(_Tracker):
 
 @contextmanager
 def _exit_hooks_restored() -> Iterator[None]:
-    """W&B replaces these two for good, to learn an exit code that we give it ourselves."""
+    """W&B patches `sys.exit` and `sys.excepthook` to learn the exit code, which we pass it."""
     before = sys.exit, sys.excepthook
     try:
         yield
@@ -323,5 +323,5 @@ def _text(value: object) -> str | None:
 
 
 def _mlflow_name(key: str) -> str:
-    """MLflow refuses other characters."""
+    """Replace the characters that MLflow refuses in a name."""
     return re.sub(r"[^\w./ -]", "_", key)

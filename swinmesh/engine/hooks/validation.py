@@ -30,9 +30,9 @@ def check_best_metric(name: str, known: list[str]) -> None:
 class Validation(BuiltIn):
     """Scores `whole` at the end, and `sample`, which may be the same feed, along the way.
 
-    `basis` stands for what a score depends on, beside the weights. Saved scores of another basis
-    are dropped. `check_skipped` raises UserError if too many images were left out. `resize` makes
-    both feeds give the images of a phase.
+    `basis` describes what a score depends on, apart from the weights. Saved scores with another
+    basis are dropped. `check_skipped` raises UserError if too many images were left out. `resize`
+    makes both feeds give the images of a phase.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Validation(BuiltIn):
             self.best_step, self.best_score, self.since_best = 0, None, 0
 
     def validate(self, trainer: Trainer) -> None:
-        """At a launch's start too, to make up for an evaluation that a signal cut short."""
+        """Evaluate if due. Also runs at launch, to repeat an evaluation that a signal stopped."""
         every = trainer.settings.eval_every * trainer.epoch_steps
         if trainer.finished:
             due = self.result.get("step") != trainer.step
@@ -160,5 +160,5 @@ class Validation(BuiltIn):
 
 
 def _record(fields: dict[str, Any]) -> Record:
-    """In a line of metrics, `loss` is a step's."""
+    """Rename `loss` to `val_loss`, since `loss` in a line of metrics is the training loss."""
     return {"val_loss" if k == "loss" else k: v for k, v in fields.items() if k != "skipped"}

@@ -22,13 +22,13 @@ class Run(NamedTuple):
     std: tuple[float, ...]
     """The images are normalised with these two."""
     precision: Precision
-    """With the `device`, and the `dtype` of the loss's arguments."""
+    """It gives the `device` and `dtype` of the loss's arguments."""
 
 
 class Classify:
     """Cross-entropy. For a loss or metrics of your own, override `loss` or `metrics`.
 
-    Both are per sample, so they add up alike over any ranks and micro-batches.
+    Both are per sample, so the result does not depend on the ranks or micro-batches.
     """
 
     # Defaults on the class, so that a subclass need not call this constructor.
@@ -36,7 +36,8 @@ class Classify:
     weights: Tensor | None = None
     """[classes] `class_weights` as numbers, on the device."""
     fingerprint: str | None = None
-    """Stands for what the loss depends on beside its keys. A resume refuses another."""
+    """Identifies what the loss depends on apart from its config. A resume refuses a change in
+    it."""
 
     def __init__(self, class_weights: Literal["balanced"] | Sequence[float] | None = None) -> None:
         self.class_weights = class_weights

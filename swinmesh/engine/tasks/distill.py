@@ -13,10 +13,10 @@ from swinmesh.errors import UserError
 
 
 class Distill(Classify):
-    """(1 - alpha) x cross-entropy + alpha x the gap to a teacher that sees the same images.
+    """(1 - alpha) x cross-entropy + alpha x a distillation loss. The teacher sees the same images.
 
-    The `soft` gap is the KL divergence at `temperature`, times its square. The `hard` one is the
-    cross-entropy with the teacher's first choice.
+    The `soft` loss is the KL divergence at `temperature`, times the temperature squared. The `hard`
+    one is the cross-entropy with the teacher's top-1 class.
     """
 
     def __init__(
@@ -50,12 +50,14 @@ class Distill(Classify):
         self.fingerprint = self._teacher.digest
 
     def loss(self, logits: Tensor, targets: Tensor, images: Tensor) -> Tensor:
-        taught = self._teacher(images).to(logits.dtype)
+        teacher_logits = self._teacher(images).to(logits.dtype)
         if self.mode == "hard":
             # The last term passes on a teacher's NaN, which argmax would hide.
-            gap = F.cross_entropy(logits, taught.argmax(1), reduction="none") + 0 * taught.sum(1)
+            gap = F.cross_entropy(
+                logits, teacher_logits.argmax(1), reduction="none"
+            ) + 0 * teacher_logits.sum(1)
         else:
-            ours, theirs = ((x / self.temperature).log_softmax(1) for x in (logits, taught))
+            ours, theirs = ((x / self.temperature).log_softmax(1) for x in (logits, teacher_logits))
             gap = F.kl_div(ours, theirs, reduction="none", log_target=True).sum(1)
             gap = gap * self.temperature**2
         return (1 - self.alpha) * super().loss(logits, targets, images) + self.alpha * gap

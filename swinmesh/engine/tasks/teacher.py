@@ -1,4 +1,4 @@
-"""A teacher: any classifier, given the student's images in its own size and colours."""
+"""A distillation teacher: any classifier, fed the student's images resized and renormalised."""
 
 import copy
 import logging
@@ -32,14 +32,12 @@ class _Loaded(NamedTuple):
 
 
 class Teacher:
-    """Each rank holds it whole. A module is given the student's images as they are."""
+    """Replicated on every rank. A teacher given as a module gets the student's images unchanged."""
 
     def __init__(self, source: str | nn.Module, run: Run) -> None:
         if isinstance(source, nn.Module):
-            name, found = (
-                "The teacher",
-                _Loaded(copy.deepcopy(source), None, None, run.mean, run.std),
-            )
+            name = "The teacher"
+            found = _Loaded(copy.deepcopy(source), None, None, run.mean, run.std)
         else:
             name, found = source, _from_timm(source) if _is_timm(source) else _from_swin(source)
         device, dtype = run.precision.device, run.precision.dtype
@@ -118,7 +116,7 @@ def _rows(name: str, held: Classes, wanted: Sequence[str]) -> list[int]:
     """The teacher's output for each class of the data."""
     places = held.rows()
     same_count = len(held.names) == len(wanted)
-    # Numbers are positions, and say nothing about what a class is.
+    # Numeric names are only indices, so they cannot be matched by name.
     numbers = any(all(map(str.isdecimal, names)) for names in (held.names, wanted))
     if places.keys() >= set(wanted) and (same_count or not numbers):
         return [places[label] for label in wanted]

@@ -72,10 +72,8 @@ def _rows_in_sample(job: Job, weights: Weights, stream: Tensor) -> int:
 
 def _cut(job: Job, weights: Weights, x: Tensor) -> list[list[slice]]:
     """The kept samples, by lane and then by block. All lanes have as many blocks."""
-    count, rows = (
-        len(x if job.kept.samples is None else job.kept.samples),
-        _rows_in_sample(job, weights, x),
-    )
+    count = len(x if job.kept.samples is None else job.kept.samples)
+    rows = _rows_in_sample(job, weights, x)
     if not x.is_cpu or type(x) is not Tensor:
         # A GPU is fastest on large operands, and fake tensors have no cache to stay in.
         return [[slice(0, count)]]

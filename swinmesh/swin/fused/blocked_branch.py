@@ -13,7 +13,7 @@ from swinmesh.swin.fused.interface import Job, Weights
 def buffers(
     job: Job, weights: Weights, like: Tensor, samples: int, length: int
 ) -> tuple[Tensor | None, ...]:
-    """What a block saves for backward. In a lane's thread, malloc would map it anew each step.
+    """Allocate what a block saves for backward. In a lane's thread, malloc would mmap each step.
 
     They are the input rows, the norm's reciprocal deviations, V2's normalised output, and the
     mixer's own.
@@ -87,7 +87,7 @@ class _Norm:
         return self.affine(normed)
 
     def backward(self, d_rows: Tensor, normed: Tensor, rstd: Tensor, sums: Sums) -> Tensor:
-        """The input's gradient, but for the factor `rstd`."""
+        """The input's gradient, which the caller must still multiply by `rstd`."""
         # Rows that are already normalised have a mean of 0 and a deviation of 1.
         d_normed, d_gain, d_shift = torch.ops.aten.native_layer_norm_backward(
             d_rows.to(self.dtype),
@@ -138,7 +138,7 @@ class Branch:
         return F.linear(x, self.cast.second, self.cast.second_bias)
 
     def backward(self, d_y: Tensor, held: Any, sums: Sums, wants_input: bool) -> tuple[Any, Any]:
-        """The rows' gradient, and for V1 a factor for each row that it still lacks."""
+        """The rows' gradient and, for V1, the per-row factor that the caller must apply to it."""
         rows, rstd, normed, *more = held
         x = mixed = self.before.affine(rows).to(self.dtype) if self.before else rows
         if self.mixer is not None:

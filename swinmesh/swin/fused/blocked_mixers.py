@@ -103,8 +103,8 @@ class Attention:
         qkv[:2].mul_(norms.clamp_(min=LEAST_NORM).reciprocal_())
         return norms
 
-    def _through_norms(self, d_units: Tensor, units: Tensor, reciprocals: Tensor) -> None:
-        """From the gradients of the unit vectors, less the heads' scale, to those of q and k."""
+    def _normalise_backward(self, d_units: Tensor, units: Tensor, reciprocals: Tensor) -> None:
+        """Backward of `_normalise` and the heads' scale. `d_units` becomes d_q and d_k."""
         assert self.head_scale is not None
         along = (d_units * units).sum(-1, keepdim=True, dtype=self._exact)
         self._d_scale += along[0].view(-1, self.heads, self.windows.area).sum((0, 2))
@@ -144,11 +144,8 @@ class Attention:
         return self._mix(softmax, qkv[2]) if mixed is None else mixed, (qkv, softmax, reciprocals)
 
     def backward(self, d_mixed: Tensor, restored: Any) -> Tensor:
-        (qkv, softmax, reciprocals), area, padding = (
-            restored,
-            self.windows.area,
-            self.windows.padding,
-        )
+        qkv, softmax, reciprocals = restored
+        area, padding = self.windows.area, self.windows.padding
         (q, k, v), d_qkv = qkv, torch.empty_like(qkv)
         d_q, d_k, d_v = d_qkv
         d_mixed = to_slots(d_mixed, padding).view(-1, area, self.heads, self.depth)
@@ -159,7 +156,7 @@ class Attention:
         product(d_scores, k, d_q, self.scale)
         product(d_scores.mT, q, d_k, self.scale)
         if reciprocals is not None:
-            self._through_norms(d_qkv[:2], qkv[:2], reciprocals)
+            self._normalise_backward(d_qkv[:2], qkv[:2], reciprocals)
         self._d_bias += d_scores.view(-1, self.heads, area * area).sum(0, dtype=self._exact)
         d_slots = d_qkv.unflatten(1, (-1, self.heads)).permute(1, 3, 2, 0, 4)
         d_slots = d_slots.reshape(-1, len(self.weights.first))

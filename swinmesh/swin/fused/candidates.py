@@ -22,7 +22,7 @@ class Shape(NamedTuple):
     inner: int
     """The outputs of the first linear layer, on this rank."""
     dtype: torch.dtype
-    """Of the products."""
+    """The matmuls' dtype."""
     post_norm: bool = False
     heads: int = 0
     area: int = 0
@@ -42,7 +42,7 @@ def on_triton(shape: Shape, device: torch.device) -> tuple[Backend, ...]:
 
     if shape.heads and lacks(device, shape.dtype, shape.area, shape.inner // (3 * shape.heads)):
         return ()
-    # Half precision is bound by memory traffic, so the fewest bytes go first; fp32 by products.
+    # Half precision is memory-bound, so the least traffic goes first. fp32 is compute-bound.
     found: list[Backend] = [cuda.Triton(), cuda.Cublas()]
     if shape.kind == "mlp" and shape.width <= mlp.WIDEST[shape.dtype.itemsize]:
         # Past 128 channels its tiles shrink, and use the tensor cores less well.

@@ -26,12 +26,16 @@ def _places(job: Job, stream: Tensor) -> Places:
     return places(stream, job.kept.samples, job.order, job.kept.scale)
 
 
-def _dense(weights: Weights) -> Weights:
+def _contiguous(weights: Weights) -> Weights:
     return Weights._make([None if weight is None else weight.contiguous() for weight in weights])
 
 
 def _input_places(job: Job, stream: Tensor) -> Places:
-    """Kernels scale the rows that they do not normalise, and V2's input must stay as it is."""
+    """The rows of the branch's input.
+
+    Kernels apply drop path's factor to rows that they do not normalise. V2 has no norm before the
+    branch, so its factors are replaced by ones.
+    """
     return _places(job, stream).unscaled() if job.post_norm else _places(job, stream)
 
 
@@ -70,7 +74,7 @@ def _post_norm_backward(job: Job, weights: Any, y: Tensor, d_out: Tensor, where:
     return post_norm.backward(d_out, where, y, weights.gain, job.eps)
 
 
-def _only(wanted: tuple[bool, ...], gradients: Gradients) -> Gradients:
+def _only_wanted(wanted: tuple[bool, ...], gradients: Gradients) -> Gradients:
     return [grad if want else None for grad, want in zip(gradients, wanted, strict=True)]
 
 
@@ -130,7 +134,7 @@ class Triton:
         if any(weight is not None and weight.get_device() != device for weight in weights):
             raise UserError(f"A branch's input is on {x.device}, and some of its weights are not.")
         with torch.cuda.device(device):
-            return [self._forward(job, _dense(weights), x, out)]
+            return [self._forward(job, _contiguous(weights), x, out)]
 
     def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
         first, bias, second = _fold(job, weights)
@@ -196,7 +200,7 @@ class Triton:
         wanted: tuple[bool, ...],
     ) -> Gradients:
         run = self._merge_backward if weights.second is None else self._backward
-        return _only(wanted, run(job, _dense(weights), held[0], d_out, d_x, wanted))
+        return _only_wanted(wanted, run(job, _contiguous(weights), held[0], d_out, d_x, wanted))
 
     def _merge_backward(
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any

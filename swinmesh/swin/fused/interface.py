@@ -1,7 +1,7 @@
 """What a fused operator hands to its back end.
 
-Every operator gathers rows of the stream for a linear layer. Except in a merge, GELU or window
-attention and a second linear layer follow. V1 has a norm before all that, and V2 after it.
+Every operator gathers rows of the residual stream for a linear layer. Except in a merge, GELU or
+window attention and a second linear layer follow. V1 has a norm before all that, and V2 after it.
 """
 
 from typing import NamedTuple, Protocol
@@ -34,7 +34,7 @@ class Weights(NamedTuple):
     second: Tensor | None = None
     second_bias: Tensor | None = None
     scale: Tensor | None = None
-    """[heads] It makes the attention V2's cosine attention."""
+    """[heads] The scale of V2's cosine attention; None for V1."""
 
 
 Gradients = list[Tensor | None]
@@ -54,7 +54,7 @@ class Job(NamedTuple):
     eps: float
     post_norm: bool
     dtype: torch.dtype
-    """Of the products' operands, and of what is held."""
+    """The dtype of matmul operands, and of the tensors saved for backward."""
     recompute: Recompute | None
     """None if no backward follows."""
 
@@ -98,5 +98,5 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:
-    """fp32 products take the tensor cores only where the user lets torch's do so."""
+    """Whether fp32 matmuls use tf32. Our kernels follow torch's own setting."""
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 Result = TypeVar("Result")
 
 FEWEST_ROWS = 1024
-"""For one lane. With fewer, its own sums of weight gradients cost more than it saves."""
+"""The fewest rows for a lane. With fewer, its separate weight gradients cost more than it saves."""
 MOST_IDLE = 0.1
 """The share of the threads' time that unequal lanes may leave unused."""
 
@@ -58,5 +58,5 @@ def _pool(lanes: int, process: int) -> ThreadPoolExecutor:
 
     pool = ThreadPoolExecutor(lanes, "swinmesh-lane")
     list(pool.map(start, range(lanes)))
-    torch.set_num_threads(own)  # It is also the default for threads that start later.
+    torch.set_num_threads(own)  # The lanes' calls also changed the default for new threads.
     return pool

@@ -1,6 +1,6 @@
-"""Attention's operators on a CPU, with other ways for the small windows that torch is slow at.
+"""Attention's operators on a CPU, with faster paths for small windows.
 
-Its softmax is not vectorised over rows of under 16 values, nor is its product of 4 x 4 matrices.
+torch vectorises neither its softmax over rows of under 16 values, nor its bmm of 4 x 4 matrices.
 Half precision keeps torch's operators, which sum in fp32.
 """
 

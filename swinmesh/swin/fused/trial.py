@@ -19,9 +19,9 @@ from swinmesh.swin.fused.verdicts import PLAIN, Case, Result, Verdict
 from swinmesh.swin.geometry import StageGeometry, Windows
 
 LIMITS = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-"""The relative error that rounding explains. tf32 rounds as fp16 does."""
+"""The relative error that rounding explains. tf32 has fp16's precision, and uses its limit."""
 WORST_ROW = 5
-"""How many times as far off one row of a tensor may be."""
+"""A single row's error may be this many times the limit."""
 ROUNDS, CALLS, ENOUGH_SECONDS = 5, 4, 0.25
 CYCLES_A_SECOND = 2e9
 
@@ -55,7 +55,7 @@ class _SingleRankLinear(nn.Linear):
 
 
 def _empty_branch(case: Case, where: StageGeometry) -> nn.Module:
-    """Tensor parallel leaves a rank narrower layers than a stock branch has."""
+    """A branch with the case's layer sizes, which tensor parallel makes narrower than stock."""
     kind, width, inner, _, post_norm, heads, *_ = case.shape
     parts: Any = v2 if post_norm else v1
     if kind == "merge":
@@ -158,7 +158,7 @@ class _Trial:
         return [out.detach(), *torch.autograd.grad(out, inputs, d_out.to(out.dtype))]
 
     def gap(self, backend: Backend) -> float:
-        # A head's scale gets one sum of terms that cancel, so it is allowed as much as one row.
+        # The gradient of logit_scale is a sum of terms that cancel, so it gets a row's tolerance.
         names = ["output", "input", *dict(self.branch.named_parameters())]
         slack = [WORST_ROW if name == "logit_scale" else 1 for name in names]
         gaps = [
@@ -176,7 +176,7 @@ class _Trial:
 
 
 def _gap(ours: Tensor, theirs: Tensor) -> Tensor:
-    """The relative error of the whole, or of the worst row: one wrong tile hides in a large sum."""
+    """The overall relative error, or the worst row's, since one wrong tile hides in a large sum."""
     errors, sizes = (ours.float() - theirs).norm(dim=-1), theirs.norm(dim=-1)
     usual = sizes.square().mean().sqrt().clamp(min=1e-3)
     worst = (errors / torch.maximum(sizes, usual)).max()

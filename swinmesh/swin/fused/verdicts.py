@@ -32,10 +32,11 @@ class Case(NamedTuple):
     shape: Shape
     stream: torch.dtype
     weights: torch.dtype
-    """As the kernels get them. Triton builds a kernel anew for each dtype of its tensors."""
+    """The weights' dtype as the kernels get them. Triton builds a kernel anew for each dtype of its
+    tensors."""
     rows: int
     split: bool
-    """By tensor parallel."""
+    """Whether tensor parallel shards the branch."""
     tf32: bool
     recompute: Recompute | None
     """None for inference."""
@@ -45,7 +46,7 @@ class Case(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Of one candidate. What could not be measured is None."""
+    """One candidate's measurements. What could not be measured is None."""
 
     name: str
     gap: float | None = None
@@ -54,7 +55,7 @@ class Result(NamedTuple):
     seconds: float | None = None
     error: str | None = None
     retry: bool = False
-    """Whether the error may be gone by the next launch, as a full card's would."""
+    """Whether the error may be transient, as running out of memory is. It is then not cached."""
 
     @property
     def fault(self) -> str | None:

@@ -53,7 +53,7 @@ def _entries(content: Any, levels: int) -> Iterator[tuple[str, Any]]:
 
 
 def _in_order(value: Any) -> tuple[str, ...] | None:
-    """None for anything but names; empty for a map whose indices are not the rows."""
+    """The names in row order. None if `value` holds no names; empty if its indices have gaps."""
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, list | tuple):
         return (

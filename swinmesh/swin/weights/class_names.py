@@ -23,7 +23,7 @@ class Classes(NamedTuple):
     names: tuple[str, ...]
     """As a dataset's folders would be called: wnids for ImageNet, numbers if nothing is known."""
     stated: bool
-    """Whether the source gives these very names, so that other names mean other classes."""
+    """Whether the source itself states these names. If so, other names mean other classes."""
     is_22k: bool = False
 
     def rows(self) -> dict[str, int]:
@@ -62,7 +62,7 @@ def with_1k_head(weights: Weights) -> Weights:
 
 
 def uses_sigmoid(weights: Weights) -> bool:
-    """Whether each logit is a yes or no of its own."""
+    """Whether each logit is an independent binary score, as in a multi-label head."""
     return weights.num_classes == 1 or weights.metadata.multi_label
 
 

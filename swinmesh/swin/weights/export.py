@@ -26,7 +26,7 @@ from swinmesh.swin.weights.state_dicts import DESCRIPTION
 
 log = logging.getLogger(__name__)
 
-_EITHER = (".safetensors", ".pth")
+_STATE_DICT_SUFFIXES = (".safetensors", ".pth")
 _SUFFIXES = {"safetensors": (".safetensors",), "onnx": (".onnx",)}
 _HF_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
@@ -41,7 +41,7 @@ def export(
     multi_label: bool = False,
 ) -> None:
     """Write `module` to `out`, whole or not at all. `preprocessing` holds keys of `data`."""
-    folder = format == "hf" and out.suffix not in (*_EITHER, ".bin", ".pt", ".onnx")
+    folder = format == "hf" and out.suffix not in (*_STATE_DICT_SUFFIXES, ".bin", ".pt", ".onnx")
     _check_target(out, format, folder)
     _, model = edits.find_swin(module)
     if format != "onnx" and (changed := edits.edits_of(module)):
@@ -77,7 +77,7 @@ def export(
 
 
 def _check_target(out: Path, format: str, folder: bool) -> None:
-    suffixes = _SUFFIXES.get(format, _EITHER)
+    suffixes = _SUFFIXES.get(format, _STATE_DICT_SUFFIXES)
     if not folder and (out.suffix not in suffixes or out.is_dir()):
         raise UserError(
             f"out={out}: format={format} writes a file whose name ends in {' or '.join(suffixes)}. "

@@ -35,7 +35,7 @@ class KeyNames(NamedTuple):
     position: str = "absolute_pos_embed"
     root: str = ""
     """What all but the head's names start with."""
-    # V2's own, which are not modules but for `cpb`:
+    # V2 only. `cpb` names modules, and the other two name parameters.
     scale: str = "attn.logit_scale"
     qv_bias: tuple[str, str] = ("attn.q_bias", "attn.v_bias")
     cpb: tuple[str, str] = ("attn.cpb_mlp.0", "attn.cpb_mlp.2")
@@ -226,7 +226,7 @@ def to_naming(
             tensor = tensor.flatten(0, 1)[None]
         elif _is_unfolded(ours, naming):
             tensor = tensor.unflatten(-1, (2, 2, -1)).transpose(-3, -1).flatten(-3)
-        elif (third := _third(ours, naming)) is not None:
+        elif (third := _qkv_bias_index(ours, naming)) is not None:
             whole = converted.get(keys[ours][0], tensor.new_zeros(3 * len(tensor)))
             whole.view(3, -1)[third] = tensor
             tensor = whole
@@ -250,7 +250,7 @@ def from_naming(
                 tensor = _swap_rows(tensor, 3, heads)
             elif _is_unfolded(ours, naming):
                 tensor = tensor.unflatten(-1, (-1, 2, 2)).transpose(-3, -1).flatten(-3)
-            elif (third := _third(ours, naming)) is not None:
+            elif (third := _qkv_bias_index(ours, naming)) is not None:
                 tensor = tensor.chunk(3)[third]
             converted[ours] = tensor
     return converted
@@ -273,7 +273,7 @@ def _is_unfolded(ours: str, naming: str) -> bool:
     return naming == "openmmlab" and (".merge.norm." in ours or ".merge.reduction." in ours)
 
 
-def _third(ours: str, naming: str) -> int | None:
+def _qkv_bias_index(ours: str, naming: str) -> int | None:
     """Where V2's bias of q or v lies in torchvision's one bias."""
     return {"q_bias": 0, "v_bias": 2}.get(ours[-6:]) if naming == "torchvision" else None
 

@@ -45,7 +45,7 @@ def load_weights(
     if weights.metadata.edits:
         return _load_edited(whole, weights, classes)
     if isinstance(model, Backbone):
-        weights = _completed(weights, model)
+        weights = _with_unused_layers(weights, model)
     check_fit(weights, model.settings)
     is_22k = weights.num_classes == IMAGENET_22K and classes_of(weights).is_22k
     if is_22k and model.num_classes == 1000 and all(map(str.isdecimal, classes or ())):
@@ -78,8 +78,8 @@ def _after_last_map(model: Backbone) -> tuple[str, ...]:
     return f"stages.{last}.merge.", *later, "norm.", "head."
 
 
-def _completed(weights: Weights, model: Backbone) -> Weights:
-    """With stand-ins for the layers that the backbone does not use, which a source may lack."""
+def _with_unused_layers(weights: Weights, model: Backbone) -> Weights:
+    """Add zeros for the layers that the backbone does not use, which a source may lack."""
     with torch.device("meta"):
         whole = Swin(model.settings, model.image_size, 0, model.recompute).state_dict()
     unused = {
@@ -110,7 +110,7 @@ def _unwrapped(model: nn.Module) -> Swin:
 
 
 def _load_edited(model: nn.Module, weights: Weights, classes: Sequence[str] | None) -> None:
-    """Nothing is known about layers of the user's, so nothing is adapted."""
+    """Load a changed model's weights. A user's layers cannot be adapted, so all must match."""
     if mismatch := edits.mismatch(weights.metadata.edits, edits.edits_of(model)):
         raise UserError(
             f"{weights.source} holds a changed model, and this is another: {mismatch}. Make the "
@@ -122,10 +122,10 @@ def _load_edited(model: nn.Module, weights: Weights, classes: Sequence[str] | No
         )
     own = dict(model.named_parameters()) | edits.saved_buffers(model)
     held = {name: tensor.shape for name, tensor in weights.tensors.items()}
-    if odd := [n for n in own | held if n not in own or own[n].shape != held.get(n)]:
+    if differing := [n for n in own | held if n not in own or own[n].shape != held.get(n)]:
         raise UserError(
             f"{weights.source} holds a changed model, which cannot be fitted to other sizes, "
-            f"windows or classes. These tensors differ: {first_few(odd)}."
+            f"windows or classes. These tensors differ: {first_few(differing)}."
         )
     with torch.no_grad():
         for name, tensor in own.items():
@@ -151,7 +151,7 @@ def _fit_tables(tensors: dict[str, Tensor], weights: Weights, model: Swin) -> No
 
 
 def _check_v2_windows(weights: Weights, model: Swin) -> None:
-    """V2's tensors fit any window, so nothing else would notice a wrong one."""
+    """Warn if the windows differ from the source's. V2's tensor shapes do not reveal that."""
     own = model.settings
     if not (weights.metadata.settings or v2_windows(weights, own.patch)):
         log.warning(
@@ -213,7 +213,7 @@ def _fit_head(
     rows: dict[int, int] = {}
     if classes is not None and weights.num_classes:
         held = classes_of(weights)
-        # Numbers are positions, and say nothing about what a class is.
+        # Numeric names are only indices, so they cannot be matched by name.
         places = {name: row for name, row in held.rows().items() if not name.isdigit()}
         rows = {ours: places[name] for ours, name in enumerate(classes) if name in places}
         if same_count and (held.names == tuple(classes) or not (rows or held.stated)):

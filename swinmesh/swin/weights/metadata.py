@@ -1,4 +1,4 @@
-"""What a source says about its weights: preprocessing, class names, and choices that we lack."""
+"""What a source says about its weights: preprocessing, class names, and unsupported options."""
 
 import argparse
 import json
@@ -32,7 +32,7 @@ class Metadata:
     """Where it states them, for the log."""
     classes: tuple[str, ...] | None = None
     settings: ModelSettings | None = None
-    """Only our own files state the model; that of others is measured."""
+    """Only our own files state the settings. For others, `measure` infers them from the shapes."""
     config: dict[str, Any] | None = None
     """The whole config of the run that one of our checkpoints comes from."""
     step: int | None = None
@@ -76,7 +76,7 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
     )
     preprocessing = {key: config["data"][key] for key in PREPROCESSING}
     preprocessing["image_size"] = preprocessing["image_size"] or settings.native_size
-    # The path as it was typed may be relative to another folder than today's.
+    # The path as it was typed may be relative to another working directory.
     if (root := info.get("root")) and os.path.exists(root):
         config = config | {"data": config["data"] | {"root": root}}
     classes, held_out = tuple(info["classes"]), info.get("held_out")

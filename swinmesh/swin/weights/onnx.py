@@ -16,8 +16,8 @@ def write_onnx(model: nn.Module, size: Size, path: Path, metadata: Mapping[str, 
     """One file that maps `images` [batch, 3, height, width] to `logits`, for any batch size."""
     require("onnxscript", "onnx", "format=onnx")
     runtime = require("onnxruntime", "onnx", "format=onnx")
-    for chatty in ("onnxscript", "onnx_ir"):
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+    for library in ("onnxscript", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
 
     model.eval()
     images = torch.randn(3, 3, *size, generator=torch.Generator().manual_seed(0))
@@ -36,7 +36,7 @@ def write_onnx(model: nn.Module, size: Size, path: Path, metadata: Mapping[str, 
     program.model.metadata_props.update(metadata)
     program.save(path, external_data=False)
 
-    # The exporter falls back to a fixed batch without a word, so try one that it has not seen.
+    # The exporter falls back to a fixed batch silently, so test a size that it has not seen.
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     (logits,) = session.run(None, {"images": images.numpy()})
     gap = (torch.from_numpy(logits) - expected).abs().max().item()

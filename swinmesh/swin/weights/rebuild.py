@@ -59,7 +59,7 @@ def fill(model: nn.Module, weights: Weights) -> None:
 
 
 def _recorded(weights: Weights) -> edits.Modify | None:
-    """A checkpoint holds the function's name and no code. It may only name code of the user's."""
+    """The `model.modify` function that a checkpoint names. For safety, never a library's."""
     recipe = weights.metadata.settings and weights.metadata.settings.modify
     if not recipe:
         return None
@@ -70,7 +70,7 @@ def _recorded(weights: Weights) -> edits.Modify | None:
             f"{changed}. A checkpoint may not call a library by itself. To allow it, add: {keys}"
         )
     try:
-        _check_home(recipe)
+        _check_defining_module(recipe)
         modify = edits.named(recipe)
     except UserError:
         raise UserError(
@@ -94,8 +94,8 @@ def _is_a_library(package: str) -> bool:
     )
 
 
-def _check_home(recipe: Plugin) -> None:
-    """A module of the user's also holds the names that it imports from libraries."""
+def _check_defining_module(recipe: Plugin) -> None:
+    """Refuse a library's function that is reached through an import in the user's module."""
     home = plugins.resolve(recipe, "model.modify").__module__
     if not home or _is_a_library(home.partition(".")[0]):
         raise UserError(f"{recipe.target} is a library's.")

@@ -17,7 +17,7 @@ from swinmesh.swin.weights.sources import Weights
 SHAPE_KEYS = ("version", "width", "depths", "heads", "patch")
 """The keys of `model` that make a size."""
 OPTION_KEYS = ("mlp_ratio", "absolute_position")
-"""The other keys that weights cannot be adapted to."""
+"""The other keys that must match between the weights and the model."""
 
 
 def measure(weights: Weights) -> ModelSettings:
@@ -123,7 +123,7 @@ def position_grid(weights: Weights) -> Size | None:
 
 
 def check_fit(weights: Weights, settings: ModelSettings) -> None:
-    """Name whatever is missing, extra or misshapen. The window and the class count are free."""
+    """Name whatever is missing, extra or misshapen. The window and class count may differ."""
     with torch.device("meta"):
         template = create_model(settings, weights.num_classes or 1, weights=None).state_dict()
     if weights.num_classes is None:
@@ -134,7 +134,8 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
     misshapen = []
     for name, like in wanted.items():
         held = weights.tensors.get(name, like)
-        fixed = slice(name.endswith(names.table), None)
+        # A bias table's first axis depends on the window.
+        fixed = slice(1 if name.endswith(names.table) else 0, None)
         if name != names.position and held.shape[fixed] != like.shape[fixed]:
             misshapen.append(f"{name} ({list(held.shape)}, not {list(like.shape)})")
     faults = {
@@ -144,7 +145,7 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
     }
     if any(faults.values()):
         listed = "".join(f" {kind}: {first_few(names)}." for kind, names in faults.items() if names)
-        raise UserError(_other_size(weights, settings) + listed)
+        raise UserError(_explain_misfit(weights, settings) + listed)
     # The sum finds NaN and infinity without a copy of each tensor.
     broken = [
         name
@@ -158,12 +159,11 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
         )
 
 
-def _other_size(weights: Weights, settings: ModelSettings) -> str:
-    shown = [
-        key for key in SHAPE_KEYS if key != "version" or weights.version + settings.version > 2
-    ]
+def _explain_misfit(weights: Weights, settings: ModelSettings) -> str:
+    both_v1 = weights.version == settings.version == 1
+    shown = [key for key in SHAPE_KEYS if not (key == "version" and both_v1)]
 
-    def spelt(size: ModelSettings, keys: Any = tuple(shown)) -> str:
+    def as_keys(size: ModelSettings, keys: Any = tuple(shown)) -> str:
         values = size.model_dump(mode="json")
         return " ".join(f"model.{key}={json.dumps(values[key])}".replace(" ", "") for key in keys)
 
@@ -171,19 +171,19 @@ def _other_size(weights: Weights, settings: ModelSettings) -> str:
         held = measure(weights)
     except UserError:
         held = settings
-    options = spelt(held, [k for k in OPTION_KEYS if getattr(held, k) != getattr(settings, k)])
-    if spelt(held) == spelt(settings) and options:
+    options = as_keys(held, [k for k in OPTION_KEYS if getattr(held, k) != getattr(settings, k)])
+    if as_keys(held) == as_keys(settings) and options:
         return f"{weights.source} holds Swin {held.name} with {options}. Give the model the same."
-    if spelt(held) == spelt(settings):
+    if as_keys(held) == as_keys(settings):
         return (
             f"{weights.source} ({weights.naming} key names) does not fit Swin {settings.name}; it "
             "is incomplete, or a variant that swinmesh does not have."
         )
-    shipped = held.name in sizes() and spelt(ModelSettings(**sizes()[held.name])) == spelt(held)
+    shipped = held.name in sizes() and as_keys(ModelSettings(**sizes()[held.name])) == as_keys(held)
     return (
         f"{weights.source} holds Swin {held.name}, but the model is {settings.name} "
-        f"({spelt(settings)}). Use {f'model={held.name}' if shipped else spelt(held)}"
-        f"{options and ' '}{options}."
+        f"({as_keys(settings)}). Use {f'model={held.name}' if shipped else as_keys(held)}"
+        f"{' ' if options else ''}{options}."
     )
 
 

@@ -110,7 +110,7 @@ def _from_run(path: Path, ema: bool) -> Weights:
 
 
 def _of_small_phase(weights: Weights, size: Size, window: int | tuple[int, ...]) -> Weights:
-    """What a curriculum has trained so far, as an ordinary Swin for that size and window."""
+    """Convert weights from a small curriculum phase to an ordinary Swin of that size and window."""
     stated, tensors, edits = weights.metadata, dict(weights.tensors), dict(weights.metadata.edits)
     assert stated.settings is not None
     side = stated.preprocessing["image_size"]

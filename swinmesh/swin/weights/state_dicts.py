@@ -67,7 +67,7 @@ _DICTS = [
 ]
 
 
-# torch fills only plain dicts and lists.
+# torch's weights-only unpickler can fill only plain dicts and lists.
 def _plain_dict(*factory: object) -> dict[Any, Any]:
     return {}
 
@@ -181,7 +181,7 @@ def model_tensors(
 
 
 def _tensors_in(content: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
-    """Its own, and those of state dicts under other keys, which then act as prefixes."""
+    """The top-level tensors, and those of nested state dicts, with their key as a prefix."""
     for name, value in content.items():
         if isinstance(value, Tensor):
             yield str(name), value

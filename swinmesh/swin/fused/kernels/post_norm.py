@@ -14,7 +14,7 @@ from swinmesh.swin.fused.kernels.launcher import Kernel
 from swinmesh.swin.fused.kernels.tiles import Places, cdiv, cover
 
 PROGRAMS = 8
-"""For each multiprocessor, in backward, where each program writes sums of its own."""
+"""Programs per multiprocessor in backward, where each writes its own partial sums."""
 
 
 @lru_cache

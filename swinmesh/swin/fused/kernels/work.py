@@ -27,7 +27,7 @@ _PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
 
 
 def flops(kernel: Any, arguments: Mapping[str, Any]) -> int:
-    """Of one launch of a Triton function, from its arguments by name."""
+    """The FLOPs of one launch of a Triton function, from its arguments by name."""
     total, sizes = next((work for k, work in _PRODUCTS.items() if k.jit is kernel), (0, ()))
     for name in sizes:
         total *= arguments[name]

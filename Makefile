@@ -44,7 +44,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.[demo,$(DALI),onnx,parquet,wandb,mlflow,dev]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.[demo,$(DALI),onnx,optuna,parquet,submitit,wandb,mlflow,dev]'
 	touch $@ $(VENV)/.demo
 
 $(OLDEST)/floors.txt: pyproject.toml scripts/floors.py

@@ -14,7 +14,7 @@ packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
 env/bin/python -m pip install --quiet --no-deps dist/*.whl
 packages "$python" >"$(packages env/bin/python)/borrowed.pth"
 # The base install has none of these, so they must not be importable.
-extras='["mlflow", "nvidia.dali", "onnx", "pyarrow", "transformers", "wandb"]'
+extras='["mlflow", "nvidia.dali", "onnx", "optuna", "pyarrow", "submitit", "transformers", "wandb"]'
 echo "import sys; sys.modules.update(dict.fromkeys($extras))" \
     >>"$(packages env/bin/python)/borrowed.pth"
 
@@ -24,6 +24,7 @@ export SWINMESH_CACHE=$scratch/cache CUDA_VISIBLE_DEVICES=
 env/bin/swinmesh train experiment=digits train.max_steps=4 train.stop_at=2 run.dir=run
 env/bin/swinmesh train experiment=digits train.max_steps=4 nproc=2 run.dir=run
 env/bin/swinmesh eval checkpoint=run
+env/bin/swinmesh sweep experiment=digits train.max_steps=2 seed=0,1 sweep.jobs=2 run.dir=sweep
 refusal=$(env/bin/swinmesh train experiment=digits data.loader=dali 2>&1) && exit 1
 [[ $refusal == *"pip install '.[dali"* ]]
 echo "The wheel works."

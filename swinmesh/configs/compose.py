@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from swinmesh import stored_config
-from swinmesh.configs import remarks
+from swinmesh.configs import hydra_keys, remarks
 from swinmesh.configs.composer import SHIPPED, compose_tree
 from swinmesh.configs.overrides import Override, for_hydra, split, unknown_key
 from swinmesh.configs.schema import Config, fields, role, sections
@@ -21,6 +21,7 @@ from swinmesh.settings import Role, not_valid
 _LOCATION = [f"data.{key}" for key in ("root", *DESCRIPTION)]
 # Outside the recipe, but they say where a run's data was, its default size, and when it was scored.
 _STILL_MATTER = *_LOCATION, "model.native_size", "train.eval_every", "train.eval_batches"
+_OF_A_SWEEP = "hydra.sweep.dir", "hydra.launcher", "hydra.sweeper"
 
 Adapt = Callable[[dict[str, Any], frozenset[str]], dict[str, Any]]
 """Takes the composed keys and `Config.given`, and changes the keys in place. It returns what else
@@ -32,8 +33,9 @@ def groups(config_dir: str | None = None) -> dict[str, list[str]]:
     found: dict[str, set[str]] = {}
     for root in [SHIPPED, *([Path(config_dir)] if config_dir else [])]:
         for file in root.glob("*/**/*.yaml"):
-            group, *option = file.relative_to(root).with_suffix("").parts
-            found.setdefault(group, set()).add("/".join(option))
+            parts = file.relative_to(root).with_suffix("").parts
+            depth = len(parts) - 1 if parts[0] == "hydra" else 1  # Its groups are nested.
+            found.setdefault("/".join(parts[:depth]), set()).add("/".join(parts[depth:]))
     return {group: sorted(options) for group, options in sorted(found.items())}
 
 
@@ -58,19 +60,24 @@ def load(
                 f"The choices are {', '.join(options[key])}."
             )
 
-    tree, from_files, hydra_dir, notes = compose_tree(spelled, config_dir, config_name)
+    is_sweep = command.startswith("sweep")
+    wanted = ["hydra.run.dir", *(_OF_A_SWEEP if is_sweep else ())]
+    tree, from_files, hydra, notes = compose_tree(spelled, config_dir, config_name, wanted)
     tree = stored_config.rename(tree)
     typed = {override.key for override in parsed}
     given = frozenset(stored_config.RENAMED.get(key, key) for key in from_files | typed)
-    notes += remarks.about(parsed, from_files, "sweep" if command.startswith("sweep") else command)
+    notes += remarks.about(parsed, from_files, "sweep" if is_sweep else command)
     extra = adapt(tree, given) if adapt else {}
     if isinstance(data := tree.get("data"), dict) and data.get("image_size") is None:
         data["image_size"] = check(tree).model.native_size
     config = check(tree)
 
     chosen, default = config.run.dir, _default_dir(config, parsed, extra, command, config_name)
-    if hydra_dir and chosen and ("hydra.run.dir" in typed) == ("run.dir" in typed):
-        notes.append(f"run.dir={chosen} wins over hydra.run.dir={hydra_dir}.")
+    aliases = [key for key in ("hydra.sweep.dir", "hydra.run.dir") if key in hydra]
+    alias = next(iter([key for key in aliases if key in typed] or aliases), "")
+    hydra_dir = str(hydra.get(alias) or "")
+    if hydra_dir and chosen and (alias in typed) == ("run.dir" in typed):
+        notes.append(f"run.dir={chosen} wins over {alias}={hydra_dir}.")
     elif hydra_dir and "run.dir" not in typed:
         chosen = hydra_dir
         if Path(default, "checkpoints").is_dir() and not Path(chosen).exists():
@@ -78,6 +85,9 @@ def load(
     if config.run.accept and not chosen:
         raise UserError("run.accept changes a run that exists. Name its folder with run.dir.")
     config = config.in_folder(Path(os.path.expanduser(chosen or default)))
+    if is_sweep:
+        config._hydra, more = hydra_keys.check(hydra["hydra.launcher"], hydra["hydra.sweeper"])
+        notes += more
     config._given, config._remarks = given, tuple(notes)
     return config
 

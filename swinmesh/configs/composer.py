@@ -1,7 +1,7 @@
 """Letting Hydra compose a config, also in a process where another app is using Hydra."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from importlib.resources import files
@@ -21,7 +21,7 @@ from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.types import RunMode
 from hydra.version import VersionBase
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from swinmesh.configs import yaml_files
@@ -41,12 +41,15 @@ class Composed(NamedTuple):
     tree: dict[str, Any]
     keys: set[str]
     """The keys and groups that whole-config files set."""
-    hydra_dir: str | None
-    """`hydra.run.dir`, if the user set it."""
+    hydra: dict[str, Any]
+    """Those of `wanted`, by their dotted names. A folder is there only if the user set it."""
     remarks: list[str]
 
 
-def compose_tree(overrides: list[str], config_dir: str | None, name: str | None) -> Composed:
+def compose_tree(
+    overrides: list[str], config_dir: str | None, name: str | None, wanted: Sequence[str]
+) -> Composed:
+    """`wanted` names the keys and sections under `hydra` that the command reads."""
     OmegaConf.register_new_resolver("per_512", lambda rate, batch: rate * batch / 512, replace=True)
     OmegaConf.register_new_resolver("per_200", lambda rate, count: rate * count / 200, replace=True)
     # Hydra looks for the primary config in the first folder alone, and for the rest in all.
@@ -68,8 +71,12 @@ def compose_tree(overrides: list[str], config_dir: str | None, name: str | None)
             composed = compose(name or "config", overrides, return_hydra_config=True)
             has_files = name or config_dir or any("experiment" in text for text in overrides)
             keys = _keys_of_files(name or "config", overrides, read) if has_files else set()
-        typed = any(text.startswith("++hydra.run.dir=") for text in overrides)
-        hydra_dir = composed.hydra.run.dir if typed or "hydra.run.dir" in keys else None
+        given = keys | {text.lstrip("+").partition("=")[0] for text in overrides}
+        hydra = {
+            key: _resolved(composed, key)
+            for key in wanted
+            if key in given or not key.endswith(".dir")
+        }
         rest = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         tree: Any = OmegaConf.to_container(rest, resolve=True, throw_on_missing=True)
     except (
@@ -90,7 +97,12 @@ def compose_tree(overrides: list[str], config_dir: str | None, name: str | None)
     ]
     if own and not name and own != SHIPPED and (own / _PRIMARY).is_file():
         remarks.append(f"{own / _PRIMARY} is not read. To start from it, add --config-name config.")
-    return Composed(tree, keys, hydra_dir and str(hydra_dir), remarks)
+    return Composed(tree, keys, hydra, remarks)
+
+
+def _resolved(config: DictConfig, key: str) -> Any:
+    value = OmegaConf.select(config, key)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
 def _refusal(error: Exception, read: dict[str, Path]) -> UserError:

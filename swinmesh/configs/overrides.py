@@ -35,7 +35,8 @@ def split(text: str) -> Override:
 def is_text(key: str) -> bool:
     """Whether the key holds free text, such as a path, which needs no quotes."""
     field = fields().get(key)
-    return key == "hydra.run.dir" or (field is not None and field.annotation in (str, str | None))
+    is_folder = key in ("hydra.run.dir", "hydra.sweep.dir")
+    return is_folder or (field is not None and field.annotation in (str, str | None))
 
 
 def is_quoted(value: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from swinmesh.configs.hydra_keys import is_sweep_key
 from swinmesh.configs.overrides import Override, is_literal
 from swinmesh.configs.schema import fields, read_by, sections
 from swinmesh.errors import first_few
@@ -13,8 +14,14 @@ def about(typed: Sequence[Override], from_files: Collection[str], command: str) 
     """A recipe's file is bound to have keys that only training reads, so those pass."""
     keys = [RENAMED.get(override.key, override.key) for override in typed]
     of_hydra = {key for key in [*keys, *from_files] if key.startswith(("hydra.", "hydra/"))}
-    if ignored := sorted(of_hydra - {"hydra.run.dir"} - ({"hydra.searchpath"} & set(keys))):
-        yield f"swinmesh does not read {first_few(ignored, 20)}. It follows hydra.run.dir alone."
+    of_hydra -= {"hydra.run.dir"} | ({"hydra.searchpath"} & set(keys))
+    if ignored := sorted(key for key in of_hydra if not is_sweep_key(key)):
+        yield (
+            f"swinmesh does not read {first_few(ignored, 20)}. It follows hydra.run.dir, and in a "
+            "sweep hydra.sweep.dir, the launcher and the sweeper."
+        )
+    if command != "sweep" and (of_sweep := [key for key in keys if is_sweep_key(key)]):
+        yield f"{command} does not read {first_few(of_sweep, 20)}. Only `swinmesh sweep` does."
     keys = ["run.dir" if key == "hydra.run.dir" else key for key in keys]
     if unread := [key for key in dict.fromkeys(keys) if _is_unread(key, command)]:
         yield (

@@ -17,6 +17,7 @@ from swinmesh.configs.command_keys import (
     PredictSettings,
     SweepSettings,
 )
+from swinmesh.configs.hydra_keys import HydraKeys
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.engine.settings import (
     CurriculumSettings,
@@ -100,6 +101,12 @@ class Config(Settings):
 
     _given: frozenset[str] = PrivateAttr(frozenset())
     _remarks: tuple[str, ...] = PrivateAttr(())
+    _hydra: HydraKeys = PrivateAttr(HydraKeys())
+
+    @property
+    def hydra(self) -> HydraKeys:
+        """A sweep's launcher and sweeper. They are not stored with a run."""
+        return self._hydra
 
     @property
     def remarks(self) -> tuple[str, ...]:

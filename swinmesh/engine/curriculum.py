@@ -124,6 +124,11 @@ class Timeline:
                 own = schedule.stretched(whole * unit, float(phase.cost), first)
                 self.spans.append(Span(phase, steps, own, start * unit))
                 self.length, spent = steps.stop, end * phase.cost
+        if skipped := len(every) - len(self.spans):
+            log.warning(
+                f"The budget is so small that {skipped} of the curriculum's {len(every)} phases "
+                "get no step."
+            )
         for before, after in pairwise(self.spans):
             ended = before.start + len(before.steps) >= before.schedule.warmup
             if ended and after.start + unit < after.schedule.warmup:

@@ -14,7 +14,10 @@ from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
 
 # What result.json holds beside the scores.
-_RESERVED_NAMES = ("step", "val_loss", "checkpoint", "ema", "finished_early", "precision", "loader")
+_RESERVED_NAMES = (
+    *("step", "val_loss", "checkpoint", "ema", "finished_early"),
+    *("precision", "loader", "compute", "image_size"),
+)
 
 
 class Score(NamedTuple):

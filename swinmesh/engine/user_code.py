@@ -40,7 +40,7 @@ def check_task(task: Classify, classes: int, size: tuple[int, int]) -> None:
     for name, value in vars(task).items():
         held = value.parameters() if isinstance(value, nn.Module) else [value]
         trains = any(isinstance(p, nn.Parameter) and p.requires_grad for p in held)
-        if trains and "teacher" not in name:  # A teacher is never meant to train.
+        if trains and name != "teacher":  # A teacher is never meant to train.
             raise UserError(
                 f"The task's {name} would never train. Put it in the model with model.modify, or "
                 "freeze it with requires_grad_(False)."

@@ -9,8 +9,9 @@ from swinmesh.engine import run_dir
 from swinmesh.errors import UserError
 from swinmesh.text import shell
 from swinmesh.tools.sweep import report
-from swinmesh.tools.sweep.differences import differences, digest
+from swinmesh.tools.sweep.differences import differences
 from swinmesh.tools.sweep.results import Result, read_scores
+from swinmesh.tools.wiring.identity import digest
 
 log = logging.getLogger(__name__)
 

@@ -36,7 +36,7 @@ from swinmesh.swin.settings import Resolution
 from swinmesh.text import shell
 from swinmesh.tools.cli import logs
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.wiring import agreement, build, hooks, initial, memory, resume
+from swinmesh.tools.wiring import agreement, build, hooks, identity, initial, memory, resume
 from swinmesh.tools.wiring.objects import Objects
 
 log = logging.getLogger(__name__)
@@ -131,6 +131,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
         if transcript:
             if changed or not trainer.finished:
                 (folder / "result.json").unlink(missing_ok=True)
+                identity.write(folder, info)
             run_dir.write_file(folder / "config.yaml", yaml_files.dump(info["config"]))
             transcript.write_to(folder / "train.log")
             _introduce(config, dataset, trainer)
@@ -213,7 +214,7 @@ def _restore(
     trainer: Trainer, config: Config, checkpoint: Checkpoint, info: dict[str, Any]
 ) -> bool:
     """Whether the run goes on under a change."""
-    changed = resume.is_changed(checkpoint, config, info)
+    changed = resume.note_changes(checkpoint, config, info)
     trainer.restore(
         checkpoint, reopen=bool(resume.changes(recipe_of(checkpoint.info["config"]), config))
     )

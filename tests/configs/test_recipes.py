@@ -11,7 +11,8 @@ from swinmesh.parallel.world import World
 from swinmesh.swin.model import Swin
 from swinmesh.tools.wiring import build
 
-SHIPPED = [f"{group}={option}" for group, options in compose.groups().items() for option in options]
+GROUPS = {group: options for group, options in compose.groups().items() if "/" not in group}
+SHIPPED = [f"{group}={option}" for group, options in GROUPS.items() for option in options]
 
 PUBLISHED = {
     "data.image_size": 224,

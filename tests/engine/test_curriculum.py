@@ -195,3 +195,11 @@ def test_v2_in_a_small_phase_is_the_model_of_that_size(kernels):
     assert not torch.allclose(full.eval()(images), small.eval()(images))
     full.reduced = small.resolution
     torch.testing.assert_close(full(images), small(images), rtol=0, atol=1e-10)
+
+
+def test_phases_that_get_no_step_are_named(caplog):
+    keys = "model=micro", "curriculum=efficient"
+    timeline(10, *keys, "train.max_steps=100")
+    assert "get no step" not in caplog.text
+    steps = timeline(10, *keys, "train.max_steps=2").length
+    assert f"{10 - steps} of the curriculum's 10 phases get no step" in caplog.text

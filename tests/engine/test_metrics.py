@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, f1_score
 
 from swinmesh.engine.metrics import Tally
+from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
 
 CPU = torch.device("cpu")
@@ -30,3 +31,10 @@ def test_an_image_with_broken_logits_is_wrong_and_predicts_no_class():
     score, broken = tally.total(World(), [])
     assert (broken, score.balanced_top1) == (1, 75)
     assert score.macro_f1 == pytest.approx(100 * (2 / 3 + 1) / 2)
+
+
+@pytest.mark.parametrize("name", ["top1", "compute", "image_size"])
+def test_a_tasks_metric_may_not_have_the_name_of_one_of_ours(name):
+    labels = torch.tensor([0, 1])
+    with pytest.raises(UserError, match=name):
+        Tally(2, CPU).add(torch.eye(2), labels, {name: labels})

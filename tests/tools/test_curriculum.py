@@ -189,7 +189,11 @@ def test_a_report_finds_the_keys_that_differ_and_shows_top_1_against_compute(
     assert main(["report", str(reference), str(plain), str(rounded), f"run.dir={out}"]) == 0
     header, *rows = csv.reader((out / "results.csv").read_text().splitlines())
     assert header[:4] == ["curriculum.phases", "train.max_steps", "precision", "top1"]
-    assert [(out / row[-2]).resolve() for row in rows] == [reference, plain, rounded]
+    assert [(out / row[header.index("folder")]).resolve() for row in rows] == [
+        reference,
+        plain,
+        rounded,
+    ]
     text = (out / "report.md").read_text()
     assert "| precision | fp64 → fp32 | 1 |" in text
     assert "| train.max_steps | 5" not in text

@@ -1,9 +1,7 @@
-import csv
 import os
 import signal
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -19,35 +17,13 @@ from swinmesh.data.loading.loaders import cores_per_rank
 from swinmesh.engine import Hook, run_dir
 from swinmesh.parallel.world import World
 from swinmesh.tools.cli import main
-from swinmesh.tools.sweep import cores, grid, processes, report
-from swinmesh.tools.sweep.results import Result, effects, summary
+from swinmesh.tools.sweep import cores, grid, plots, processes, report
+from swinmesh.tools.sweep.results import Result, effects, read_scores, summary
+from swinmesh.tools.sweep.trial import last_line
 from tests import jobs
+from tests.sweeps import rows, sweep, train_here, wait_until, words
 
-BASE = [*jobs.SMALL, "train.batch_size=4", "train.max_steps=4", "train.precision=fp64"]
-
-
-def words(folder, *overrides):
-    keys = {split(override).key for override in overrides}
-    return [
-        *(word for word in BASE if split(word).key not in keys),
-        f"run.dir={folder}",
-        *overrides,
-    ]
-
-
-def sweep(folder, *overrides):
-    return main(["sweep", *words(folder, *overrides)])
-
-
-def train_here(folder, *overrides):
-    """Finish the trials in this process, which saves starting one for each."""
-    for trial in grid.expand(words(folder, *overrides)):
-        assert main(["train", *trial.arguments]) == 0
-
-
-def rows(folder):
-    with (folder / "results.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+SLURM = "hydra/launcher=submitit_slurm"
 
 
 @pytest.fixture(autouse=True)
@@ -136,6 +112,70 @@ def test_pairs_cancel_what_the_seeds_add():
     ]
 
 
+def test_curves_are_the_mean_and_deviation_over_the_steps_that_all_seeds_have():
+    logs = [
+        [{"step": step, "loss": loss} for step, loss in enumerate(losses, 1)]
+        for losses in ([1, 2, 9], [3, 2], [5, 2])
+    ]
+    assert plots.mean_curve(logs, "loss").tolist() == [[1, 2], [3, 2], [2, 0]]
+    assert plots.mean_curve(logs[:1], "loss").tolist() == [[1, 2, 3], [1, 2, 9], [0, 0, 0]]
+
+
+def test_the_best_score_is_among_those_on_the_same_images_at_the_same_size(tmp_path):
+    last = {"step": 4, "top1": 50.0, "top5": 90.0, "val_loss": 1.0, "count": 10, "image_size": 32}
+    others = {"top1": 60.0}, {"top1": 70.0, "count": 5}, {"top1": 80.0, "image_size": 16}
+    (tmp_path / "metrics.jsonl").write_text("".join(run_dir.to_json(last | o) for o in others))
+    (tmp_path / "result.json").write_text(run_dir.to_json(last | {"loss": 1.0}))
+    headings, row = summary([Result({}, tmp_path, "finished", read_scores(tmp_path))])
+    cells = dict(zip(headings, row, strict=True))
+    assert [cells[name] for name in ("top-1 %", "best top-1 %", "images")] == [
+        "50.00",
+        "60.00",
+        "10",
+    ]
+
+
+def test_hydras_keys_in_a_file_and_its_folder_are_followed(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        """# @package _global_
+defaults:
+  - override /hydra/launcher: submitit_slurm
+hydra:
+  sweep: {dir: 'out/${model.name}'}
+  launcher: {partition: gpu, setup: [module load cuda]}
+  sweeper:
+    params:
+      seed: 0,1
+      optim.lr: 1e-3,1e-4
+"""
+    )
+    trials = grid.expand(["experiment=mine", "optim.lr=0.5"], str(tmp_path))
+    assert [str(trial.folder) for trial in trials] == ["out/tiny/seed=0", "out/tiny/seed=1"]
+    config = trials[1].config
+    assert (config.seed, config.optim.lr, config.remarks) == (1, 0.5, ())
+    assert (config.hydra.launcher.kind, config.hydra.launcher.partition) == (
+        "submitit_slurm",
+        "gpu",
+    )
+    assert compose.load(trials[1].arguments[1:], config_dir=str(tmp_path)).remarks == ()
+    assert grid.expand(["hydra.sweep.dir=a b"])[0].folder == Path("a b/base")
+    assert (
+        "does not read hydra.launcher.qos"
+        in grid.expand(["hydra.launcher.qos=a"])[0].config.remarks[0]
+    )
+    assert "Only `swinmesh sweep` does" in compose.load([SLURM]).remarks[0]
+
+
+@given(st.floats(1e-9, 1e3), st.floats(1e-6, 1e3), st.floats(0, 1))
+def test_a_searched_value_is_spelled_within_its_interval_and_close_to_itself(low, width, share):
+    interval = grid.Interval(low, low * (1 + width), log=False)
+    value = low + share * (interval.high - low)
+    spelled = float(interval.spell(value))
+    assert low <= spelled <= interval.high
+    assert abs(spelled - value) <= 2e-3 * (interval.high - low)
+
+
 def test_values_stay_text_in_every_output(tmp_path, capsys):
     values = ["=1+1", "@a", "-1e-3", '[/b] | "c", $\\d$']
     table = results({(value, "p", "0"): 1.0 for value in values})
@@ -161,6 +201,17 @@ def test_values_stay_text_in_every_output(tmp_path, capsys):
         (["optim=glob(x*)"], "gives no value"),
         (["seed=range(1000000000)"], "over 10,000 trials"),
         (["sweep.jobs=1,2"], "sweep.jobs belongs to the whole sweep"),
+        (["hydra/launcher=joblib"], "The choices are basic, submitit_local, submitit_slurm"),
+        ([SLURM, "hydra.launcher.partion=a"], "Did you mean partition?"),
+        ([SLURM, "hydra.launcher.nodes=0"], "hydra.launcher.nodes=0 is not valid"),
+        ([SLURM, "hydra.launcher.nodes=3"], "train.batch_size=4"),
+        ([SLURM, "hydra.launcher.gpus_per_node=2"], "set nproc=2"),
+        ([SLURM, "hydra.launcher.timeout_min=2"], "leaves no time to train"),
+        (["hydra/sweeper=optuna"], "needs a key to search"),
+        (["hydra/sweeper=optuna", "optim.lr=tag(log,interval(0,1))"], "must start above 0"),
+        (["hydra/sweeper=optuna", "model.drop_path=interval(0,2)"], "model.drop_path=2.0 is not"),
+        (["hydra/sweeper=optuna", "train.epochs=1,2", "hydra.sweeper.direction=minimize"], "top1"),
+        (["hydra/sweeper=optuna", "train.epochs=1,2", "hydra.sweeper.sampler.sed=1"], ".seed?"),
     ],
 )
 def test_a_mistake_in_any_trial_starts_none(tmp_path, capsys, overrides, message):
@@ -204,7 +255,8 @@ def test_finished_trials_are_reported_and_never_taken_for_another_recipe(tmp_pat
     assert effect in capsys.readouterr().out
     assert effect in (text := (tmp_path / "report.md").read_text())
     assert "(curves.png)" in text
-    assert Image.open(tmp_path / "curves.png").width == 1500
+    assert Image.open(tmp_path / "curves.png").width == 1200
+    assert (tmp_path / "curves.pdf").read_bytes().startswith(b"%PDF")
     board = EventMultiplexer().AddRunsFromDirectory(str(tmp_path))
     assert set(board.Runs()) == {f"{row['folder']}/tensorboard" for row in table}
 
@@ -213,8 +265,10 @@ def test_finished_trials_are_reported_and_never_taken_for_another_recipe(tmp_pat
     assert first[:2] == first[2:]
     assert first[0] != first[1]
 
-    assert sweep(tmp_path, *swept, "train.max_steps=5") == 1
-    assert "train.max_steps was 4, and is now 5" in capsys.readouterr().err
+    assert main(["sweep", *words(tmp_path, *swept, "train.max_steps=5"), "--cfg", "job"]) == 0
+    printed = capsys.readouterr()
+    assert "train.max_steps was 4, and is now 5" in printed.err
+    assert "0 of 4 trials finished" in printed.out
     assert rows(tmp_path) == table
     assert sweep(tmp_path / table[0]["folder"], *swept) == 1
     assert "holds a training run" in capsys.readouterr().err
@@ -227,10 +281,8 @@ def test_a_dataset_that_all_trials_lack_starts_none(tmp_path, capsys):
 
 
 def test_a_trials_error_outranks_what_torchrun_adds(tmp_path):
-    (trial,) = grid.expand([f"run.dir={tmp_path}"])
-    trial.folder.mkdir(exist_ok=True)
-    (trial.folder / processes.OUTPUT).write_text("Run: a\nError: Why.\nReceived 15 death signal\n")
-    assert processes.last_line(trial) == "Error: Why."
+    (tmp_path / "log").write_text("Run: a\nError: Why.\nReceived 15 death signal\n")
+    assert last_line(tmp_path / "log") == "Error: Why."
 
 
 @pytest.mark.slow
@@ -252,13 +304,6 @@ def test_a_failed_trial_is_reported_and_the_others_go_on(tmp_path, capsys):
     assert (finished["data.root"], finished["status"]) == (str(photos), "finished")
     assert float(finished["top1"]) == jobs.result(root / finished["folder"])["top1"]
     assert "data.root==nowhere | failed" in (root / "report.md").read_text()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 class SignalsTheSweep(Hook):

@@ -60,6 +60,12 @@ def _about_range(deep: dict[str, tuple[float, float, float]], data: DataSettings
         return
     top = max(high for _, high, _ in deep.values())
     bits = max(int(top).bit_length(), 1)
+    dark = [name for name, (_, high, white) in deep.items() if white == 1 and high > 0]
+    if dark and any(white == 255 for *_, white in deep.values()):
+        yield (
+            f"{first_few(dark, 3)} have no value above 1, so 1 is taken for white in them, but 255 "
+            "in other float images. If all range up to 255, set data.bit_depth=8."
+        )
     if clipped := [name for name, (low, high, white) in deep.items() if low < 0 or high > white]:
         low, _, white = min(deep[name] for name in clipped)
         advice = f"Set data.bit_depth={bits}." if low >= 0 else "Shift them to start at 0."

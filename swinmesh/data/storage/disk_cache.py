@@ -37,8 +37,10 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno is None:  # A library reports damaged input, and the system refused nothing.
+            raise
         raise UserError(
-            f"Cannot write to the cache at {folder}: {error.strerror or error}. "
+            f"Cannot write to the cache at {folder}: {error.strerror}. "
             "Make room there, or set SWINMESH_CACHE to another folder."
         ) from error
 

@@ -34,10 +34,13 @@ def rebuild(
     model: nn.Module = swin
     try:
         modify = modify or _recorded(weights)
-    except UserError:
-        # A function that only froze or set weights is not needed again.
+    except UserError as error:
         if weights.metadata.edits:
             raise
+        log.warning(
+            f"{error} No layer differs from the stock model, so that is used. This is right if the "
+            "function only froze or set weights, and wrong if it changed a layer's attributes."
+        )
     if modify is not None:
         model = edits.apply(modify, swin, seed=(weights.metadata.config or {}).get("seed", 0))
     fill(model.double() if double else model, weights)

@@ -90,8 +90,8 @@ def _dispatch(argv: list[str]) -> int | None:
         sys.path.append(os.getcwd())
     source = {"config_dir": args.config_dir, "config_name": args.config_name}
     module = f"swinmesh.tools.{name.replace('-', '_')}"
-    if name == "sweep" and not args.cfg:
-        return import_module(module).run(args.overrides, **source)
+    if name == "sweep":
+        return import_module(module).run(args.overrides, **source, list_only=bool(args.cfg))
     overrides, operands = args.overrides, []
     if name == "report":  # Its other words are folders, and a trial's name has "=" in it too.
         overrides = [word for word in args.overrides if word.startswith("run.dir=")]

@@ -25,11 +25,13 @@ GROUPS = {
     "optim": "the optimizer",
     "schedule": "how the learning rate decays",
     "curriculum": "the image sizes along the run",
+    "hydra/launcher": "where the trials run",
+    "hydra/sweeper": "how the trials are chosen",
 }
 
 FLAGS = """\
 Flags:
-  --cfg job           print the resolved config, and run nothing
+  --cfg job           print the resolved config, or a sweep's trials, and run nothing
   --config-dir DIR    look for groups in DIR too, as in DIR/experiment/mine.yaml
   --config-name NAME  start from DIR/NAME.yaml
   --multirun          with train: the same as sweep"""
@@ -87,6 +89,7 @@ def command_help(name: str, config_dir: str | None = None) -> str:
             section = key.partition(".")[0] if "." in key else ""
             by_section.setdefault(section, []).append(row(f"{key}={default}", meaning))
     used = by_section.keys() | ({"experiment"} if "model" in by_section else set())
+    used |= {"hydra/launcher", "hydra/sweeper"} if name == "sweep" else set()
     options = groups(config_dir)
     if shown := [g for g in GROUPS if g in used]:
         lines += ["", "Groups:"]

@@ -53,7 +53,7 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
             "This run's validation data came from Python, and is not stored with it. Pass it to "
             "swinmesh.evaluate as val_data=, or name files instead: data=folder data.root=DIR."
         )
-    if restored.classes.is_22k and is_imagenet_1k(restored, objects.val_data):
+    if only_1k := restored.classes.is_22k and is_imagenet_1k(restored, objects.val_data):
         restored = restore(config, sources[0], objects.model, only_1k=True)
     _check_head(restored)
     settled, task = restored.config, _task(config, objects, restored, world)
@@ -75,7 +75,8 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
         decoder = ", with the hardware decoder" if arithmetic["hardware_decoder"] == "on" else ""
         log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
         for index, source in enumerate(sources):
-            restored = restore(config, source, objects.model) if index else restored
+            if index:
+                restored = restore(config, source, objects.model, only_1k=only_1k)
             feed.resize(restored.config.data.size)  # It varies over a curriculum.
             place = folder / Path(source).name if config.eval.all_checkpoints else folder
             agreement.check_model(restored.model, None, world)

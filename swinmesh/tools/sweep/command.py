@@ -1,114 +1,157 @@
 """Checking all trials, running those that are not finished, and reporting on all."""
 
 import logging
-import signal
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from swinmesh import ranks
-from swinmesh.data.dataset import open_dataset
+from swinmesh.configs import yaml_files
 from swinmesh.engine import run_dir
-from swinmesh.errors import UserError, first_few
+from swinmesh.errors import UserError, require
 from swinmesh.parallel.world import World
-from swinmesh.text import shell
+from swinmesh.text import one_line, shell
 from swinmesh.tools import train
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.sweep import grid, processes, report
-from swinmesh.tools.sweep.grid import Trial, describe
-from swinmesh.tools.sweep.results import Result, Status, read_scores
-from swinmesh.tools.wiring import hooks, resume
+from swinmesh.tools.sweep import grid, processes, scheduler
+from swinmesh.tools.sweep.grid import Space, Trial, describe
+from swinmesh.tools.sweep.launcher import Launcher
+from swinmesh.tools.sweep.matching import Matcher, data_source
+from swinmesh.tools.sweep.trials import Trials
+from swinmesh.tools.wiring import hooks
 
 log = logging.getLogger(__name__)
 
+SEARCH_JOBS = 2
+"""On Slurm, by default. A search learns only from the trials that have ended."""
 
-def run(overrides: list[str], config_dir: str | None = None, config_name: str | None = None) -> int:
+
+def run(
+    overrides: list[str],
+    config_dir: str | None = None,
+    config_name: str | None = None,
+    *,
+    list_only: bool = False,
+) -> int:
     if ranks.size() > 1:
         raise UserError("sweep starts each trial's ranks itself. Use nproc=N instead of torchrun.")
-    trials = grid.expand(overrides, config_dir, config_name)
-    root, gpus = trials[0].folder.parent, processes.visible_gpus()
-    if (root / "config.yaml").exists():
-        raise UserError(f"run.dir={root} holds a training run. Choose another run.dir.")
-    for remark in dict.fromkeys(remark for trial in trials for remark in trial.config.remarks):
-        log.warning(remark)
-    for trial in trials:
-        try:
-            _check(trial, len(gpus))
-        except UserError as error:
-            raise grid.refusal(trial.values, error) from None
+    with _before_any_trial():
+        space = Space(overrides, config_dir, config_name)
+        if is_search := space.first.hydra.sweeper.kind == "optuna":
+            require("optuna", "optuna", "hydra/sweeper=optuna")
+            from swinmesh.tools.sweep import search
+        checked = search.samples(space) if is_search else space.grid()
+        if (space.root / "config.yaml").exists():
+            raise UserError(f"run.dir={space.root} holds a training run. Choose another run.dir.")
+        configs = [space.first, *(trial.config for trial in checked)]
+        for remark in dict.fromkeys(remark for config in configs for remark in config.remarks):
+            log.warning(remark)
+        launcher = _launcher(space)
+        check = partial(_check, space, launcher)
+        for trial in checked:
+            check(trial)
+    if list_only:
+        _list(space, checked, _matcher(space, launcher), is_search)
+        return 0
 
-    with run_dir.claim(root, World()):
-        results = {trial.folder: _earlier(trial) for trial in trials}
-        waiting = [trial for trial in trials if results[trial.folder].status != "finished"]
-        log.info(f"Sweep: {root}; {len(trials) - len(waiting)} of {len(trials)} trials finished")
-        first = trials[0].config
-
-        def ended(trial: Trial, status: int) -> None:
-            results[trial.folder] = result = _outcome(trial, status)
-            news = f"top-1 {result.scores['top1']:.2f} %" if result.scores else result.error
-            level = logging.WARNING if result.status == "failed" else logging.INFO
-            log.log(level, f"{describe(trial.values)} {result.status}. {news}".rstrip())
-            run_dir.write_file(root / "results.csv", report.as_csv([*results.values()], root))
-
-        runner = processes.Runner(root, gpus, first.sweep.jobs, ended)
-        if waiting:
-            runner.check_gpus(waiting)
-        if waiting and all(trial.config.data == first.data for trial in trials):
-            # If it cannot be read or downloaded, every trial would fail alike.
-            log.info(f"Data: {open_dataset(first.data, seed=first.seed)}")
-        runner.run(waiting)
-        flags = [word for word in trials[0].arguments if word.startswith("--")]
-        command = shell("swinmesh", "sweep", *flags, *overrides)
-        report.write(root, list(results.values()), command)
-    report.show(list(results.values()))
-    return _conclude(root, list(results.values()), runner.stop.requested)
+    with run_dir.claim(space.root, World()):
+        with launcher.open(checked * launcher.jobs if is_search else checked):
+            matcher = _matcher(space, launcher)
+            if is_search:
+                trials: Trials = search.Search(space, checked, matcher, check)
+            else:
+                trials = Trials(space.root, matcher, checked)
+            log.info(f"Sweep: {space.root}; {trials.done} of {trials.total} trials finished")
+            runs_here = trials.done < trials.total and not launcher.detaches
+            _check_data(matcher, checked, must_open=runs_here)
+            signalled = scheduler.run(trials, launcher, checked[0])
+        trials.report(shell("swinmesh", "sweep", *space.flags, *overrides))
+    return _conclude(trials, signalled)
 
 
-def _check(trial: Trial, gpus: int) -> None:
-    config = trial.config
-    train.preflight(config, config.nproc)
-    hooks.of_user(config)
-    if 0 < gpus < config.nproc:
-        raise UserError(
-            f"nproc={config.nproc} needs a GPU for each rank, and there are {gpus}. Lower nproc; "
-            "the results stay the same."
+@contextmanager
+def _before_any_trial() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{error} No trial was started.") from None
+
+
+def _launcher(space: Space) -> Launcher:
+    keys, sweeper = space.first.hydra
+    jobs = space.first.sweep.jobs or sweeper.n_jobs
+    if keys.kind == "basic":
+        return processes.Processes(space.root, jobs)
+    require("submitit", "submitit", f"hydra/launcher={keys.kind}")
+    from swinmesh.tools.sweep import submitted
+
+    if keys.kind == "submitit_local":
+        return submitted.Local(space.root, jobs)
+    usual = SEARCH_JOBS if sweeper.kind == "optuna" else keys.array_parallelism
+    return submitted.Slurm(space.root, min(jobs or usual, keys.array_parallelism))
+
+
+def _matcher(space: Space, launcher: Launcher) -> Matcher:
+    """The default folder's name changes with the swept keys, so the other such folders count."""
+    is_named = space.first.given & set(grid.FOLDER_KEYS)
+    others = [] if is_named else sorted(set(space.root.parent.glob("sweep-*/")) - {space.root})
+    return Matcher(space.root, others, launcher.device)
+
+
+def _check(space: Space, launcher: Launcher, trial: Trial) -> None:
+    try:
+        if trial.config.hydra.launcher.kind != space.first.hydra.launcher.kind:
+            raise UserError("Its hydra/launcher is not the first trial's. Choose one for all.")
+        train.preflight(trial.config, launcher.check(trial))
+        hooks.of_user(trial.config)
+    except UserError as error:
+        raise grid.in_trial(trial.values, error) from None
+
+
+def _check_data(matcher: Matcher, trials: Sequence[Trial], *, must_open: bool) -> None:
+    """Without a dataset that all trials share, each would fail alike. A cluster may have it."""
+    if len({data_source(trial.config) for trial in trials}) > 1:
+        return
+    dataset = matcher.dataset(trials[0].config)
+    if not isinstance(dataset, UserError):
+        log.info(f"Data: {dataset}")
+    elif must_open:
+        raise dataset
+    else:
+        log.warning(
+            f"The dataset cannot be opened here, so stored runs match by its path: {dataset}"
         )
-    if before := resume.stored_config(trial.folder):
-        resume.check_accepted(config, resume.changes(before, config), has_weights=False)
 
 
-def _earlier(trial: Trial) -> Result:
-    before, now = resume.stored_config(trial.folder), trial.config
-    # Another data.root may hold a copy or other images, which only the trial itself can tell.
-    same = before and before.data.location == now.data.location and not resume.changes(before, now)
-    scores = read_scores(trial.folder) if same else {}
-    return Result(trial.values, trial.folder, "finished" if scores else "waiting", scores)
+def _list(space: Space, checked: list[Trial], matcher: Matcher, is_search: bool) -> None:
+    """Print the trials as a shell script, or without a swept key as comments over the config."""
+    if is_search:
+        count = space.first.hydra.sweeper.n_trials
+        print(f"# Optuna chooses {count} trials. This is one, with each key's first value.")
+        print(shell("swinmesh", "train", *checked[0].arguments))
+        return
+    trials = Trials(space.root, matcher, checked)
+    print(one_line(f"# Sweep: {space.root}; {trials.done} of {trials.total} trials finished"))
+    for folder, trial in trials.trials.items():
+        print(one_line(f"# {describe(trial.values)}: {trials.results[folder].status}"))
+        print(f"{'' if space.swept else '# '}{shell('swinmesh', 'train', *trial.arguments)}")
+    if not space.swept:
+        print(yaml_files.dump(space.first.plain()), end="")
 
 
-def _outcome(trial: Trial, code: int) -> Result:
-    scores, error = {} if code else read_scores(trial.folder), ""
-    status: Status = "interrupted" if code else "finished" if scores else "stopped"
-    if code not in (0, UNFINISHED):
-        status = "failed"
-        error = processes.last_line(trial).removeprefix("Error: ")
-        if code < 0:
-            error = f"It was ended by signal {-code} ({signal.strsignal(-code)})."
-    return Result(trial.values, trial.folder, status, scores, error)
-
-
-def _conclude(root: Path, results: list[Result], signalled: bool) -> int:
+def _conclude(trials: Trials, signalled: bool) -> int:
+    root = shell(trials.root)
     log.info(
-        f"\nThe results are in {root}: results.csv and report.md. For the curves side by side:\n"
-        f"  tensorboard --logdir {shell(root)}"
+        f"\nThe results are in {trials.root}: results.csv and report.md. For the curves side by "
+        f"side:\n  tensorboard --logdir {root}"
     )
-    failed = [result for result in results if result.status == "failed"]
-    if failed and not signalled:
-        raise UserError(
-            f"{len(failed)} of {len(results)} trials failed: "
-            f"{first_few(describe(result.values) for result in failed)}. The first said: "
-            f"{failed[0].error} See {failed[0].folder / processes.OUTPUT}. The same command "
-            "tries the failed trials again."
-        )
-    statuses = {result.status for result in results}
-    if statuses - {"finished", "stopped"}:
+    if unused := trials.matcher.unused():
+        log.info(f"It holds {unused} more finished runs. To compare all:\n  swinmesh report {root}")
+    if not signalled:
+        trials.check_failures()
+    statuses = {result.status for result in trials.results.values()}
+    is_cut_short = signalled and ("failed" in statuses or trials.done < trials.total)
+    if is_cut_short or "interrupted" in statuses:
         log.info("The sweep was interrupted. Run the same command again to go on.")
         return UNFINISHED
     if "stopped" in statuses:

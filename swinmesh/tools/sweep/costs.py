@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from swinmesh.engine.hooks.base import is_evaluation
 from swinmesh.swin.settings import Resolution
 from swinmesh.tools.wiring import resume
 
@@ -31,6 +32,10 @@ def records(folder: Path) -> list[dict[str, Any]]:
         for record in map(json.loads, lines):
             found.append(record)
     return found
+
+
+def evaluations(folder: Path) -> list[dict[str, Any]]:
+    return [record for record in records(folder) if is_evaluation(record)]
 
 
 def multiply_adds(resolution: Resolution) -> int:

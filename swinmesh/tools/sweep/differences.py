@@ -1,27 +1,24 @@
-"""The keys in which run directories differ, which a report treats as a sweep's."""
+"""What runs differ in. A report has a column for each, and pools only runs that agree in all."""
 
-import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs import compose, yaml_files
 from swinmesh.configs.schema import flatten
 from swinmesh.errors import UserError
-from swinmesh.tools.wiring import resume
+from swinmesh.tools.sweep.grid import Trial
+from swinmesh.tools.sweep.matching import ARITHMETIC, data_source
+from swinmesh.tools.wiring import identity, resume
+from swinmesh.tools.wiring.identity import digest
 
 LONGEST_VALUE = 40
 CHOICES = "model.name", "optim._target_", "schedule._target_", "task._target_"
 """Each tells the option of a group."""
 
 Keys = dict[str, str]
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:6]
 
 
 def _spelt(keys: Mapping[str, Any]) -> Keys:
@@ -71,28 +68,77 @@ def _recipe_keys(recipes: Sequence[Keys]) -> list[str]:
     return found
 
 
+def _facts(recorded: Mapping[str, Any]) -> Keys:
+    """A run's identity, as the values of columns. What the run has not recorded is left out."""
+    digests = {
+        "dataset": "dataset",
+        "image_content": "spot_check",
+        "task": "task",
+        "module": "module",
+    }
+    facts = {name: recorded[key][:6] for name, key in digests.items() if key in recorded}
+    facts |= {name: recorded[name] for name in ARITHMETIC if name in recorded}
+    was = [pair for change in recorded.get("changes", []) for pair in _spelt(change["was"]).items()]
+    changed = ", ".join(f"{key} was {value[:LONGEST_VALUE]}" for key, value in was)
+    return facts | ({"changed": changed or "no"} if recorded else {})
+
+
+def _varies(name: str, facts: Iterable[Keys]) -> bool:
+    return len({own[name] for own in facts if name in own}) > 1
+
+
+def _columns(names: Collection[str]) -> list[str]:
+    """Other files have other content, which then needs no column of its own."""
+    return [name for name in names if name != "image_content" or "dataset" not in names]
+
+
+def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
+    """What a sweep's finished trials differ in though they asked for the same, and their values.
+
+    That happens when the data changes during a sweep, or `auto` meets different GPUs.
+    """
+    facts: dict[Path, Keys] = {}
+    alike: dict[tuple[str, object], list[Keys]] = {}
+    for trial in trials:
+        config, recorded = trial.config, identity.read(trial.folder)
+        data = data_source(config), config.seed if "held_out" in recorded else None
+        arithmetic = config.train.precision, config.data.loader, config.data.hardware_decoder
+        asked: dict[str, object] = {
+            "dataset": data,
+            "image_content": data,
+            "task": config.task.teacher,
+        }
+        asked |= dict.fromkeys(ARITHMETIC, arithmetic)
+        facts[trial.folder] = own = _facts(recorded)
+        for name in own:
+            alike.setdefault((name, asked.get(name)), []).append(own)
+    names = dict.fromkeys(name for (name, _), group in alike.items() if _varies(name, group))
+    return {n: {folder: own.get(n, "") for folder, own in facts.items()} for n in _columns(names)}
+
+
 def _circumstances(folders: Sequence[Path], stored: Sequence[Keys]) -> list[Keys]:
-    """The data and the arithmetic, which checkpoints record. Without, the keys must do."""
-    if not all(map(saved, folders)):
+    """The data, the arithmetic and any changes. Keys stand in if a run has not recorded them."""
+    records = [identity.read(folder) for folder in folders]
+    if not all(records):
         keys = "data.root", "data.train", "data.val", "data.loader", "train.precision"
         return [{key: own.get(key, "null") for key in keys} for own in stored]
-    infos = [Checkpoint.open(folder).info for folder in folders]
-    exact = [digest([info["dataset"], info.get("spot_check")]) for info in infos]
+    exact = [_facts(recorded) for recorded in records]
     # A held-out part follows the seed, and so does the fingerprint.
     rough = [
-        digest([info["classes"], info.get("counts"), info.get("root")])
-        if info.get("held_out")
+        own
+        | dict.fromkeys(("dataset", "image_content"), digest([r["class_counts"], r.get("root")]))
+        if "held_out" in r
         else own
-        for info, own in zip(infos, exact, strict=True)
+        for r, own in zip(records, exact, strict=True)
     ]
-    by_seed = [(own["seed"], data) for own, data in zip(stored, rough, strict=True)]
-    suffices = len(set(by_seed)) == len(set(zip(by_seed, exact, strict=True)))
-    return [
-        {"dataset": data, "hardware_decoder": "off"}
-        | info.get("arithmetic", {})
-        | {key: info[key][:6] for key in ("task", "module") if info.get(key)}
-        for info, data in zip(infos, rough if suffices else exact, strict=True)
-    ]
+    by_seed = [(own["seed"], facts["dataset"]) for own, facts in zip(stored, rough, strict=True)]
+    data = [(own["dataset"], own.get("image_content")) for own in exact]
+    facts = rough if len(set(by_seed)) == len(set(zip(by_seed, data, strict=True))) else exact
+    # A run without a teacher differs from one with, but an old run's images are only unknown.
+    every = dict.fromkeys(name for own in facts for name in own)
+    names = [name for name in every if name != "image_content" or _varies(name, facts)]
+    kept = _columns([name for name in names if name != "dataset" or _varies(name, facts)])
+    return [{name: own.get(name, "") for name in kept} for own in facts]
 
 
 def _repeat(rows: Sequence[Keys]) -> tuple[int, int] | None:

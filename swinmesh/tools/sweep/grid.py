@@ -9,19 +9,21 @@ import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob
+from hydra.core.override_parser.types import Glob, IntervalSweep
+from hydra.core.override_parser.types import Override as ParsedOverride
 from hydra.errors import HydraException
 
 from swinmesh import terminal
 from swinmesh.configs import compose
+from swinmesh.configs.hydra_keys import is_sweep_key
 from swinmesh.configs.overrides import Override, is_text, split
-from swinmesh.configs.schema import Config
+from swinmesh.configs.schema import Config, flatten
 from swinmesh.errors import UserError
 
-FOLDER_KEYS = "run.dir", "hydra.run.dir"
+FOLDER_KEYS = "run.dir", "hydra.run.dir", "hydra.sweep.dir"
 MOST_TRIALS = 10_000
 # File systems allow 255 bytes.
 LONGEST_NAME = 200
@@ -36,11 +38,34 @@ class Trial(NamedTuple):
     """Each swept key's value, as it was typed."""
     config: Config
     arguments: list[str]
-    """What follows `swinmesh train`."""
+    """What follows `swinmesh train`. The last one is `run.dir`."""
 
     @property
     def folder(self) -> Path:
         return Path(self.config.run.dir)
+
+    def in_folder(self, folder: Path) -> Self:
+        arguments = [*self.arguments[:-1], f"run.dir={folder}"]
+        return self._replace(config=self.config.in_folder(folder), arguments=arguments)
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+    log: bool
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is of whole numbers, as `int(interval(1,5))` is."""
+        return isinstance(self.low, int)
+
+    def spell(self, value: float) -> str:
+        """To about a thousandth of the interval's width, which keeps folders' names short."""
+        if self.is_whole:
+            return str(round(value))
+        size = max(abs(self.low), abs(self.high)) / (self.high - self.low)
+        rounded = float(f"{value:.{4 + max(0, round(math.log10(size)))}g}")
+        return str(min(max(rounded, self.low), self.high))
 
 
 def describe(values: Mapping[str, str]) -> str:
@@ -58,6 +83,16 @@ def folder_name(values: Mapping[str, str]) -> str:
     return name
 
 
+def _parse(override: Override) -> ParsedOverride:
+    try:
+        return OverridesParser.create().parse_overrides([f"{override.key}={override.value}"])[0]
+    except HydraException:
+        raise UserError(
+            f"The values in {override} cannot be read. Write a,b or range(0,3) to sweep and [a,b] "
+            "for a list, and put text with special characters in quotes."
+        ) from None
+
+
 def choices(override: Override, groups: Mapping[str, list[str]]) -> list[str | None]:
     """The values that one override stands for, each spelled as `train` takes it."""
     _, key, value = override
@@ -65,19 +100,8 @@ def choices(override: Override, groups: Mapping[str, list[str]]) -> list[str | N
         return [value]
     if is_text(key) and not value.startswith("choice("):
         return [value] if os.path.exists(os.path.expanduser(value)) else _TEXT_VALUE.findall(value)
-    try:
-        parsed = OverridesParser.create().parse_overrides([f"{key}={value}"])[0]
-    except HydraException:
-        raise UserError(
-            f"The values in {override} cannot be read. Write a,b or range(0,3) to sweep and [a,b] "
-            "for a list, and put text with special characters in quotes."
-        ) from None
-    if not parsed.is_sweep_override():
+    if not (parsed := _parse(override)).is_sweep_override():
         return [value]
-    if parsed.is_interval_sweep():
-        raise UserError(
-            f"{override} has no end of values. List them, or use range(start,stop,step)."
-        )
     if isinstance(pattern := parsed.value(), Glob):
         found = pattern.filter(groups.get(key, []))
     elif len(found := _at_commas(value)) == 1:
@@ -103,55 +127,118 @@ def _label(value: str | None) -> str:
     return value[1:-1] if value and re.fullmatch(_QUOTED, value) else value or ""
 
 
+def interval(override: Override) -> Interval | None:
+    _, key, value = override
+    if not value or "interval(" not in value or is_text(key):
+        return None
+    if not isinstance(found := _parse(override).value(), IntervalSweep):
+        return None
+    assert found.start is not None
+    assert found.end is not None
+    if not (-math.inf < found.start < found.end < math.inf):
+        raise UserError(f"{override} is empty or endless. Write interval(low,high).")
+    if "log" in found.tags and found.start <= 0:
+        raise UserError(f"{override} is on a log scale, so it must start above 0.")
+    return Interval(found.start, found.end, "log" in found.tags)
+
+
+class Space:
+    """A sweep's overrides. Each key in `swept` has a list of values, or an interval."""
+
+    def __init__(
+        self, overrides: Sequence[str], config_dir: str | None, config_name: str | None
+    ) -> None:
+        self._config_dir, self._config_name = config_dir, config_name
+        options = {"--config-dir": config_dir, "--config-name": config_name}
+        self.flags = [f"{option}={value}" for option, value in options.items() if value]
+        self._read([split(text) for text in overrides])
+        typed = {override.key for override in self._overrides}
+        if params := self.first.hydra.sweeper.params:
+            words = (f"{key}={_as_typed(value)}" for key, value in flatten(params))
+            self._read([*(o for o in map(split, words) if o.key not in typed), *self._overrides])
+        self.root = Path(os.path.normpath(self.first.run.dir))
+
+    def _read(self, overrides: list[Override]) -> None:
+        groups = compose.groups(self._config_dir)
+        self._overrides = []
+        self.swept: dict[str, list[str | None] | Interval] = {}
+        for override in overrides:
+            values = interval(override) or choices(override, groups)
+            if isinstance(values, Interval):
+                start: str | None = values.spell(values.low)
+            else:
+                start = values[0]
+            self._overrides.append(override._replace(value=start))
+            if isinstance(values, Interval) or len(values) > 1:
+                self.swept[override.key] = values
+        for key in self.swept:
+            if sum(override.key == key for override in overrides) > 1:
+                raise UserError(f"{key} is given twice. Put all its values in one list: {key}=a,b.")
+            if re.split("[./]", key)[0] in ("sweep", "run", "hydra"):
+                raise UserError(f"{key} belongs to the whole sweep, and takes one value.")
+        # The default folder is named after the first values, so it stays the same for more.
+        self.first = self._load(self._overrides, "-".join(["sweep", *self.swept])[:LONGEST_NAME])
+
+    def _values(self, chosen: Sequence[Override]) -> dict[str, str]:
+        return {key: _label(value) for _, key, value in chosen if key in self.swept}
+
+    def _load(self, chosen: Sequence[Override], command: str = "sweep") -> Config:
+        try:
+            return compose.load(
+                [str(override) for override in chosen],
+                command=command,
+                config_dir=self._config_dir,
+                config_name=self._config_name,
+            )
+        except UserError as error:
+            raise in_trial(self._values(chosen), error) from None
+
+    def _choose(self, values: Mapping[str, str | None]) -> list[Override]:
+        every = (o._replace(value=values.get(o.key, o.value)) for o in self._overrides)
+        return [override for override in every if override.key not in FOLDER_KEYS]
+
+    def labels(self, values: Mapping[str, str | None]) -> dict[str, str]:
+        return self._values(self._choose(values))
+
+    def trial(self, values: Mapping[str, str | None]) -> Trial:
+        """A swept key that is not in `values` takes its first value."""
+        labels, chosen = self.labels(values), self._choose(values)
+        chosen.append(Override("", "run.dir", str(self.root / folder_name(labels))))
+        words = [str(o) for o in chosen if not (o.key.startswith("sweep.") or is_sweep_key(o.key))]
+        return Trial(labels, self._load(chosen), [*self.flags, *words])
+
+    def grid(self) -> list[Trial]:
+        """Every combination, with the last swept key changing fastest."""
+        axes = []
+        for key, values in self.swept.items():
+            if isinstance(values, Interval):
+                raise UserError(
+                    f"The interval of {key} has no end of values. List them, use "
+                    "range(start,stop,step), or search it with hydra/sweeper=optuna."
+                )
+            axes.append(values)
+        if (count := math.prod(map(len, axes))) > MOST_TRIALS:
+            keys = ", ".join(self.swept)
+            raise UserError(f"{keys} give over {MOST_TRIALS:,} trials. Sweep fewer values.")
+        with terminal.progress() as bar:
+            every = bar.track(itertools.product(*axes), count, description="Checking")
+            trials = [self.trial(dict(zip(self.swept, values, strict=True))) for values in every]
+        _refuse_duplicates(trials)
+        return trials
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
 def expand(
     overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None
 ) -> list[Trial]:
-    """Every combination, with the last swept key changing fastest."""
-    given, groups = [split(text) for text in overrides], compose.groups(config_dir)
-    axes = [[o._replace(value=value) for value in choices(o, groups)] for o in given]
-    swept = [axis[0].key for axis in axes if len(axis) > 1]
-    for key in swept:
-        if sum(override.key == key for override in given) > 1:
-            raise UserError(f"{key} is given twice. Put all its values in one list: {key}=a,b.")
-        if key.partition(".")[0] in ("sweep", "run"):
-            raise UserError(f"{key} belongs to the whole sweep, and takes one value.")
-    if (count := math.prod(map(len, axes))) > MOST_TRIALS:
-        raise UserError(f"{', '.join(swept)} give over {MOST_TRIALS:,} trials. Sweep fewer values.")
-
-    def load(
-        chosen: Sequence[Override], values: Mapping[str, str], command: str = "sweep"
-    ) -> Config:
-        words = [str(override) for override in chosen]
-        try:
-            return compose.load(
-                words, command=command, config_dir=config_dir, config_name=config_name
-            )
-        except UserError as error:
-            raise refusal(values, error) from None
-
-    def values_of(chosen: Sequence[Override]) -> dict[str, str]:
-        return {key: _label(value) for _, key, value in chosen if key in swept}
-
-    # The default folder stays the same for more values.
-    first = [axis[0] for axis in axes]
-    root = Path(load(first, values_of(first), "-".join(["sweep", *swept])[:LONGEST_NAME]).run.dir)
-    options = {"--config-dir": config_dir, "--config-name": config_name}
-    flags = [f"{option}={value}" for option, value in options.items() if value]
-    trials = []
-    with terminal.progress() as bar:
-        for combination in bar.track(itertools.product(*axes), count, description="Checking"):
-            values = values_of(combination)
-            chosen = [override for override in combination if override.key not in FOLDER_KEYS]
-            chosen.append(Override("", "run.dir", str(root / folder_name(values))))
-            words = [str(override) for override in chosen if not override.key.startswith("sweep.")]
-            trials.append(Trial(values, load(chosen, values), [*flags, *words]))
-    _refuse_duplicates(trials)
-    return trials
+    return Space(overrides, config_dir, config_name).grid()
 
 
-def refusal(values: Mapping[str, str], error: UserError) -> UserError:
-    where = f"In the trial {describe(values)}: " if values else ""
-    return UserError(f"{where}{error} No trial was started.")
+def in_trial(values: Mapping[str, str], error: UserError) -> UserError:
+    return UserError(f"In the trial {describe(values)}: {error}") if values else error
 
 
 def _refuse_duplicates(trials: Sequence[Trial]) -> None:

@@ -1,4 +1,4 @@
-"""The report's plots, with one colour per setting and one line per seed."""
+"""The report's plots, with one colour for each setting."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -10,70 +10,113 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import NullFormatter
 
 from swinmesh.text import one_line
 from swinmesh.tools.sweep.costs import Cost, records
 from swinmesh.tools.sweep.grid import describe
-from swinmesh.tools.sweep.results import Result, by_setting
+from swinmesh.tools.sweep.results import Ranking, Result, by_setting
 
-LONGEST_LABEL = 80
-MOST_POINTS, MOST_MARKERS = 100, 20
-DASHES = ("-", "--", ":", "-.")
+CAPTIONS = {
+    "curves": "Mean and standard deviation over the seeds; grey lines join the trials of one seed",
+    "compute": "Top-1 against compute; hollow points are at a smaller size",
+    "search": "The score against each searched key; later trials are darker",
+}
+FILES = [f"{name}.{suffix}" for name in CAPTIONS for suffix in ("png", "pdf")]
+CURVES = {"loss": "training loss", "val_loss": "validation loss", "top1": "top-1 %"}
+LONGEST_LABEL, LONGEST_TICK = 80, 36
+MOST_POINTS, MOST_MARKERS, MOST_SETTINGS = 100, 20, 20
+DASHES = "-", "--"
 
-
-def _curve(result: Result, key: str) -> tuple[list[float], list[float]]:
-    found = [record for record in records(result.folder) if record.get(key) is not None]
-    steps, values = [record["step"] for record in found], [record[key] for record in found]
-    if len(steps) > MOST_POINTS:
-        # Single batches are too noisy to tell the trials apart.
-        runs = np.array_split(np.stack([steps, values], 1), MOST_POINTS)
-        return [run[:, 0].mean() for run in runs], [run[:, 1].mean() for run in runs]
-    return steps, values
-
-
-def _shorten(label: str) -> str:
-    label, half = one_line(label), LONGEST_LABEL // 2
-    return label if len(label) <= LONGEST_LABEL else f"{label[:half]}…{label[-half:]}"
+Settings = Mapping[tuple[tuple[str, str], ...], Sequence[Result]]
 
 
-def _wrapped(label: str) -> str:
-    return textwrap.fill(one_line(label), LONGEST_LABEL, max_lines=3)
+def mean_curve(logs: Sequence[Sequence[Mapping[str, Any]]], key: str) -> np.ndarray:
+    """[3, points] The steps that all runs have logged, and the mean and deviation over the runs."""
+    runs = [{r["step"]: r[key] for r in log if r.get(key) is not None} for log in logs]
+    runs = [run for run in runs if run]
+    steps = sorted(set.intersection(*map(set, runs))) if runs else []
+    if not steps:
+        return np.empty((3, 0))
+    table = np.array([steps, *([run[step] for step in steps] for run in runs)], dtype=float)
+    # Single batches are too noisy to tell the trials apart.
+    bins = np.array_split(table, min(len(steps), MOST_POINTS), axis=1)
+    steps_and_runs = np.stack([part.mean(1) for part in bins], 1)
+    x, values = steps_and_runs[0], steps_and_runs[1:]
+    return np.stack([x, values.mean(0), values.std(0, ddof=min(1, len(runs) - 1))])
 
 
-def _curves(axes: Axes, groups: Sequence[Sequence[Result]], key: str, title: str) -> None:
-    for index, members in enumerate(groups):
-        for member in members:
-            steps, values = _curve(member, key)
-            marker = "o" if len(steps) <= MOST_MARKERS else ""
-            axes.plot(steps, values, marker=marker, markersize=4, linewidth=1, **_style(index))
-    axes.set(xlabel="step", ylabel=title)
-    axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+def _label(text: str, width: int = LONGEST_LABEL) -> str:
+    return textwrap.fill(one_line(text), width, max_lines=3)
 
 
 def _style(index: int) -> dict[str, Any]:
-    return {"color": f"C{index % 10}", "linestyle": DASHES[index // 10 % len(DASHES)]}
+    return {"color": f"C{index % 10}", "linestyle": DASHES[index // 10]}
 
 
-def _finals(axes: Axes, groups: Sequence[Sequence[Result]]) -> None:
-    """A grey line joins the trials of one seed, which are the ones to compare."""
-    seeds: dict[str | None, list[tuple[int, float]]] = {}
-    for index, members in enumerate(groups):
-        for member in members:
-            if member.scores:
-                point = index + 1, member.scores["top1"]
-                seeds.setdefault(member.values.get("seed"), []).append(point)
-                axes.plot(*point, "o", color=_style(index)["color"])
-    for points in seeds.values():
-        axes.plot(*zip(*points, strict=True), color="0.75", linewidth=1, zorder=1)
-    axes.set(xlabel="setting", ylabel="final top-1 %", xlim=(0.5, len(groups) + 0.5))
-    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
+def _legend(figure: Figure, settings: Settings, title: str | None, columns: int) -> None:
+    handles = [
+        Line2D([], [], label=_label(describe(dict(setting))), **_style(index))
+        for index, setting in enumerate(settings)
+    ]
+    figure.legend(
+        handles=handles,
+        title=title,
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        fontsize=8,
+    )
 
 
-def _against_compute(results: Sequence[Result], costs: Mapping[Path, Cost]) -> Figure:
+def _curves(settings: Settings, title: str | None) -> Figure:
+    figure = Figure((12, 8 + 0.25 * len(settings)), dpi=100, layout="constrained")
+    *panels, finals = figure.subplots(2, 2).flat
+    for index, members in enumerate(settings.values()):
+        style, finished = _style(index), [member for member in members if member.scores]
+        logs = [records(member.folder) for member in finished or members]
+        for axes, key in zip(panels, CURVES, strict=True):
+            steps, mean, spread = mean_curve(logs, key)
+            marker = "o" if len(steps) <= MOST_MARKERS else ""
+            axes.plot(steps, mean, marker=marker, markersize=4, linewidth=1, **style)
+            low, high = mean - spread, mean + spread
+            if len(steps) == 1:
+                axes.vlines(steps, low, high, color=style["color"], alpha=0.4)
+            else:
+                axes.fill_between(steps, low, high, color=style["color"], alpha=0.15, linewidth=0)
+    for axes, name in zip(panels, CURVES.values(), strict=True):
+        axes.set(xlabel="step", ylabel=name, xlim=(0, None))
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    _finals(finals, settings)
+    _legend(figure, settings, title, columns=2)
+    return figure
+
+
+def _finals(axes: Axes, settings: Settings) -> None:
+    seeds: dict[str | None, list[tuple[float, int]]] = {}
+    for index, members in enumerate(settings.values()):
+        color, done = _style(index)["color"], [member for member in members if member.scores]
+        scores = [member.scores["top1"] for member in done]
+        for member, score in zip(done, scores, strict=True):
+            seeds.setdefault(member.values.get("seed"), []).append((score, index))
+        axes.plot(scores, [index] * len(scores), "o", color=color, markersize=4, alpha=0.6)
+        if len(scores) > 1:
+            spread = np.std(scores, ddof=1)
+            axes.errorbar(np.mean(scores), index, xerr=spread, fmt="D", color=color, capsize=4)
+    if len(seeds) > 1:
+        for points in seeds.values():
+            axes.plot(*zip(*points, strict=True), color="0.8", linewidth=1, zorder=1)
+    ticks = [_label(", ".join(dict(s).values()) or "base", LONGEST_TICK) for s in settings]
+    axes.set_yticks(range(len(ticks)), ticks, fontsize=8)
+    keys = _label(", ".join(dict(next(iter(settings)))), 45)
+    axes.set(xlabel="final top-1 %", ylabel=keys, ylim=(len(ticks) - 0.5, -0.5))
+
+
+def _against_compute(settings: Settings, title: str | None, costs: Mapping[Path, Cost]) -> Figure:
     """A hollow point was scored at a curriculum's smaller size, and a large one is the last."""
-    figure = Figure((7, 5), dpi=100, layout="constrained")
-    axes, handles = figure.subplots(), []
-    for index, (setting, members) in enumerate(by_setting(results).items()):
+    figure = Figure((7, 4.5 + 0.2 * len(settings)), dpi=100, layout="constrained")
+    axes = figure.subplots()
+    for index, members in enumerate(settings.values()):
         style = _style(index)
         for points in (costs[m.folder].points for m in members if m.folder in costs):
             x, y, is_full = zip(*points, strict=True)
@@ -82,38 +125,63 @@ def _against_compute(results: Sequence[Result], costs: Mapping[Path, Cost]) -> F
                 faces = [style["color"] if full else "white" for full in is_full]
                 axes.scatter(x, y, 16, faces, edgecolors=style["color"], zorder=3)
             axes.scatter(x[-1], y[-1], 60, style["color"], zorder=3)
-        handles.append(Line2D([], [], label=_wrapped(describe(dict(setting))), **style))
     axes.set(xlabel="training compute, PFLOP", ylabel="top-1 %", xlim=(0, None))
-    figure.legend(handles=handles, loc="outside lower center", frameon=False, fontsize=8)
+    _legend(figure, settings, title, columns=1)
     return figure
 
 
-def draw(root: Path, results: Sequence[Result], costs: Mapping[Path, Cost]) -> dict[str, str]:
-    """Write the plots into `root`, and return each file's name and what it shows."""
+def _against_keys(results: Sequence[Result], search: Ranking) -> Figure:
+    done = [result for result in results if result.folder in search.scores]
+    keys, scores = list(done[0].values), [search.scores[result.folder] for result in done]
+    columns = min(len(keys), 3)
+    rows = -(-len(keys) // columns)
+    figure = Figure((4.5 * columns, 3.5 * rows), dpi=100, layout="constrained")
+    for place, key in enumerate(keys, 1):
+        axes, x = figure.add_subplot(rows, columns, place), [result.values[key] for result in done]
+        try:
+            values: list[Any] = [float(value) for value in x]
+            if 0 < 10 * min(values) < max(values):
+                axes.set_xscale("log")
+                axes.xaxis.set_major_formatter("{x:g}")  # The default is mathematical text.
+                axes.xaxis.set_minor_formatter(NullFormatter())
+        except ValueError:
+            values = [_label(value, LONGEST_TICK // 2) for value in x]
+        axes.scatter(values, scores, c=range(len(done)), cmap="Blues", vmin=-len(done) / 2)
+        axes.set(xlabel=key, ylabel=search.metric)
+    return figure
+
+
+def _shown(results: Sequence[Result], search: Ranking | None) -> tuple[Settings, str | None]:
+    """More settings than there are line styles are cut to the best, and the legend says so."""
     settings = by_setting(results)
-    groups = list(settings.values())
-    has_history = any(len(_curve(result, "top1")[0]) > 1 for result in results)
-    with matplotlib.rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
-        panels = 3 if has_history else 2
-        size = (5 * panels, 4 + 0.11 * len(groups))
-        figure = Figure(size, dpi=100, layout="constrained")
-        loss, *history, finals = figure.subplots(1, panels)
-        _curves(loss, groups, "loss", "training loss")
-        for axes in history:
-            _curves(axes, groups, "top1", "top-1 %")
-        _finals(finals, groups)
-        handles = [
-            Line2D(
-                [], [], label=f"{index + 1}: {_shorten(describe(dict(setting)))}", **_style(index)
-            )
-            for index, setting in enumerate(settings)
-        ]
-        figure.legend(
-            handles=handles, loc="outside lower center", ncols=2, frameon=False, fontsize=8
-        )
-        figure.savefig(root / "curves.png")
-        drawn = {"curves.png": "Training loss and top-1 of each trial"}
+    if len(settings) <= MOST_SETTINGS:
+        return settings, None
+    order = {folder: -place for place, folder in enumerate(search.scores)} if search else {}
+
+    def merit(members: Sequence[Result]) -> float:
+        scores = [order.get(m.folder, m.scores["top1"]) for m in members if m.scores]
+        return float(np.mean(scores)) if scores else -np.inf
+
+    best = sorted(settings, key=lambda setting: -merit(settings[setting]))[:MOST_SETTINGS]
+    title = f"The best {MOST_SETTINGS} of {len(settings)} settings"
+    return {setting: settings[setting] for setting in best}, title
+
+
+def draw(
+    root: Path, results: Sequence[Result], costs: Mapping[Path, Cost], search: Ranking | None = None
+) -> dict[str, str]:
+    """Write the plots into `root` as PNG and PDF, and return each one's name and caption."""
+    settings, title = _shown(results, search)
+    for file in FILES:
+        (root / file).unlink(missing_ok=True)
+    style = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "pdf.fonttype": 42}
+    with matplotlib.rc_context(style):
+        figures = {"curves": _curves(settings, title)}
         if costs:
-            _against_compute(results, costs).savefig(root / "compute.png")
-            drawn["compute.png"] = "Top-1 against compute; hollow points are at a smaller size"
-    return drawn
+            figures["compute"] = _against_compute(settings, title, costs)
+        if search and search.scores:
+            figures["search"] = _against_keys(results, search)
+        for name, figure in figures.items():
+            figure.savefig(root / f"{name}.png")
+            figure.savefig(root / f"{name}.pdf")
+    return {name: CAPTIONS[name] for name in figures}

@@ -1,10 +1,12 @@
 """A sweep's output: tables on the terminal, `results.csv`, and `report.md` with its plots."""
 
+import csv
+import io
+import itertools
 import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from rich import box
@@ -16,11 +18,27 @@ from swinmesh import terminal, text
 from swinmesh.engine.run_dir import write_file
 from swinmesh.tools.sweep import costs, plots
 from swinmesh.tools.sweep.grid import describe
-from swinmesh.tools.sweep.results import Result, Table, cost_table, effects, reported, summary
+from swinmesh.tools.sweep.results import (
+    Ranking,
+    Result,
+    Table,
+    cost_table,
+    effects,
+    ranking,
+    reported,
+    summary,
+)
 
 log = logging.getLogger(__name__)
 
-SUMMARY = "Scores on the validation split: mean ± standard deviation over the seeds."
+EARLIER = "earlier-reports"
+
+SUMMARY = (
+    "Scores on the validation split at the end, and the best top-1 along the way: mean ± standard "
+    "deviation over the seeds."
+)
+RANKING = "The finished trials, by their last {} on the validation split."
+UNFINISHED = "Trials that have not finished, and are left out of the figures above."
 EFFECTS = (
     "Effects: mean ± standard deviation over the pairs of trials that differ in that key alone."
 )
@@ -29,12 +47,16 @@ COSTS = "Cost of training: the stock model's operations, and the steps' time as 
 
 def as_csv(results: Sequence[Result], root: Path) -> str:
     """Folders are named from `root`."""
-    keys, name = reported(results), partial(os.path.relpath, start=root)
-    rows = (
-        [*r.values.values(), *map(r.scores.get, keys), r.status, name(r.folder), r.error]
-        for r in results
-    )
-    return text.table([*results[0].values, *keys, "status", "folder", "error"], rows, "\n")
+    last = ["best_top1", "balanced_top1", "count"]
+    first = [key for key in reported(results) if key not in last]
+
+    def row(result: Result) -> list[object]:
+        values, folder, status, scores, error = result
+        state = status, os.path.relpath(folder, root), error
+        return [*values.values(), *map(scores.get, first), *state, *map(scores.get, last)]
+
+    columns = [*results[0].values, *first, "status", "folder", "error", *last]
+    return text.table(columns, map(row, results), "\n")
 
 
 def _markdown(table: Table) -> str:
@@ -58,15 +80,14 @@ def _costs(results: Sequence[Result], always: bool) -> dict[Path, costs.Cost]:
     return known if always or differ or any(c.has_curriculum for c in known.values()) else {}
 
 
-def _tables(results: Sequence[Result], spent: Mapping[Path, costs.Cost]) -> dict[str, Table]:
-    every = {
-        SUMMARY: summary(results),
-        EFFECTS: effects(results),
-        COSTS: cost_table(results, spent),
-        "Trials that have not finished, and are left out of the figures above.": _unfinished(
-            results
-        ),
-    }
+def _tables(
+    results: Sequence[Result], spent: Mapping[Path, costs.Cost], search: Ranking | None
+) -> dict[str, Table]:
+    if search:
+        every = {RANKING.format(search.metric): ranking(results, *search)}
+    else:
+        every = {SUMMARY: summary(results), EFFECTS: effects(results)}
+    every |= {COSTS: cost_table(results, spent), UNFINISHED: _unfinished(results)}
     return {
         caption: [list(map(text.one_line, row)) for row in table]
         for caption, table in every.items()
@@ -74,22 +95,55 @@ def _tables(results: Sequence[Result], spent: Mapping[Path, costs.Cost]) -> dict
     }
 
 
-def write(root: Path, results: Sequence[Result], command: str, *, is_sweep: bool = True) -> None:
-    write_file(root / "results.csv", as_csv(results, root))
+def _scored(table: str) -> set[tuple[str | None, ...]]:
+    rows = csv.DictReader(io.StringIO(table))
+    keys = "folder", "top1", "loss"
+    return {
+        tuple(map(row.get, keys)) for row in rows if row.get("status", "finished") == "finished"
+    }
+
+
+def write_csv(root: Path, results: Sequence[Result]) -> None:
+    """If the report in `root` has a result that these lack, it is moved aside first."""
+    file, table = root / "results.csv", as_csv(results, root)
+    if file.exists() and _scored(file.read_text("utf-8", "replace")) - _scored(table):
+        folders = (root / EARLIER / str(number) for number in itertools.count(1))
+        (kept := next(folder for folder in folders if not folder.exists())).mkdir(parents=True)
+        for name in [*plots.FILES, "optimization_results.yaml", "report.md", file.name]:
+            if (root / name).exists():
+                (root / name).rename(kept / name)
+        log.info(f"The last report has results that this one lacks, and is kept in {kept}.")
+    write_file(file, table)
+
+
+def write(
+    root: Path,
+    results: Sequence[Result],
+    command: str,
+    *,
+    is_sweep: bool = True,
+    search: Ranking | None = None,
+) -> None:
+    write_csv(root, results)
     blocks, spent = (
         ["# Sweep" if is_sweep else "# Runs", f"    {command}"],
         _costs(results, not is_sweep),
     )
-    for caption, table in _tables(results, spent).items():
+    for caption, table in _tables(results, spent, search).items():
         blocks += [caption, _markdown(table)]
-    blocks += [f"![{what}]({name})" for name, what in plots.draw(root, results, spent).items()]
+    drawn = plots.draw(root, results, spent, search)
+    blocks += [f"![{what}]({name}.png)" for name, what in drawn.items()]
     write_file(root / "report.md", "\n\n".join(blocks) + "\n")
 
 
-def show(results: Sequence[Result], *, is_sweep: bool = True) -> None:
+def show(
+    results: Sequence[Result], *, is_sweep: bool = True, search: Ranking | None = None
+) -> None:
     # A log file has no width, and rich would assume 80 columns.
     console = terminal.console if terminal.interactive() else Console(width=10_000)
-    for caption, (headings, *rows) in _tables(results, _costs(results, not is_sweep)).items():
+    for caption, (headings, *rows) in _tables(
+        results, _costs(results, not is_sweep), search
+    ).items():
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for heading in headings:
             table.add_column(Text(heading), overflow="fold")

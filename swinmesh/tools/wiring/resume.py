@@ -143,11 +143,15 @@ def find_start(
     return start
 
 
-def is_changed(checkpoint: Checkpoint, config: Config, info: dict[str, Any]) -> bool:
-    """Whether the run goes on under a change that `run.accept` has let through."""
-    before = checkpoint.info
-    others = any(before.get(key) not in (None, info[key]) for key in _FINGERPRINTS)
-    return others or bool(changes(compose.recipe_of(before["config"]), config))
+def note_changes(checkpoint: Checkpoint, config: Config, info: dict[str, Any]) -> bool:
+    """Whether `run.accept` has let a change through now. `info` gets all of the run's changes."""
+    before, stored = checkpoint.info, compose.recipe_of(checkpoint.info["config"])
+    was = {key: recipe(stored).get(key) for key in changes(stored, config)}
+    was |= {key: before[key] for key in _FINGERPRINTS if before.get(key) not in (None, info[key])}
+    latest = [{"step": checkpoint.step, "was": was}] if was else []
+    if every := [*before.get("changes", []), *latest]:
+        info["changes"] = every
+    return bool(was)
 
 
 def check_no_step_is_needed(checkpoint: Checkpoint, config: Config, info: dict[str, Any]) -> None:

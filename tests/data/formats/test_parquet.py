@@ -129,9 +129,15 @@ def test_a_hidden_test_split_and_a_missing_shard_are_named(tmp_path, caplog):
         open_dataset(settings(tmp_path), seed=0, train=False, scored="test")
 
 
+def overwrite_first_page(file):
+    content = file.read_bytes()
+    file.write_bytes(content[:4] + b"\xff" * 16 + content[20:])
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
+        (overwrite_first_page, "damaged or incomplete"),
         (lambda file: file.write_bytes(file.read_bytes()[:-9]), "damaged or incomplete"),
         (lambda file: table("val", ["bee", "ant", "cow"]).to_parquet(file), "other classes"),
         (

@@ -86,6 +86,12 @@ def test_full_or_plain_images_get_no_warning(tmp_path, caplog, content):
     assert "Warning" not in caplog.text.title()
 
 
+def test_float_images_with_two_white_levels_are_named(tmp_path, caplog):
+    files = {f"val/{top}/1.tif": grey(top, "float32", "TIFF") for top in (1, 255)}
+    opened(write(tmp_path, files), train=False)
+    assert "1/1.tif have no value above 1" in caplog.text
+
+
 def test_a_depth_that_is_too_small_is_named(tmp_path, caplog):
     opened(scans(tmp_path, grey(4095, "uint16", "PNG")), train=False, bit_depth=8)
     assert "outside 0 to 255 are clipped. Set data.bit_depth=12" in caplog.text

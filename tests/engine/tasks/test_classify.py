@@ -82,12 +82,12 @@ class Scaled(Classify):
 
 class Learned(Classify):
     def __init__(self):
-        self.temperature = torch.nn.Parameter(torch.ones(1))
+        self.teacher_temperature = torch.nn.Parameter(torch.ones(1))
 
 
 def test_weights_that_a_loss_leaves_unused_and_parameters_that_would_not_train_are_named(tmp_path):
     train(tmp_path / "used", "train.max_steps=1", task=Scaled([1, 2, 3]))
     with pytest.raises(UserError, match=r"Forgetful.loss does not use task.class_weights"):
         train(tmp_path / "unused", task=Forgetful([1, 2, 3]))
-    with pytest.raises(UserError, match="task's temperature would never train"):
+    with pytest.raises(UserError, match="task's teacher_temperature would never train"):
         train(tmp_path / "learned", task=Learned())

@@ -1,0 +1,224 @@
+"""Finding the stored run of each trial, by its recipe, data and arithmetic, under any name."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from swinmesh.configs import compose, yaml_files
+from swinmesh.configs.schema import Config, flatten, role
+from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.engine.precision import Precision
+from swinmesh.errors import UserError
+from swinmesh.settings import Role
+from swinmesh.stored_config import upgrade
+from swinmesh.text import shell
+from swinmesh.tools.sweep.grid import Trial, describe
+from swinmesh.tools.sweep.results import read_scores
+from swinmesh.tools.sweep.trial import CONFIG
+from swinmesh.tools.wiring import build, identity, resume
+
+log = logging.getLogger(__name__)
+
+ARITHMETIC = {
+    "precision": "train.precision",
+    "loader": "data.loader",
+    "hardware_decoder": "data.hardware_decoder",
+}
+"""What a run records, and the key that asks for it."""
+
+
+class Run(NamedTuple):
+    """A folder in which a trial has run, or is about to."""
+
+    folder: Path
+    config: Config
+    recipe: dict[str, Any]
+    keys: dict[str, Any]
+    """All of its stored config, dotted."""
+    identity: dict[str, Any]
+    finished: bool
+
+
+def _recipe(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in resume.recipe(config).items() if value is not None}
+
+
+def _runs(root: Path) -> Iterable[Run]:
+    for folder in sorted(root.glob("*/")):
+        if not (files := _configs(folder)):
+            continue
+        try:
+            tree = yaml_files.load(files[0])
+            config, keys = compose.recipe_of(upgrade(tree)), dict(flatten(tree))
+        except (OSError, ValueError, AttributeError, TypeError) as error:
+            log.warning(f"{files[0]} is not the config of a run, so it is left alone: {error}")
+            continue
+        finished = bool(read_scores(folder))
+        yield Run(folder, config, _recipe(config), keys, identity.read(folder), finished)
+
+
+def _configs(folder: Path) -> list[Path]:
+    return [file for file in (folder / "config.yaml", folder / CONFIG) if file.exists()]
+
+
+class Matcher:
+    """Gives each trial a folder: that of a run which matches it, or else an empty one.
+
+    Finished runs in the sweeps `others` count too. `device` is where the trials will run; None
+    stands for a cluster, where `auto` cannot be resolved from here.
+    """
+
+    def __init__(self, root: Path, others: Iterable[Path], device: torch.device | None) -> None:
+        self._root, self._device = root, device
+        borrowed = (run for other in others for run in _runs(other) if run.finished)
+        self._runs = {run.folder: run for run in [*_runs(root), *borrowed]}
+        self._taken: set[Path] = set()
+        self._datasets: dict[tuple[str, int | None], Dataset | UserError] = {}
+        self._tasks: dict[str, str | None] = {}
+        self._has_warned = False
+
+    def place(self, trials: Sequence[Trial]) -> list[Trial]:
+        """No run serves two trials."""
+        candidates = []
+        for index, trial in enumerate(trials):
+            wanted = _recipe(trial.config)
+            for run in self._runs.values():
+                if run.recipe != wanted and not trial.config.run.accept:
+                    continue
+                changes = self._changes(trial, run).keys()
+                if not changes or (run.folder.parent == self._root and changes <= _accepted(trial)):
+                    rank = bool(changes), not run.finished, run.folder != trial.folder
+                    candidates.append((rank, index, run.folder))
+        found: dict[int, Path] = {}
+        for _, index, folder in sorted(candidates, key=lambda candidate: candidate[0]):
+            if index not in found and folder not in self._taken:
+                found[index] = folder
+                self._taken.add(folder)
+        return [t.in_folder(found.get(i) or self._new_folder(t)) for i, t in enumerate(trials)]
+
+    def keep(self, folder: Path) -> None:
+        """Give this folder to no trial."""
+        self._taken.add(folder)
+
+    def is_finished(self, trial: Trial) -> bool:
+        """For a trial that has been placed."""
+        run = self._runs.get(trial.folder)
+        return run is not None and run.finished and not self._changes(trial, run)
+
+    def unused(self) -> int:
+        """The finished runs in this sweep's folder that no trial has matched."""
+        spare = (run for run in self._runs.values() if run.folder not in self._taken)
+        return sum(run.finished and run.folder.parent == self._root for run in spare)
+
+    def _new_folder(self, trial: Trial) -> Path:
+        numbered = (Path(f"{trial.folder}@{number}") for number in itertools.count(2))
+        every = itertools.chain([trial.folder], numbered)
+        folder = next(f for f in every if f not in self._taken and not _configs(f))
+        self._taken.add(folder)
+        run = self._runs.get(trial.folder)
+        if run and not self._has_warned and (changes := self._changes(trial, run)):
+            self._has_warned, accept = True, ""
+            if all(map(_can_be_accepted, changes)):
+                words = shell(f"run.accept=[{','.join(changes)}]")
+                accept = f" To continue the stored runs instead, add {words}."
+            log.warning(
+                f"{run.folder} holds another run than the trial {describe(trial.values)}: "
+                f"{'; '.join(changes.values())}. Such runs are kept, and their trials start anew, "
+                f"this one in {folder}.{accept}"
+            )
+        return folder
+
+    def _changes(self, trial: Trial, run: Run) -> dict[str, str]:
+        """Each thing that differs, with a clause that says how."""
+        config, keys = trial.config, dict(flatten(trial.config.plain()))
+        changes = resume.changes(run.config, config)
+        expected = self.arithmetic(config)
+        for name, key in ARITHMETIC.items():
+            if name in expected and name in run.identity:
+                was, now = run.identity[name], expected[name]
+            else:
+                was, now = run.keys.get(key, keys[key]), keys[key]
+            if was != now:
+                changes[key] = f"{key} was {was}, and is now {now}"
+        # Trials such as model.kernels=fused,plain give the same scores, but each is to be run.
+        for key in trial.values:
+            is_location = key.removeprefix("data.") in config.data.location
+            was, now = run.keys.get(key), keys.get(key)
+            if role(key) is Role.EXECUTION and not is_location and was != now:
+                changes[key] = f"{key} was {was}, and is now {now}"
+        if changes.keys() <= _accepted(trial):
+            changes |= self._other_inputs(config, run)
+        return changes
+
+    def _other_inputs(self, config: Config, run: Run) -> dict[str, str]:
+        was = run.identity
+        if "module" in was:
+            return {"module": "its model was passed from Python"}
+        if not was or isinstance(dataset := self.dataset(config), UserError):
+            moved = run.config.data.location != config.data.location
+            return {"dataset": "the dataset is in another place"} if moved else {}
+        changes = {}
+        if was["dataset"] != dataset.fingerprint:
+            changes["dataset"] = "the dataset's files or labels differ"
+        elif was.get("spot_check", dataset.spot_check) != dataset.spot_check:
+            changes["dataset"] = "some of the dataset's images have other content"
+        if "task" in was and self._task(config, dataset) not in (None, was["task"]):
+            changes["teacher"] = "the teacher's weights differ"
+        return changes
+
+    def arithmetic(self, config: Config) -> dict[str, str]:
+        """What the trial will record, as far as that is known before it starts."""
+        if self._device and self._device.type == "cpu":
+            return build.arithmetic(config, self._device)
+        known: dict[str, str] = {"precision": config.train.precision, "loader": config.data.loader}
+        if self._device:
+            known["precision"] = Precision.choose(config.train.precision, self._device).name
+        if config.data.hardware_decoder is False:
+            known["hardware_decoder"] = "off"
+        return {name: value for name, value in known.items() if value != "auto"}
+
+    def dataset(self, config: Config) -> Dataset | UserError:
+        """The trial's dataset, or why it cannot be opened on this machine."""
+        where = data_source(config)
+        for key in (where, None), (where, config.seed):
+            if key in self._datasets:
+                return self._datasets[key]
+        try:
+            dataset = open_dataset(config.data, seed=config.seed)
+        except UserError as error:
+            self._datasets[where, None] = error
+            return error
+        self._datasets[where, config.seed if dataset.held_out else None] = dataset
+        return dataset
+
+    def _task(self, config: Config, dataset: Dataset) -> str | None:
+        """The task's fingerprint; None if it cannot be set up on this machine."""
+        if (key := config.task.model_dump_json()) not in self._tasks:
+            task, counts = build.task(config), build.class_counts(dataset)
+            try:
+                build.set_up(task, config, dataset.classes, counts, torch.device("cpu"))
+            except UserError as error:
+                log.warning(f"Whether the stored runs had this teacher is not checked: {error}")
+            self._tasks[key] = task.fingerprint
+        return self._tasks[key]
+
+
+def data_source(config: Config) -> str:
+    """The keys that a dataset's fingerprint depends on, beside the seed of a held-out part."""
+    synthetic = {"synthetic_train", "synthetic_val", "synthetic_classes"}
+    return str(
+        config.data.model_dump(include={"kind", "holdout", *synthetic, *config.data.location})
+    )
+
+
+def _can_be_accepted(key: str) -> bool:
+    return key in ("dataset", "teacher") or role(key) is Role.RECIPE
+
+
+def _accepted(trial: Trial) -> set[str]:
+    """What may differ in a run that the trial continues. A swept key tells trials apart."""
+    return set(filter(_can_be_accepted, trial.config.run.accept)) - trial.values.keys()

@@ -1,0 +1,270 @@
+"""`hydra/sweeper=optuna`: Optuna chooses the trials, and prunes them by their evaluations."""
+
+import inspect
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import optuna
+import yaml
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import URL
+
+from swinmesh import randomness
+from swinmesh.engine.run_dir import write_file
+from swinmesh.errors import UserError
+from swinmesh.plugins import resolve
+from swinmesh.tools.sweep import costs
+from swinmesh.tools.sweep.grid import Interval, Space, Trial, describe, folder_name
+from swinmesh.tools.sweep.launcher import Exit
+from swinmesh.tools.sweep.matching import Matcher, data_source
+from swinmesh.tools.sweep.results import Ranking, Result, Status, read_scores
+from swinmesh.tools.sweep.trials import Trials
+from swinmesh.tools.wiring import build, identity, resume
+
+log = logging.getLogger(__name__)
+
+STUDY = "study.db"
+_COUNTED = TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING
+
+
+def samples(space: Space) -> list[Trial]:
+    """The first trial, and each choice, upper bound and midpoint by itself, to be checked."""
+    keys, metric = space.first.hydra.sweeper, space.first.train.best_metric
+    if not space.swept:
+        raise UserError(
+            "hydra/sweeper=optuna needs a key to search, such as "
+            "'optim.lr=tag(log,interval(1e-4,1e-2))'."
+        )
+    if keys.direction not in (None, _direction(metric)):
+        raise UserError(
+            f"hydra.sweeper.direction={keys.direction} does not suit train.best_metric={metric}, "
+            "which is what the search optimises. Leave it out, or choose another metric."
+        )
+    for name, plugin in {"sampler": keys.sampler, "pruner": keys.pruner}.items():
+        if plugin:
+            build.instance(plugin, f"hydra.sweeper.{name}")
+    if "seed" in space.swept:
+        log.warning("The search takes seed for a key to optimise, and so favours a lucky run.")
+    trials = [space.trial({})]
+    for key, values in space.swept.items():
+        if isinstance(values, Interval):
+            middle = values.low + (values.high - values.low) / math.e
+            trials += [space.trial({key: values.spell(x)}) for x in (middle, values.high)]
+        else:
+            trials += [space.trial({key: value}) for value in values[1:]]
+    if any(trial.config.train.best_metric != metric for trial in trials):
+        raise UserError("train.best_metric is what the search optimises, so it takes one value.")
+    return trials
+
+
+def _direction(metric: str) -> str:
+    return "minimize" if metric.endswith("loss") else "maximize"
+
+
+def _study_name(space: Space, checked: list[Trial], matcher: Matcher) -> str:
+    """It changes with all that would make two scores incomparable, and not with the bounds."""
+    intervals = {k: (v.is_whole, v.log) for k, v in space.swept.items() if isinstance(v, Interval)}
+    lists = {key: values for key, values in space.swept.items() if key not in intervals}
+    parts = {str(sorted(intervals.items())), str(sorted(lists.items()))}
+    for trial in checked:
+        if all(trial.values[key] == checked[0].values[key] for key in intervals):
+            config, dataset = trial.config, matcher.dataset(trial.config)
+            recipe = {k: v for k, v in resume.recipe(config).items() if k not in intervals}
+            if isinstance(dataset, UserError):
+                data = data_source(config)
+            else:
+                data = dataset.fingerprint + dataset.spot_check
+            arithmetic = matcher.arithmetic(config)
+            parts.add(str([sorted(recipe.items()), data, sorted(arithmetic.items())]))
+    name = space.first.hydra.sweeper.study_name or "swinmesh"
+    return f"{name}-{identity.digest(sorted(parts))}"
+
+
+class Search(Trials):
+    """The study is the record of the search. A trial that it has as running is resumed."""
+
+    def __init__(
+        self, space: Space, checked: list[Trial], matcher: Matcher, check: Callable[[Trial], None]
+    ) -> None:
+        super().__init__(space.root, matcher, [])
+        self._space, self._check, self._keys = space, check, space.first.hydra.sweeper
+        self._metric, self.total = space.first.train.best_metric, self._keys.n_trials
+        self._open: dict[Path, list[optuna.Trial]] = {}
+        """Optuna's trials that wait for each folder's run. It may suggest the same values again."""
+        self._folders: dict[str, Path] = {}
+        self._sizes: dict[Path, int] = {}
+        self._pruned: set[Path] = set()
+        self._failures = 0
+
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        url = URL.create("sqlite", database=str((self.root / STUDY).absolute()))
+        storage = optuna.storages.RDBStorage(url.render_as_string())
+        name, others = _study_name(space, checked, matcher), optuna.get_all_study_names(storage)
+        if others and name not in others:
+            log.warning(
+                f"The recipe, the data or the searched keys are not those of the study in "
+                f"{self.root / STUDY}. That one is kept, and a new one starts beside it."
+            )
+        pruner = self._keys.pruner
+        self._study = optuna.create_study(
+            storage=storage,
+            study_name=name,
+            direction=_direction(self._metric),
+            pruner=build.instance(pruner, "hydra.sweeper.pruner") if pruner else None,
+            load_if_exists=True,
+        )
+        study_id = storage.get_study_id_from_name(name)
+        for stored in self._study.get_trials(states=_COUNTED):
+            if stored.state is TrialState.RUNNING:
+                id = storage.get_trial_id_from_study_id_trial_number(study_id, stored.number)
+                self.waiting += self._begin(optuna.Trial(self._study, id))
+            else:
+                self._recall(stored)
+
+    @property
+    def done(self) -> int:
+        return self._count() - sum(map(len, self._open.values()))
+
+    def _count(self) -> int:
+        """Failures of earlier launches do not count, so the same command makes up for them."""
+        return len(self._study.get_trials(deepcopy=False, states=_COUNTED)) + self._failures
+
+    def _folder_of(self, stored: FrozenTrial) -> Path:
+        return Path(os.path.normpath(self.root / stored.user_attrs["folder"]))
+
+    def _recall(self, stored: FrozenTrial) -> None:
+        values, folder = stored.user_attrs["values"], self._folder_of(stored)
+        status: Status = "finished" if stored.state is TrialState.COMPLETE else "pruned"
+        scores = read_scores(folder) if status == "finished" else {}
+        trial = self._space.trial(values).in_folder(folder)
+        self._folders[folder_name(trial.values)] = folder
+        self.matcher.keep(folder)
+        self.trials[folder] = trial
+        self.results[folder] = Result(trial.values, folder, status, scores)
+
+    def _seed_sampler(self, number: int) -> None:
+        """Each trial has a seed of its own. With one for all, a resume would repeat the first."""
+        if plugin := self._keys.sampler:
+            kind, options = resolve(plugin, "hydra.sweeper.sampler"), plugin.options
+            if "seed" in inspect.signature(kind).parameters:
+                seed = self._space.first.seed if options.get("seed") is None else options["seed"]
+                options["seed"] = int(randomness.bits(seed, "search", number)) % 2**32
+            self._study.sampler = kind(**options)
+
+    def ask(self) -> list[Trial]:
+        while self._count() < self.total:
+            if trials := self._begin(self._study.ask()):
+                return trials
+        return []
+
+    def _suggest(self, asked: optuna.Trial) -> dict[str, str | None]:
+        self._seed_sampler(asked.number)
+        values: dict[str, str | None] = {}
+        for key, choices in self._space.swept.items():
+            if not isinstance(choices, Interval):
+                values[key] = asked.suggest_categorical(key, choices)
+            else:
+                suggest: Any = asked.suggest_int if choices.is_whole else asked.suggest_float
+                values[key] = choices.spell(
+                    suggest(key, choices.low, choices.high, log=choices.log)
+                )
+        return values
+
+    def _begin(self, asked: optuna.Trial) -> list[Trial]:
+        """The trial to run for it, unless its outcome is known or on its way."""
+        values = asked.user_attrs.get("values") or self._suggest(asked)
+        asked.set_user_attr("values", values)
+        labels = self._space.labels(values)
+        name = folder_name(labels)
+        if is_new := name not in self._folders:
+            try:
+                self._check(trial := self._space.trial(values))
+            except UserError as error:
+                log.warning(str(error))
+                folder = self._folders[name] = self.root / name
+                self.results[folder] = Result(labels, folder, "failed", {}, str(error))
+            else:
+                self._folders[name] = self.add(*self.matcher.place([trial])).folder
+        folder = self._folders[name]
+        asked.set_user_attr("folder", os.path.relpath(folder, self.root))
+        self._open.setdefault(folder, []).append(asked)
+        if self.results[folder].status != "waiting":
+            self._tell(self.results[folder])
+        return [self.trials[folder]] if is_new and folder in self._open else []
+
+    def _evaluations(self, folder: Path) -> list[float]:
+        scores = (record.get(self._metric) for record in costs.evaluations(folder))
+        return [math.nan if score is None else score for score in scores]
+
+    def _report(self, folder: Path) -> list[float]:
+        """Tell Optuna the evaluations that it does not have yet, and return all."""
+        scores = self._evaluations(folder)
+        for asked in self._open[folder]:
+            known = self._study.get_trials(deepcopy=False)[asked.number].intermediate_values
+            for step, score in enumerate(scores, 1):
+                if step not in known:
+                    asked.report(score, step)
+        return scores
+
+    def to_prune(self, running: Iterable[Trial]) -> list[Trial]:
+        for trial in running:
+            file = trial.folder / "metrics.jsonl"
+            size = file.stat().st_size if file.exists() else 0
+            if size != self._sizes.get(trial.folder, 0) and trial.folder not in self._pruned:
+                self._sizes[trial.folder] = size
+                if self._report(trial.folder) and self._open[trial.folder][0].should_prune():
+                    self._pruned.add(trial.folder)
+        return [trial for trial in running if trial.folder in self._pruned]
+
+    def outcome(self, exit: Exit) -> Result:
+        result = super().outcome(exit)
+        if result.folder in self._pruned and not result.scores:
+            result = result._replace(status="pruned", error="")
+        self._tell(result)
+        return result
+
+    def _tell(self, result: Result) -> None:
+        if result.status in ("interrupted", "stopped"):
+            return
+        scores = [] if result.status == "failed" else self._report(result.folder)
+        for asked in self._open.pop(result.folder):
+            if result.status == "pruned":
+                self._study.tell(asked, state=TrialState.PRUNED)
+            elif scores and math.isfinite(scores[-1]):
+                self._study.tell(asked, scores[-1])
+            else:
+                self._study.tell(asked, state=TrialState.FAIL)
+                self._failures += 1
+
+    def report(self, command: str, search: Ranking | None = None) -> None:
+        complete = self._study.get_trials(states=[TrialState.COMPLETE])
+        sign = 1 if _direction(self._metric) == "minimize" else -1
+        ranked = sorted(complete, key=lambda trial: sign * (trial.value or 0.0))
+        scores = {self._folder_of(t): t.value or 0.0 for t in ranked}
+        super().report(command, Ranking(self._metric, scores))
+        if ranked:
+            values = ranked[0].user_attrs["values"]
+            best = {
+                "name": "optuna",
+                "best_params": {
+                    key: type(ranked[0].params[key])(value) for key, value in values.items()
+                },
+                "best_value": ranked[0].value,
+            }
+            write_file(self.root / "optimization_results.yaml", yaml.safe_dump(best))
+            log.info(
+                f"\nThe best {self._metric} is {ranked[0].value:.4g}, with {describe(values)}, in "
+                f"{next(iter(scores))}."
+            )
+
+    def check_failures(self) -> None:
+        failed = [result for result in self.results.values() if result.status == "failed"]
+        if failed and self._failures > self._keys.max_failure_rate * self.total:
+            raise UserError(
+                f"{self.in_words(failed)} The same command runs others in their place. To allow "
+                "failures, set hydra.sweeper.max_failure_rate."
+            )

@@ -1,0 +1,43 @@
+"""What a run's scores depend on beside its recipe: the data, the arithmetic, and any changes.
+
+Checkpoints record it too, but people delete those of a finished sweep.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from swinmesh.checkpoint_format import Checkpoint, saved
+from swinmesh.engine import run_dir
+
+FILE = "identity.json"
+_KEYS = "dataset", "spot_check", "root", "held_out", "task", "module", "changes"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:6]
+
+
+def _of(info: Mapping[str, Any]) -> dict[str, Any]:
+    # Checkpoints that do not mention the hardware decoder were made without it.
+    arithmetic = {"hardware_decoder": "off"} | info.get("arithmetic", {})
+    known = {key: info[key] for key in _KEYS if info.get(key)}
+    return known | arithmetic | {"class_counts": digest([info["classes"], info.get("counts")])}
+
+
+def write(folder: Path, info: Mapping[str, Any]) -> None:
+    """`info` is that of the run's checkpoints."""
+    run_dir.write_file(folder / FILE, run_dir.to_json(_of(info), indent=2))
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Empty if the run has left no record."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / FILE).read_bytes()))
+    for checkpoint in reversed(saved(folder)):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return _of(Checkpoint(checkpoint).info)
+    return {}

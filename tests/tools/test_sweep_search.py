@@ -1,0 +1,106 @@
+"""`hydra/sweeper=optuna`"""
+
+import os
+from pathlib import Path
+
+import optuna
+import pytest
+import yaml
+from optuna.trial import TrialState
+
+from swinmesh.engine import Hook
+from tests import jobs, sweeps
+from tests.sweeps import PAUSES, TINY, rows, sweep, wait_until, words
+
+SEARCH = ["hydra/sweeper=optuna", "optim.lr=tag(log,interval(1e-4,1e-1))"]
+
+
+def studies(folder):
+    storage = f"sqlite:///{folder}/study.db"
+    names = optuna.get_all_study_names(storage)
+    return [optuna.load_study(study_name=name, storage=storage) for name in names]
+
+
+@pytest.mark.slow
+def test_a_search_grows_reuses_and_never_mixes_recipes(tmp_path, monkeypatch, capsys):
+    started = sweeps.in_this_process(monkeypatch)
+    keys = [*TINY, *SEARCH, "train.best_metric=val_loss", "schedule.warmup_steps=0"]
+    keys += ["optim=adamw,sgd", "data.synthetic_train=int(interval(8,16))"]
+    assert sweep(tmp_path, *keys, "hydra.sweeper.n_trials=2") == 0
+    assert sweep(tmp_path, *keys, "hydra.sweeper.n_trials=4") == 0
+    assert len(started) == len(set(started)) == 4
+    (study,) = studies(tmp_path)
+    table = rows(tmp_path)
+    assert [trial.value for trial in study.trials] == [float(row["loss"]) for row in table]
+    for trial, row in zip(study.trials, table, strict=True):
+        stored = yaml.safe_load((tmp_path / row["folder"] / "config.yaml").read_text())
+        assert stored["optim"]["lr"] == pytest.approx(trial.params["optim.lr"], rel=1e-3)
+        assert stored["data"]["synthetic_train"] == trial.params["data.synthetic_train"]
+    best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert best["best_value"] == min(trial.value for trial in study.trials)
+    assert best["best_params"] == pytest.approx(study.best_params, rel=1e-3)
+    assert (tmp_path / "search.pdf").exists()
+
+    capsys.readouterr()
+    assert sweep(tmp_path, *keys, "hydra.sweeper.n_trials=1", "train.label_smoothing=0") == 0
+    assert "a new one starts beside it" in capsys.readouterr().err
+    assert sorted(len(study.trials) for study in studies(tmp_path)) == [1, 4]
+    assert rows(tmp_path / "earlier-reports/1") == table
+
+
+@pytest.mark.slow
+def test_values_that_come_again_or_do_not_fit_train_nothing(tmp_path, monkeypatch, capsys):
+    started = sweeps.in_this_process(monkeypatch)
+    # Each value passes with the other key's first, but 3 heads do not divide a width of 8.
+    keys = [*TINY, "hydra/sweeper=optuna", "model.width=12,8", "model.heads=[2],[3]"]
+    assert sweep(tmp_path, *keys, "hydra.sweeper.n_trials=10") == 1
+    assert "1 of 4 trials failed" in capsys.readouterr().err
+    assert len(started) == len(set(started)) == 3
+    assert (
+        sweep(tmp_path, *keys, "hydra.sweeper.n_trials=10", "hydra.sweeper.max_failure_rate=1") == 0
+    )
+    assert len(started) == 3
+
+
+@pytest.mark.slow
+def test_a_search_that_is_killed_repeats_no_finished_trial(tmp_path, monkeypatch):
+    monkeypatch.chdir(jobs.ROOT)
+    keys = [*SEARCH, PAUSES, "hydra.sweeper.n_trials=3", "hydra.sweeper.sampler.seed=1"]
+    with monkeypatch.context() as patch:
+        started = sweeps.in_this_process(patch)
+        assert sweep(tmp_path / "whole", *keys) == 0
+
+    folder = tmp_path / "killed"
+    process = jobs.start(["sweep", *words(folder, *keys)], env=os.environ | {"PAUSE": started[1]})
+    wait_until((folder / started[1] / "paused").exists)
+    process.kill()
+    jobs.finish(process)
+    again = sweeps.in_this_process(monkeypatch)
+    assert sweep(folder, *keys) == 0
+    assert again == started[1:]
+    assert "Resuming after step" in (folder / started[1] / "train.log").read_text()
+    assert rows(folder) == rows(tmp_path / "whole")
+    assert [trial.state for trial in studies(folder)[0].trials] == [TrialState.COMPLETE] * 3
+
+
+class AwaitsPruning(Hook):
+    def on_evaluation(self, trainer, record):
+        if not trainer.stop.requested:
+            wait_until(lambda: trainer.stop.requested)
+
+
+@pytest.mark.slow
+def test_a_pruned_trial_saves_and_is_not_run_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(jobs.ROOT)
+    keys = [*TINY, *SEARCH, "train.max_steps=20", "train.eval_every=1", "data.synthetic_train=8"]
+    keys += [f"hooks.wait._target_={__name__}.AwaitsPruning", "hydra.sweeper.n_trials=1"]
+    keys += ["hydra.sweeper.pruner._target_=optuna.pruners.ThresholdPruner"]
+    keys += ["hydra.sweeper.pruner.lower=101"]
+    for _ in range(2):
+        assert sweep(tmp_path, *keys) == 0
+        ((trial,), (row,)) = studies(tmp_path)[0].trials, rows(tmp_path)
+        assert (trial.state, row["status"]) == (TrialState.PRUNED, "pruned")
+    run = Path(tmp_path, row["folder"])
+    assert trial.intermediate_values == {1: jobs.lines(run, "top1")[0]["top1"]}
+    assert (run / "checkpoints/latest").exists()
+    assert (run / "output.log").read_text().count("Stopped after step") == 1

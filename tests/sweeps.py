@@ -27,9 +27,13 @@ def sweep(folder, *overrides):
     return main(["sweep", *words(folder, *overrides)])
 
 
+def expand(overrides, config_dir=None):
+    return grid.Space(overrides, config_dir, None).grid()
+
+
 def train_here(folder, *overrides):
     """Finish the trials in this process, which saves starting one for each."""
-    for trial in grid.expand(words(folder, *overrides)):
+    for trial in expand(words(folder, *overrides)):
         assert main(["train", *trial.arguments]) == 0
 
 

@@ -148,7 +148,8 @@ def _own_hydra(files: type[FileConfigSource]) -> Iterator[None]:
     store, sources = copy(ConfigStore.instance()), copy(SourcesRegistry.instance())
     kinds = GlobalHydra, VersionBase, JobRuntime, ConfigStore, SourcesRegistry
     theirs: dict[type, Any] = {kind: instances.pop(kind) for kind in kinds if kind in instances}
-    store.repo, sources.types = dict(store.repo), sources.types | {"file": files}
+    store.repo = store.repo | {"hydra": _not_shipped(store.repo["hydra"], SHIPPED / "hydra")}
+    sources.types = sources.types | {"file": files}
     instances.update({ConfigStore: store, SourcesRegistry: sources})
     try:
         store.store("schema", _defaults(), provider="swinmesh")
@@ -157,6 +158,15 @@ def _own_hydra(files: type[FileConfigSource]) -> Iterator[None]:
         for kind in kinds:
             instances.pop(kind, None)
         instances.update(theirs)
+
+
+def _not_shipped(nodes: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Hydra would take a launcher or sweeper that it has stored for the schema of our file."""
+    return {
+        name: _not_shipped(node, folder / name) if isinstance(node, dict) else node
+        for name, node in nodes.items()
+        if not (folder / name).is_file()
+    }
 
 
 def _defaults() -> dict[str, Any]:

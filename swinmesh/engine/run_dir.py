@@ -91,6 +91,16 @@ def claim(folder: Path, world: World) -> Iterator[None]:
         yield
 
 
+def is_claimed(folder: Path) -> bool:
+    """Whether another process holds `folder`."""
+    try:
+        with (folder / ".lock").open("a") as lock:
+            os.lockf(lock.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
+
+
 def _lock(folder: Path, held: ExitStack) -> Path:
     """Lock `folder`, and leave a file in it for the other ranks to look for."""
     try:

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from torch.distributed import run as torchrun
 
+from swinmesh import UserError
+from swinmesh.engine import Hook
 from tests import jobs, slurm
 from tests.sweeps import PAUSES, rows, sweep, train_here, wait_until, words
 
@@ -91,6 +93,19 @@ def test_a_job_that_is_cancelled_stays_so(tmp_path, cluster):
     assert (tmp_path / "base/checkpoints/step-00000003").exists()
 
 
+class FailsOnTheSecondNode(Hook):
+    def __init__(self):
+        if os.environ.get("SLURM_NODEID") == "1":
+            raise UserError("This node is broken.")
+
+
+@pytest.mark.exhaustive
+def test_a_failure_on_another_node_ends_the_job_for_good(tmp_path, cluster, capsys):
+    hook = f"hooks.fail._target_={__name__}.FailsOnTheSecondNode"
+    assert sweep(tmp_path, SLURM, "hydra.launcher.nodes=2", hook) == 1
+    assert "This node is broken." in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_what_slurm_refuses_or_cannot_start_is_named(tmp_path, cluster, capsys):
     assert sweep(tmp_path, SLURM, "hydra.launcher.partition=nowhere") == 1
     assert "invalid partition specified: nowhere" in capsys.readouterr().err.splitlines()[-1]
@@ -123,19 +138,22 @@ def test_the_manuals_script_resumes_after_its_time_limit(tmp_path, cluster, monk
     jobs.assert_same_run(run, tmp_path / "local")
 
 
-def test_a_local_job_outlives_its_sweep_and_is_attached_to(tmp_path):
-    train_here(tmp_path / "plain", PAUSES)
+@pytest.mark.sampled("longer1")
+@pytest.mark.parametrize("longer", [[], ["train.max_steps=6", "run.accept=[train.max_steps]"]])
+def test_a_local_job_outlives_its_sweep_and_is_attached_to(tmp_path, longer):
     folder = tmp_path / "s"
     first = launch(folder, PAUSES, LOCAL, pause="base")
     wait_until((folder / "base/paused").exists)
     first.kill()
     first.wait()
-    second = launch(folder, PAUSES, LOCAL)
+    second = launch(folder, PAUSES, LOCAL, *longer)
     assert any("is still out" in line for line in second.stdout)
     (folder / "base/paused").unlink()
     finish(second)
-    assert (folder / "base/output.log").read_text().count("Run: ") == 1
-    jobs.assert_same_run(folder / "base", tmp_path / "plain/base", tolerance=0)
+    output = (folder / "base/output.log").read_text()
+    assert (output.count("Run: "), "Stopped" in output) == (1 + len(longer[:1]), False)
+    assert float(rows(folder)[0]["loss"]) == jobs.result(folder / "base")["loss"]
+    assert jobs.result(folder / "base")["step"] == (6 if longer else 4)
 
 
 @pytest.mark.exhaustive

@@ -21,7 +21,7 @@ from swinmesh.tools.sweep import cores, grid, plots, processes, report
 from swinmesh.tools.sweep.results import Result, effects, read_scores, summary
 from swinmesh.tools.sweep.trial import last_line
 from tests import jobs
-from tests.sweeps import rows, sweep, train_here, wait_until, words
+from tests.sweeps import expand, rows, sweep, train_here, wait_until, words
 
 SLURM = "hydra/launcher=submitit_slurm"
 
@@ -76,10 +76,10 @@ def test_each_value_has_a_plain_folder_name_of_its_own(values):
 
 def test_the_default_folder_is_found_again_with_more_seeds_and_another_layout():
     layout = ["nproc=2", "sweep.jobs=1", "train.micro_batch_size=8", "train.stop_at=5"]
-    narrow, wide = grid.expand(["seed=0,1"]), grid.expand(["seed=0,1,2", *layout])
+    narrow, wide = expand(["seed=0,1"]), expand(["seed=0,1,2", *layout])
     assert [trial.folder for trial in narrow] == [trial.folder for trial in wide[:2]]
     for change in ("model=micro", "optim.lr=0.1", "train.precision=bf16"):
-        assert grid.expand(["seed=0,1", change])[0].folder != narrow[0].folder
+        assert expand(["seed=0,1", change])[0].folder != narrow[0].folder
 
 
 def results(scores):
@@ -150,7 +150,7 @@ hydra:
       optim.lr: 1e-3,1e-4
 """
     )
-    trials = grid.expand(["experiment=mine", "optim.lr=0.5"], str(tmp_path))
+    trials = expand(["experiment=mine", "optim.lr=0.5"], str(tmp_path))
     assert [str(trial.folder) for trial in trials] == ["out/tiny/seed=0", "out/tiny/seed=1"]
     config = trials[1].config
     assert (config.seed, config.optim.lr, config.remarks) == (1, 0.5, ())
@@ -159,10 +159,9 @@ hydra:
         "gpu",
     )
     assert compose.load(trials[1].arguments[1:], config_dir=str(tmp_path)).remarks == ()
-    assert grid.expand(["hydra.sweep.dir=a b"])[0].folder == Path("a b/base")
+    assert expand(["hydra.sweep.dir=a b"])[0].folder == Path("a b/base")
     assert (
-        "does not read hydra.launcher.qos"
-        in grid.expand(["hydra.launcher.qos=a"])[0].config.remarks[0]
+        "does not read hydra.launcher.qos" in expand(["hydra.launcher.qos=a"])[0].config.remarks[0]
     )
     assert "Only `swinmesh sweep` does" in compose.load([SLURM]).remarks[0]
 

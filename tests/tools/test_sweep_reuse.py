@@ -117,6 +117,17 @@ def test_data_that_has_moved_or_gone_and_other_ways_to_run(trains, capsys):
 
 
 @pytest.mark.slow
+def test_a_run_without_any_record_of_its_data_goes_by_its_count(trains, capsys):
+    trains(*(data := photos()))
+    shutil.rmtree("s/base/checkpoints")
+    Path("s/base/identity.json").unlink()
+    assert trains(*data, "hooks.wandb._target_=swinmesh.engine.WandB") == []
+    assert "has no checkpoint left to say" in capsys.readouterr().err
+    Path("d/val/0/0.jpg").unlink()
+    assert trains(*data) == ["base@2"]
+
+
+@pytest.mark.slow
 def test_data_that_changes_during_a_sweep_is_a_column(trains, monkeypatch, capsys):
     data, ended = photos(), sweeps.processes.Processes.poll
 

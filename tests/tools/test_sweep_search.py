@@ -38,8 +38,15 @@ def test_a_search_grows_reuses_and_never_mixes_recipes(tmp_path, monkeypatch, ca
         assert stored["data"]["synthetic_train"] == trial.params["data.synthetic_train"]
     best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
     assert best["best_value"] == min(trial.value for trial in study.trials)
-    assert best["best_params"] == pytest.approx(study.best_params, rel=1e-3)
+    rate = pytest.approx(study.best_params["optim.lr"], rel=1e-3)
+    assert best["best_params"] == study.best_params | {"optim.lr": rate}
     assert (tmp_path / "search.pdf").exists()
+
+    assert (
+        sweep(tmp_path, *keys, "optim.lr=tag(log,interval(1e-5,1))", "hydra.sweeper.n_trials=4")
+        == 0
+    )
+    assert len(started) == 4
 
     capsys.readouterr()
     assert sweep(tmp_path, *keys, "hydra.sweeper.n_trials=1", "train.label_smoothing=0") == 0
@@ -84,8 +91,8 @@ def test_a_search_that_is_killed_repeats_no_finished_trial(tmp_path, monkeypatch
 
 
 class AwaitsPruning(Hook):
-    def on_evaluation(self, trainer, record):
-        if not trainer.stop.requested:
+    def after_step(self, trainer):
+        if trainer.step == 4:  # The first evaluation is after step 2, and step 3 is logged.
             wait_until(lambda: trainer.stop.requested)
 
 
@@ -101,6 +108,6 @@ def test_a_pruned_trial_saves_and_is_not_run_again(tmp_path, monkeypatch):
         ((trial,), (row,)) = studies(tmp_path)[0].trials, rows(tmp_path)
         assert (trial.state, row["status"]) == (TrialState.PRUNED, "pruned")
     run = Path(tmp_path, row["folder"])
-    assert trial.intermediate_values == {1: jobs.lines(run, "top1")[0]["top1"]}
+    assert trial.intermediate_values[1] == jobs.lines(run, "top1")[0]["top1"]
     assert (run / "checkpoints/latest").exists()
     assert (run / "output.log").read_text().count("Stopped after step") == 1

@@ -13,10 +13,11 @@ from swinmesh.parallel.world import World
 from swinmesh.text import one_line, shell
 from swinmesh.tools import train
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.sweep import grid, processes, scheduler
+from swinmesh.tools.sweep import grid, processes
 from swinmesh.tools.sweep.grid import Space, Trial, describe
 from swinmesh.tools.sweep.launcher import Launcher
 from swinmesh.tools.sweep.matching import Matcher, data_source
+from swinmesh.tools.sweep.scheduler import Scheduler
 from swinmesh.tools.sweep.trials import Trials
 from swinmesh.tools.wiring import hooks
 
@@ -55,7 +56,9 @@ def run(
         return 0
 
     with run_dir.claim(space.root, World()):
-        with launcher.open(checked * launcher.jobs if is_search else checked):
+        # A search may run several trials that are like one of its samples.
+        at_most = checked * launcher.jobs if is_search else checked
+        with launcher.open(at_most):
             matcher = _matcher(space, launcher)
             if is_search:
                 trials: Trials = search.Search(space, checked, matcher, check)
@@ -64,9 +67,10 @@ def run(
             log.info(f"Sweep: {space.root}; {trials.done} of {trials.total} trials finished")
             runs_here = trials.done < trials.total and not launcher.detaches
             _check_data(matcher, checked, must_open=runs_here)
-            signalled = scheduler.run(trials, launcher, checked[0])
+            scheduler = Scheduler(trials, launcher, checked[0])
+            scheduler.run()
         trials.report(shell("swinmesh", "sweep", *space.flags, *overrides))
-    return _conclude(trials, signalled)
+    return _conclude(trials, scheduler.stop.requested)
 
 
 @contextmanager
@@ -83,19 +87,19 @@ def _launcher(space: Space) -> Launcher:
     if keys.kind == "basic":
         return processes.Processes(space.root, jobs)
     require("submitit", "submitit", f"hydra/launcher={keys.kind}")
-    from swinmesh.tools.sweep import submitted
+    from swinmesh.tools.sweep import local_jobs, slurm
 
     if keys.kind == "submitit_local":
-        return submitted.Local(space.root, jobs)
+        return local_jobs.LocalJobs(space.root, jobs)
     usual = SEARCH_JOBS if sweeper.kind == "optuna" else keys.array_parallelism
-    return submitted.Slurm(space.root, min(jobs or usual, keys.array_parallelism))
+    return slurm.Slurm(space.root, min(jobs or usual, keys.array_parallelism))
 
 
 def _matcher(space: Space, launcher: Launcher) -> Matcher:
     """The default folder's name changes with the swept keys, so the other such folders count."""
     is_named = space.first.given & set(grid.FOLDER_KEYS)
     others = [] if is_named else sorted(set(space.root.parent.glob("sweep-*/")) - {space.root})
-    return Matcher(space.root, others, launcher.device)
+    return Matcher(space.root, others, launcher.device())
 
 
 def _check(space: Space, launcher: Launcher, trial: Trial) -> None:

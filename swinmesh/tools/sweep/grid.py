@@ -179,6 +179,10 @@ class Space:
         # The default folder is named after the first values, so it stays the same for more.
         self.first = self._load(self._overrides, "-".join(["sweep", *self.swept])[:LONGEST_NAME])
 
+    @property
+    def intervals(self) -> dict[str, Interval]:
+        return {key: values for key, values in self.swept.items() if isinstance(values, Interval)}
+
     def _values(self, chosen: Sequence[Override]) -> dict[str, str]:
         return {key: _label(value) for _, key, value in chosen if key in self.swept}
 
@@ -189,6 +193,7 @@ class Space:
                 command=command,
                 config_dir=self._config_dir,
                 config_name=self._config_name,
+                adapt=lambda *_: dict.fromkeys(self.intervals),  # Bounds do not name the folder.
             )
         except UserError as error:
             raise in_trial(self._values(chosen), error) from None
@@ -227,14 +232,14 @@ class Space:
         return trials
 
 
+def as_value(key: str, typed: str) -> object:
+    """The number or boolean that a value stands for, or else its text."""
+    value = None if is_text(key) else _parse(Override("", key, typed)).value()
+    return value if isinstance(value, int | float) else _label(typed)
+
+
 def _as_typed(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-
-def expand(
-    overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None
-) -> list[Trial]:
-    return Space(overrides, config_dir, config_name).grid()
 
 
 def in_trial(values: Mapping[str, str], error: UserError) -> UserError:

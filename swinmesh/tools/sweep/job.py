@@ -4,6 +4,7 @@ It starts the ranks itself. Slurm may signal every process of a job, and torchru
 on a second signal.
 """
 
+import math
 import os
 import signal
 import subprocess
@@ -21,6 +22,8 @@ STATUS = ".status"
 """In the trial's folder: the exit status of the job's last attempt."""
 
 _POLL_SECONDS = 0.2
+_KILL_AFTER_SECONDS = 30
+"""Once a rank has failed, the others may be stuck in a collective."""
 
 
 @dataclass
@@ -46,12 +49,15 @@ class Job:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [warning])
             status = _wait(children, received)
             has_failed = status not in (0, UNFINISHED)
-            if has_failed or job.global_rank == 0:
+            if has_failed or (job.global_rank == 0 and not (self.folder / STATUS).exists()):
                 (self.folder / STATUS).write_text(str(status))
         if has_failed:
             raise SystemExit(1)  # srun then ends the other tasks.
-        is_due = warning in received.numbers or (received.numbers and _is_preempted(job))
-        if job.global_rank == 0 and status == UNFINISHED and is_due:
+        if job.global_rank or status != UNFINISHED or not received.numbers:
+            return
+        # srun also sends SIGTERM when another task has failed, but then the ranks cannot save.
+        has_saved = children[0].returncode == UNFINISHED
+        if warning in received.numbers or (has_saved and _is_preempted(job)):
             signal.raise_signal(warning)  # submitit's handler counts the time-outs, and requeues.
 
     def _environments(self, job: submitit.JobEnvironment) -> list[dict[str, str]]:
@@ -99,13 +105,18 @@ class _Signals:
 
 def _wait(children: list[subprocess.Popen[bytes]], received: _Signals) -> int:
     """The ranks' exit status. All are asked to stop after a signal, or when one has failed."""
-    stopping, failure = False, None
+    stopping, failure, deadline = False, None, math.inf
     while None in (statuses := [child.poll() for child in children]):
         failure = failure or _failure(statuses, received)
         if (received.numbers or failure) and not stopping:
             stopping = True
             for child in children:
                 child.terminate()
+        if failure:
+            deadline = min(deadline, time.monotonic() + _KILL_AFTER_SECONDS)
+        if time.monotonic() > deadline:
+            for child in children:
+                child.kill()
         time.sleep(_POLL_SECONDS)
     return failure or _failure(statuses, received) or (UNFINISHED if any(statuses) else 0)
 

@@ -1,6 +1,5 @@
 """What a sweep asks of the place where its trials run."""
 
-import signal
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep.grid import Trial
 
 
@@ -19,16 +17,15 @@ class Exit(NamedTuple):
     """That of `swinmesh train`; negative for a signal."""
     error: str = ""
     """Why it ended, if the trial's own output does not say."""
+    retry: bool = False
+    """Whether the trial is to be started again."""
 
 
-def status_after_stop(status: int) -> int:
-    """Before and after its loop, a trial has nothing to save, and a stop signal kills it."""
-    return UNFINISHED if -status in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) else status
+class QueueFull(Exception):
+    """The trial can be started once another has ended."""
 
 
 class Launcher(ABC):
-    device: torch.device | None = None
-    """The kind of device that trials get, if it is known here."""
     detaches = False
     """Whether trials go on when the sweep is asked to stop."""
 
@@ -36,6 +33,10 @@ class Launcher(ABC):
         self.root, self.jobs = root, jobs
         self.running: dict[Path, Trial] = {}
         """By folder. It includes the trials that wait in a queue."""
+
+    def device(self) -> torch.device | None:
+        """The kind of device that trials get, if it is known here."""
+        return None
 
     @abstractmethod
     def check(self, trial: Trial) -> int:

@@ -1,6 +1,7 @@
 """Finding the stored run of each trial, by its recipe, data and arithmetic, under any name."""
 
 import itertools
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -43,8 +44,25 @@ class Run(NamedTuple):
     finished: bool
 
 
+class _Match(NamedTuple):
+    """Sorted, the better ones come first."""
+
+    needs_a_change: bool
+    is_unfinished: bool
+    has_another_name: bool
+    trial: int
+    folder: Path
+
+
+def recipe_for_scores(config: Config) -> dict[str, Any]:
+    """The recipe without our trackers, which change no score."""
+    hooks = {name: hook for name, hook in config.hooks.items() if hook}
+    ours = tuple(f"hooks.{n}." for n, hook in hooks.items() if hook.target.startswith("swinmesh."))
+    return {k: v for k, v in resume.recipe(config).items() if not k.startswith(ours)}
+
+
 def _recipe(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in resume.recipe(config).items() if value is not None}
+    return {key: value for key, value in recipe_for_scores(config).items() if value is not None}
 
 
 def _runs(root: Path) -> Iterable[Run]:
@@ -68,22 +86,21 @@ def _configs(folder: Path) -> list[Path]:
 class Matcher:
     """Gives each trial a folder: that of a run which matches it, or else an empty one.
 
-    Finished runs in the sweeps `others` count too. `device` is where the trials will run; None
+    The runs in the sweeps `others` count too. `device` is where the trials will run; None
     stands for a cluster, where `auto` cannot be resolved from here.
     """
 
     def __init__(self, root: Path, others: Iterable[Path], device: torch.device | None) -> None:
         self._root, self._device = root, device
-        borrowed = (run for other in others for run in _runs(other) if run.finished)
-        self._runs = {run.folder: run for run in [*_runs(root), *borrowed]}
+        self._runs = {run.folder: run for sweep in (root, *others) for run in _runs(sweep)}
         self._taken: set[Path] = set()
         self._datasets: dict[tuple[str, int | None], Dataset | UserError] = {}
         self._tasks: dict[str, str | None] = {}
-        self._has_warned = False
+        self._has_warned = self._unverified = False
 
     def place(self, trials: Sequence[Trial]) -> list[Trial]:
         """No run serves two trials."""
-        candidates = []
+        matches = []
         for index, trial in enumerate(trials):
             wanted = _recipe(trial.config)
             for run in self._runs.values():
@@ -91,10 +108,12 @@ class Matcher:
                     continue
                 changes = self._changes(trial, run).keys()
                 if not changes or (run.folder.parent == self._root and changes <= _accepted(trial)):
-                    rank = bool(changes), not run.finished, run.folder != trial.folder
-                    candidates.append((rank, index, run.folder))
+                    is_renamed = run.folder != trial.folder
+                    matches.append(
+                        _Match(bool(changes), not run.finished, is_renamed, index, run.folder)
+                    )
         found: dict[int, Path] = {}
-        for _, index, folder in sorted(candidates, key=lambda candidate: candidate[0]):
+        for *_, index, folder in sorted(matches):
             if index not in found and folder not in self._taken:
                 found[index] = folder
                 self._taken.add(folder)
@@ -136,6 +155,8 @@ class Matcher:
         """Each thing that differs, with a clause that says how."""
         config, keys = trial.config, dict(flatten(trial.config.plain()))
         changes = resume.changes(run.config, config)
+        if run.finished and run.recipe == _recipe(config):
+            changes = {}
         expected = self.arithmetic(config)
         for name, key in ARITHMETIC.items():
             if name in expected and name in run.identity:
@@ -147,9 +168,12 @@ class Matcher:
         # Trials such as model.kernels=fused,plain give the same scores, but each is to be run.
         for key in trial.values:
             is_location = key.removeprefix("data.") in config.data.location
-            was, now = run.keys.get(key), keys.get(key)
-            if role(key) is Role.EXECUTION and not is_location and was != now:
-                changes[key] = f"{key} was {was}, and is now {now}"
+            if (
+                role(key) is Role.EXECUTION
+                and not is_location
+                and run.keys.get(key) != keys.get(key)
+            ):
+                changes[key] = f"{key} was {run.keys.get(key)}, and is now {keys.get(key)}"
         if changes.keys() <= _accepted(trial):
             changes |= self._other_inputs(config, run)
         return changes
@@ -159,8 +183,7 @@ class Matcher:
         if "module" in was:
             return {"module": "its model was passed from Python"}
         if not was or isinstance(dataset := self.dataset(config), UserError):
-            moved = run.config.data.location != config.data.location
-            return {"dataset": "the dataset is in another place"} if moved else {}
+            return self._without_fingerprint(config, run)
         changes = {}
         if was["dataset"] != dataset.fingerprint:
             changes["dataset"] = "the dataset's files or labels differ"
@@ -169,6 +192,22 @@ class Matcher:
         if "task" in was and self._task(config, dataset) not in (None, was["task"]):
             changes["teacher"] = "the teacher's weights differ"
         return changes
+
+    def _without_fingerprint(self, config: Config, run: Run) -> dict[str, str]:
+        if run.config.data.location != config.data.location:
+            return {"dataset": "the dataset is in another place"}
+        if not run.finished or isinstance(dataset := self.dataset(config), UserError):
+            return {}
+        result = json.loads((run.folder / "result.json").read_bytes())
+        if (count := result["count"] + len(result.get("skipped", ()))) != len(dataset.val):
+            return {"dataset": f"it was scored on {count:,} images, not {len(dataset.val):,}"}
+        if not self._unverified:
+            self._unverified = True
+            log.warning(
+                f"{run.folder} has no checkpoint left to say which data it had. Such runs are "
+                "reused if the dataset's path and the number of validation images are the same."
+            )
+        return {}
 
     def arithmetic(self, config: Config) -> dict[str, str]:
         """What the trial will record, as far as that is known before it starts."""

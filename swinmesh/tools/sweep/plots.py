@@ -174,7 +174,12 @@ def draw(
     settings, title = _shown(results, search)
     for file in FILES:
         (root / file).unlink(missing_ok=True)
-    style = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "pdf.fonttype": 42}
+    style: Any = {
+        "text.parse_math": False,
+        "axes.grid": True,
+        "grid.alpha": 0.3,
+        "pdf.fonttype": 42,
+    }
     with matplotlib.rc_context(style):
         figures = {"curves": _curves(settings, title)}
         if costs:

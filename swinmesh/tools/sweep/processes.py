@@ -18,7 +18,7 @@ from swinmesh.ranks import unlaunched_environment
 from swinmesh.tools.sweep import cores
 from swinmesh.tools.sweep import trial as process
 from swinmesh.tools.sweep.grid import Trial
-from swinmesh.tools.sweep.launcher import Exit, Launcher, status_after_stop
+from swinmesh.tools.sweep.launcher import Exit, Launcher
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +44,18 @@ class OnThisMachine(Launcher):
     def __init__(self, root: Path, jobs: int | None) -> None:
         self.gpus = visible_gpus()
         super().__init__(root, jobs or len(self.gpus) or 1)
-        self.device = choose_device()
         self.slots: dict[Path, Slot] = {}
         self._shares: list[list[int]] = []
+
+    def device(self) -> torch.device:
+        return choose_device()
 
     def ranks(self, trial: Trial) -> int:
         return trial.config.nproc
 
     def check(self, trial: Trial) -> int:
-        if 0 < len(self.gpus) < (ranks := self.ranks(trial)):
+        ranks = self.ranks(trial)
+        if 0 < len(self.gpus) < ranks:
             raise UserError(
                 f"nproc={ranks} needs a GPU for each rank, and there are {len(self.gpus)}. Lower "
                 "nproc; the results stay the same."
@@ -146,6 +149,5 @@ class Processes(OnThisMachine):
         for folder, child in list(self._processes.items()):
             if (status := child.poll()) is not None:
                 self._processes.pop(folder).communicate()
-                status = status_after_stop(status) if folder in self._cancelled else status
                 exits.append(Exit(self.release(folder), status))
         return exits

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, TextColumn
 
@@ -9,8 +11,10 @@ from swinmesh import terminal
 from swinmesh.configs import yaml_files
 from swinmesh.engine import run_dir
 from swinmesh.engine.signals import StopRequest
+from swinmesh.parallel.watchdog import STOP_SIGNALS
+from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep.grid import Trial, describe
-from swinmesh.tools.sweep.launcher import Launcher
+from swinmesh.tools.sweep.launcher import Exit, Launcher, QueueFull
 from swinmesh.tools.sweep.trial import CONFIG, OUTPUT, last_line
 from swinmesh.tools.sweep.trials import Trials
 
@@ -19,45 +23,75 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 
 
-def run(trials: Trials, launcher: Launcher, typical: Trial) -> bool:
-    """Until all have ended or a signal has come, and return whether one has.
+class Scheduler:
+    """`typical` stands for the trials that a search has not chosen yet."""
 
-    `typical` stands for the trials that a search has not chosen yet.
-    """
-    waiting = [trial for trial in trials.waiting if not launcher.attach(trial)]
-    stop, stopping = StopRequest(), False
-    columns = MofNCompleteColumn(), TextColumn("{task.fields[status]}", markup=False)
-    with stop, terminal.progress(*columns) as bar:
-        task = bar.add_task("Trials", total=trials.total, completed=trials.done, status="")
-        while True:
-            while not stop.requested:
-                if not waiting and launcher.has_room(typical):
-                    waiting = trials.ask()
-                if not waiting or not launcher.has_room(waiting[0]):
-                    break
-                if not launcher.attach(trial := waiting.pop(0)):
-                    number = trials.done + len(launcher.running) + 1
-                    log.info(f"Trial {number}/{trials.total}: {describe(trial.values)}")
-                    _start(trial, launcher)
-            if not launcher.running or (stop.requested and launcher.detaches):
-                return stop.requested
-            if stop.requested and not stopping:
-                stopping = True
-                log.info("Stopping: the running trials save first.")
-            running = list(launcher.running.values())
-            for trial in running if stopping else trials.to_prune(running):
-                launcher.cancel(trial)
-            time.sleep(_POLL_SECONDS)
-            for exit in launcher.poll():
-                (exit.trial.folder / CONFIG).unlink(missing_ok=True)
-                trials.ended(exit)
-            if terminal.interactive():
-                line = last_line(running[0].folder / OUTPUT)
-                fields = line.split("  ")[:3] if line.startswith("step ") else []
-                bar.update(task, completed=trials.done, status="  ".join(fields))
+    def __init__(self, trials: Trials, launcher: Launcher, typical: Trial) -> None:
+        self.trials, self.launcher, self.typical = trials, launcher, typical
+        self.stop = StopRequest()
+        self._attached: set[Path] = set()
+        self._waiting = [trial for trial in trials.waiting if not self._attach(trial)]
 
+    def run(self) -> None:
+        """Until all trials have ended, or a signal has stopped the sweep."""
+        trials, launcher, stopping = self.trials, self.launcher, False
+        columns = MofNCompleteColumn(), TextColumn("{task.fields[status]}", markup=False)
+        with self.stop, terminal.progress(*columns) as bar:
+            task = bar.add_task("Trials", total=trials.total, completed=trials.done, status="")
+            while True:
+                self._fill()
+                running = list(launcher.running.values())
+                if not running or (self.stop.requested and launcher.detaches):
+                    return
+                if self.stop.requested and not stopping:
+                    stopping = True
+                    log.info("Stopping: the running trials save first.")
+                for trial in running if stopping else trials.to_prune(running):
+                    launcher.cancel(trial)
+                time.sleep(_POLL_SECONDS)
+                for exit in launcher.poll():
+                    self._collect(exit)
+                if terminal.interactive():
+                    line = last_line(running[0].folder / OUTPUT)
+                    fields = line.split("  ")[:3] if line.startswith("step ") else []
+                    bar.update(task, completed=trials.done, status="  ".join(fields))
 
-def _start(trial: Trial, launcher: Launcher) -> None:
-    keys = {key: value for key, value in trial.config.plain().items() if key != "sweep"}
-    run_dir.write_file(run_dir.make(trial.folder) / CONFIG, yaml_files.dump(keys))
-    launcher.start(trial)
+    def _attach(self, trial: Trial) -> bool:
+        if is_out := self.launcher.attach(trial):
+            self._attached.add(trial.folder)
+        return is_out
+
+    def _fill(self) -> None:
+        """Start trials for as long as there is room."""
+        while not self.stop.requested:
+            if not self._waiting and self.launcher.has_room(self.typical):
+                self._waiting = self.trials.ask()
+            if not self._waiting or not self.launcher.has_room(trial := self._waiting[0]):
+                return
+            with suppress(QueueFull):
+                if not self._attach(trial):
+                    self._start(trial)
+                self._waiting.pop(0)
+
+    def _start(self, trial: Trial) -> None:
+        number = self.trials.done + len(self.launcher.running) + 1
+        log.info(f"Trial {number}/{self.trials.total}: {describe(trial.values)}")
+        keys = {key: value for key, value in trial.config.plain().items() if key != "sweep"}
+        run_dir.write_file(run_dir.make(trial.folder) / CONFIG, yaml_files.dump(keys))
+        self.launcher.start(trial)
+
+    def _collect(self, exit: Exit) -> None:
+        trial = exit.trial
+        (trial.folder / CONFIG).unlink(missing_ok=True)
+        # An earlier launch's job has not trained what run.accept asks for now.
+        is_behind = trial.folder in self._attached and trial.config.run.accept and not exit.status
+        self._attached.discard(trial.folder)
+        if exit.retry or is_behind:
+            log.info(f"{describe(trial.values)} is started again. {exit.error}".rstrip())
+            self._waiting.insert(0, trial)
+            return
+        # Before and after its loop, a trial has nothing to save, and a stop signal kills it.
+        killed = [status for number in STOP_SIGNALS for status in (-number, 128 + number)]
+        if self.stop.requested and exit.status in killed:
+            exit = exit._replace(status=UNFINISHED)
+        self.trials.ended(exit)

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 import yaml
@@ -14,13 +14,14 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
 from swinmesh import randomness
+from swinmesh.engine.hooks.base import is_evaluation
 from swinmesh.engine.run_dir import write_file
 from swinmesh.errors import UserError
 from swinmesh.plugins import resolve
 from swinmesh.tools.sweep import costs
-from swinmesh.tools.sweep.grid import Interval, Space, Trial, describe, folder_name
+from swinmesh.tools.sweep.grid import Interval, Space, Trial, as_value, describe, folder_name
 from swinmesh.tools.sweep.launcher import Exit
-from swinmesh.tools.sweep.matching import Matcher, data_source
+from swinmesh.tools.sweep.matching import Matcher, data_source, recipe_for_scores
 from swinmesh.tools.sweep.results import Ranking, Result, Status, read_scores
 from swinmesh.tools.sweep.trials import Trials
 from swinmesh.tools.wiring import build, identity, resume
@@ -32,7 +33,7 @@ _COUNTED = TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING
 
 
 def samples(space: Space) -> list[Trial]:
-    """The first trial, and each choice, upper bound and midpoint by itself, to be checked."""
+    """The first trial, and each choice, upper bound and inner value by itself, to be checked."""
     keys, metric = space.first.hydra.sweeper, space.first.train.best_metric
     if not space.swept:
         raise UserError(
@@ -52,6 +53,7 @@ def samples(space: Space) -> list[Trial]:
     trials = [space.trial({})]
     for key, values in space.swept.items():
         if isinstance(values, Interval):
+            # It is no round number, so a key that takes only whole ones refuses it.
             middle = values.low + (values.high - values.low) / math.e
             trials += [space.trial({key: values.spell(x)}) for x in (middle, values.high)]
         else:
@@ -61,25 +63,30 @@ def samples(space: Space) -> list[Trial]:
     return trials
 
 
-def _direction(metric: str) -> str:
+def _direction(metric: str) -> Literal["minimize", "maximize"]:
     return "minimize" if metric.endswith("loss") else "maximize"
 
 
 def _study_name(space: Space, checked: list[Trial], matcher: Matcher) -> str:
     """It changes with all that would make two scores incomparable, and not with the bounds."""
-    intervals = {k: (v.is_whole, v.log) for k, v in space.swept.items() if isinstance(v, Interval)}
-    lists = {key: values for key, values in space.swept.items() if key not in intervals}
-    parts = {str(sorted(intervals.items())), str(sorted(lists.items()))}
+    scales = {key: (interval.is_whole, interval.log) for key, interval in space.intervals.items()}
+    lists = {key: values for key, values in space.swept.items() if key not in scales}
+    parts = {str(sorted(scales.items())), str(sorted(lists.items()))}
+    first, choices, varying = checked[0], [], set(scales)
     for trial in checked:
-        if all(trial.values[key] == checked[0].values[key] for key in intervals):
-            config, dataset = trial.config, matcher.dataset(trial.config)
-            recipe = {k: v for k, v in resume.recipe(config).items() if k not in intervals}
-            if isinstance(dataset, UserError):
-                data = data_source(config)
-            else:
-                data = dataset.fingerprint + dataset.spot_check
-            arithmetic = matcher.arithmetic(config)
-            parts.add(str([sorted(recipe.items()), data, sorted(arithmetic.items())]))
+        if all(trial.values[key] == first.values[key] for key in scales):
+            choices.append(trial.config)
+        else:  # Other keys may follow an interval's, as the rate can follow the batch size.
+            varying |= resume.changes(first.config, trial.config).keys()
+    for config in choices:
+        recipe = {k: v for k, v in recipe_for_scores(config).items() if k not in varying}
+        if isinstance(dataset := matcher.dataset(config), UserError):
+            data = data_source(config)
+        else:
+            data = dataset.fingerprint + dataset.spot_check
+        arithmetic = config.train.precision, config.data.loader, config.data.hardware_decoder
+        evaluations = config.train.eval_every, config.train.eval_batches
+        parts.add(str([sorted(recipe.items()), data, arithmetic, evaluations]))
     name = space.first.hydra.sweeper.study_name or "swinmesh"
     return f"{name}-{identity.digest(sorted(parts))}"
 
@@ -121,6 +128,7 @@ class Search(Trials):
         for stored in self._study.get_trials(states=_COUNTED):
             if stored.state is TrialState.RUNNING:
                 id = storage.get_trial_id_from_study_id_trial_number(study_id, stored.number)
+                self._seed_sampler(stored.number)
                 self.waiting += self._begin(optuna.Trial(self._study, id))
             else:
                 self._recall(stored)
@@ -157,16 +165,16 @@ class Search(Trials):
 
     def ask(self) -> list[Trial]:
         while self._count() < self.total:
+            self._seed_sampler(len(self._study.get_trials(deepcopy=False)))
             if trials := self._begin(self._study.ask()):
                 return trials
         return []
 
     def _suggest(self, asked: optuna.Trial) -> dict[str, str | None]:
-        self._seed_sampler(asked.number)
         values: dict[str, str | None] = {}
         for key, choices in self._space.swept.items():
             if not isinstance(choices, Interval):
-                values[key] = asked.suggest_categorical(key, choices)
+                values[key] = str(asked.suggest_categorical(key, choices))
             else:
                 suggest: Any = asked.suggest_int if choices.is_whole else asked.suggest_float
                 values[key] = choices.spell(
@@ -196,13 +204,15 @@ class Search(Trials):
             self._tell(self.results[folder])
         return [self.trials[folder]] if is_new and folder in self._open else []
 
-    def _evaluations(self, folder: Path) -> list[float]:
-        scores = (record.get(self._metric) for record in costs.evaluations(folder))
-        return [math.nan if score is None else score for score in scores]
+    def _report(self, folder: Path, *, is_running: bool = False) -> list[float]:
+        """Tell Optuna the evaluations that it does not have yet, and return all.
 
-    def _report(self, folder: Path) -> list[float]:
-        """Tell Optuna the evaluations that it does not have yet, and return all."""
-        scores = self._evaluations(folder)
+        While a trial runs, one counts once a later step is logged, so the last one prunes nothing.
+        """
+        records = costs.records(folder)
+        end = records[-1]["step"] if records and is_running else math.inf
+        found = (r.get(self._metric) for r in records if is_evaluation(r) and r["step"] < end)
+        scores = [math.nan if score is None else score for score in found]
         for asked in self._open[folder]:
             known = self._study.get_trials(deepcopy=False)[asked.number].intermediate_values
             for step, score in enumerate(scores, 1):
@@ -216,13 +226,17 @@ class Search(Trials):
             size = file.stat().st_size if file.exists() else 0
             if size != self._sizes.get(trial.folder, 0) and trial.folder not in self._pruned:
                 self._sizes[trial.folder] = size
-                if self._report(trial.folder) and self._open[trial.folder][0].should_prune():
+                scores = self._report(trial.folder, is_running=True)
+                if scores and self._open[trial.folder][0].should_prune():
                     self._pruned.add(trial.folder)
         return [trial for trial in running if trial.folder in self._pruned]
 
     def outcome(self, exit: Exit) -> Result:
+        is_pruned = exit.trial.folder in self._pruned
+        if is_pruned and read_scores(exit.trial.folder):  # It was as good as done.
+            exit = exit._replace(status=0)
         result = super().outcome(exit)
-        if result.folder in self._pruned and not result.scores:
+        if is_pruned and not result.scores:
             result = result._replace(status="pruned", error="")
         self._tell(result)
         return result
@@ -250,9 +264,7 @@ class Search(Trials):
             values = ranked[0].user_attrs["values"]
             best = {
                 "name": "optuna",
-                "best_params": {
-                    key: type(ranked[0].params[key])(value) for key, value in values.items()
-                },
+                "best_params": {key: as_value(key, value) for key, value in values.items()},
                 "best_value": ranked[0].value,
             }
             write_file(self.root / "optimization_results.yaml", yaml.safe_dump(best))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swinmesh.errors import UserError, first_few
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.sweep import differences, report
+from swinmesh.tools.sweep import circumstances, report
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.launcher import Exit
 from swinmesh.tools.sweep.matching import Matcher
@@ -44,7 +44,7 @@ class Trials:
         return []
 
     def outcome(self, exit: Exit) -> Result:
-        trial, code, error = exit
+        trial, code, error = exit.trial, exit.status, exit.error
         scores = {} if code else read_scores(trial.folder)
         status: Status = "interrupted" if code else "finished" if scores else "stopped"
         if code not in (0, UNFINISHED):
@@ -64,7 +64,7 @@ class Trials:
     def rows(self) -> list[Result]:
         """With a further value for whatever else the finished trials differ in."""
         finished = [trial for trial in self.trials.values() if self.results[trial.folder].scores]
-        columns = differences.unexplained(finished)
+        columns = circumstances.unexplained(finished)
         return [
             r._replace(values=r.values | {k: v.get(r.folder, "") for k, v in columns.items()})
             for r in self.results.values()
@@ -76,9 +76,10 @@ class Trials:
         report.write(self.root, rows, command, search=search)
         report.show(rows, search=search)
         if others := rows[0].values.keys() - self.results[rows[0].folder].values.keys():
+            effect = "The search has ranked them all the same" if search else "No pairs cross it"
             log.warning(
                 f"The trials also differ in {first_few(sorted(others))}, which no swept key "
-                "explains. The tables show that as a column, and compare no trials across it."
+                f"explains. The tables show that as a column. {effect}."
             )
 
     def check_failures(self) -> None:

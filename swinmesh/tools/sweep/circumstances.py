@@ -1,0 +1,87 @@
+"""Columns for what runs differ in beside their recipes: the data, the arithmetic, and changes."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from swinmesh.tools.sweep.grid import Trial
+from swinmesh.tools.sweep.matching import ARITHMETIC, data_source
+from swinmesh.tools.wiring import identity
+
+Facts = dict[str, str]
+
+_DIGESTS = {"dataset": "dataset", "image_content": "spot_check", "task": "task", "module": "module"}
+_DATA = "dataset", "image_content"
+_STAND_INS = "data.root", "data.train", "data.val", "data.loader", "train.precision"
+
+
+def _facts(recorded: Mapping[str, Any]) -> Facts:
+    """A run's identity as the values of columns. What the run has not recorded is left out."""
+    if not recorded:
+        return {}
+    facts = {name: recorded[key][:6] for name, key in _DIGESTS.items() if key in recorded}
+    facts |= {name: recorded[name] for name in ARITHMETIC if name in recorded}
+    was = [pair for change in recorded.get("changes", []) for pair in change["was"].items()]
+    return facts | {"changed": ", ".join(f"{k} was {json.dumps(v):.40}" for k, v in was) or "no"}
+
+
+def _varies(name: str, facts: Iterable[Facts]) -> bool:
+    return len({own[name] for own in facts if name in own}) > 1
+
+
+def _columns(names: Collection[str]) -> list[str]:
+    """Other files have other content, which then needs no column of its own."""
+    return [name for name in names if name != "image_content" or "dataset" not in names]
+
+
+def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
+    """What a sweep's finished trials differ in though they asked for the same, and their values.
+
+    That happens when the data changes during a sweep, or `auto` meets different GPUs.
+    """
+    facts: dict[Path, Facts] = {}
+    by_request: dict[tuple[str, object], list[Facts]] = {}
+    for trial in trials:
+        config, recorded = trial.config, identity.read(trial.folder)
+        data = data_source(config), config.seed if "held_out" in recorded else None
+        arithmetic = config.train.precision, config.data.loader, config.data.hardware_decoder
+        requests: dict[str, object] = {"task": config.task.teacher}
+        requests |= dict.fromkeys(_DATA, data) | dict.fromkeys(ARITHMETIC, arithmetic)
+        facts[trial.folder] = own = _facts(recorded)
+        for name in own:
+            by_request.setdefault((name, requests.get(name)), []).append(own)
+    names = dict.fromkeys(name for (name, _), group in by_request.items() if _varies(name, group))
+    return {n: {folder: own.get(n, "") for folder, own in facts.items()} for n in _columns(names)}
+
+
+def of_runs(folders: Sequence[Path], configs: Sequence[Mapping[str, str]]) -> list[Facts]:
+    """For any runs. If one has no record, the keys of the flattened `configs` stand in."""
+    records = [identity.read(folder) for folder in folders]
+    if not all(records):
+        return [{key: config.get(key, "null") for key in _STAND_INS} for config in configs]
+    facts = _pool_held_out(records, [config["seed"] for config in configs])
+    # A run without a teacher differs from one with, but unrecorded content is only unknown.
+    every = dict.fromkeys(name for own in facts for name in own)
+    names = _columns([name for name in every if name not in _DATA or _varies(name, facts)])
+    return [{name: own.get(name, "") for name in names} for own in facts]
+
+
+def _pool_held_out(records: Sequence[Mapping[str, Any]], seeds: Sequence[str]) -> list[Facts]:
+    """The seed chooses a held-out part, and so changes the fingerprint of one dataset.
+
+    Such a dataset goes by its root and class counts instead, unless that would hide a difference
+    between two runs of one seed.
+    """
+    exact, pooled = [_facts(record) for record in records], []
+    fingerprints: dict[tuple[str, str], object] = {}
+    for record, own, seed in zip(records, exact, seeds, strict=True):
+        if "held_out" not in record:
+            pooled.append(own)
+            continue
+        name = identity.digest([record["class_counts"], record.get("root")])
+        fingerprint = [own.get(key) for key in _DATA]
+        if fingerprints.setdefault((name, seed), fingerprint) != fingerprint:
+            return exact
+        pooled.append(own | dict.fromkeys(_DATA, name))
+    return pooled

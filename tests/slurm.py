@@ -1,4 +1,4 @@
-"""A real Slurm with two nodes, both on this machine and on loopback."""
+"""A real Slurm with two nodes on loopback, each with a host name in a namespace of its own."""
 
 import getpass
 import os
@@ -13,12 +13,13 @@ import pytest
 
 from tests.sweeps import wait_until
 
-# The first node's name is where the ranks of a job meet, so it must resolve.
-NODES = "localhost", "second"
+HOSTS = "127.0.0.1 localhost {host}\n127.0.0.2 node1\n127.0.0.3 node2\n"
+UNSHARE = "unshare", "--uts", "--mount"
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
@@ -41,8 +42,8 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 JobRequeue=0
 KillWait=60
-NodeName={nodes[0]} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=8000
-NodeName={nodes[1]} NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=8000
+NodeName=node1 NodeAddr=127.0.0.2 CPUs=2 RealMemory=8000
+NodeName=node2 NodeAddr=127.0.0.3 CPUs=2 RealMemory=8000
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
@@ -77,34 +78,40 @@ def _nodes_are_idle():
 def cluster():
     path = f"{os.environ['PATH']}:/usr/sbin"
     daemons = {name: shutil.which(name, path=path) for name in ("munged", "slurmctld", "slurmd")}
-    if not all(daemons.values()):
+    if not all(daemons.values()) or subprocess.run([*UNSHARE, "true"]).returncode:
         assert not os.environ.get("REQUIRE_SLURM")
-        pytest.skip("needs Slurm and munge")
+        pytest.skip("needs Slurm, munge, and permission to make namespaces")
     with ExitStack() as stack:
         # pytest's own folders are too deep for the path of a socket.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         folder.chmod(0o755)
         host = socket.gethostname().partition(".")[0]
-        keys = {"folder": folder, "user": getpass.getuser(), "ports": _free_ports(3)}
-        (folder / "slurm.conf").write_text(CONFIG.format(host=host, nodes=NODES, **keys))
+        keys = {"folder": folder, "user": getpass.getuser(), "ports": _free_ports(2)}
+        (folder / "slurm.conf").write_text(CONFIG.format(host=host, **keys))
+        (folder / "hosts").write_text(HOSTS.format(host=host))
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         log = stack.enter_context((folder / "daemons.log").open("w"))
 
-        def start(name, *flags):
-            process = subprocess.Popen([daemons[name], *flags], stdout=log, stderr=log, cwd=folder)
+        def start(*command):
+            process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
             stack.callback(process.wait)
             stack.callback(process.terminate)
 
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed", "log")]
-        start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        start(
+            daemons["munged"], "--foreground", "--force", f"--socket={folder}/munge.socket", *files
+        )
         wait_until((folder / "munge.socket").exists)
-        start("slurmctld", "-D")
-        for node in NODES:
-            start("slurmd", "-D", "-N", node)
+        start(daemons["slurmctld"], "-D")
+        for node in "node1", "node2":
+            enter = f"mount --bind hosts /etc/hosts && hostname {node}"
+            start(*UNSHARE, "sh", "-c", f"{enter} && exec {daemons['slurmd']} -D")
         wait_until(_nodes_are_idle)
+        # The daemons have bound their addresses. srun must listen where its connections come from.
+        (folder / "hosts").write_text(f"127.0.0.1 localhost {host} node1 node2\n")
         try:
             yield
         finally:

@@ -17,6 +17,7 @@ from swinmesh.tools.wiring.identity import digest
 LONGEST_VALUE = 40
 CHOICES = "model.name", "optim._target_", "schedule._target_", "task._target_"
 """Each tells the option of a group."""
+PHASES = "curriculum.phases"
 
 Keys = dict[str, str]
 
@@ -36,7 +37,15 @@ def _recipe(folder: Path) -> Keys:
     except UserError:
         raise UserError(f"{folder / 'config.yaml'} is not the config of a swinmesh run.") from None
     assert config is not None
-    return _spelt(recipe_for_scores(config))
+    keys = _spelt(recipe_for_scores(config))
+    return keys | {PHASES: _curricula().get(keys[PHASES], keys[PHASES])}
+
+
+@cache
+def _curricula() -> dict[str, str]:
+    """The shipped ones' names, by their phases."""
+    names = compose.groups()["curriculum"]
+    return {_spelt(resume.recipe(compose.load([f"curriculum={n}"])))[PHASES]: n for n in names}
 
 
 @cache

@@ -13,6 +13,7 @@ from swinmesh.configs import compose, yaml_files
 from swinmesh.configs.schema import Config, flatten, role
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.engine.precision import Precision
+from swinmesh.engine.run_dir import is_claimed
 from swinmesh.errors import UserError
 from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
@@ -92,7 +93,10 @@ class Matcher:
 
     def __init__(self, root: Path, others: Iterable[Path], device: torch.device | None) -> None:
         self._root, self._device = root, device
-        self._runs = {run.folder: run for sweep in (root, *others) for run in _runs(sweep)}
+        self._runs = {run.folder: run for run in _runs(root)}
+        for other in others:
+            is_running = is_claimed(other)  # It then keeps its unfinished runs.
+            self._runs |= {r.folder: r for r in _runs(other) if r.finished or not is_running}
         self._taken: set[Path] = set()
         self._datasets: dict[tuple[str, int | None], Dataset | UserError] = {}
         self._tasks: dict[str, str | None] = {}

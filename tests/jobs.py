@@ -128,6 +128,13 @@ def finish(process, timeout=300):
     return process.returncode, output
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def lines(folder, key="loss"):
     """The lines of a run's metrics that have `key`."""
     records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())

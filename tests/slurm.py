@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.sweeps import wait_until
+from tests.jobs import wait_until
 
 HOSTS = "127.0.0.1 localhost {host}\n127.0.0.2 node1\n127.0.0.3 node2\n"
 UNSHARE = "unshare", "--uts", "--mount"

@@ -12,6 +12,7 @@ from swinmesh.tools.sweep import grid, processes
 from swinmesh.tools.sweep.launcher import Exit
 from swinmesh.tools.sweep.trial import CONFIG
 from tests import jobs
+from tests.jobs import wait_until
 
 BASE = [*jobs.SMALL, "train.batch_size=4", "train.max_steps=4", "train.precision=fp64"]
 TINY = ["model.depths=[1]", "model.heads=[2]", "data.image_size=4", "train.max_steps=1"]
@@ -63,13 +64,6 @@ def in_this_process(monkeypatch):
 def rows(folder):
     with (folder / "results.csv").open(newline="") as file:
         return list(csv.DictReader(file))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 class Pauses(Hook):

@@ -12,7 +12,8 @@ from torch.distributed import run as torchrun
 from swinmesh import UserError
 from swinmesh.engine import Hook
 from tests import jobs, slurm
-from tests.sweeps import PAUSES, rows, sweep, train_here, wait_until, words
+from tests.jobs import wait_until
+from tests.sweeps import PAUSES, rows, sweep, train_here, words
 
 pytestmark = pytest.mark.slow
 

@@ -21,7 +21,8 @@ from swinmesh.tools.sweep import cores, grid, plots, processes, report
 from swinmesh.tools.sweep.results import Result, effects, read_scores, summary
 from swinmesh.tools.sweep.trial import last_line
 from tests import jobs
-from tests.sweeps import expand, rows, sweep, train_here, wait_until, words
+from tests.jobs import wait_until
+from tests.sweeps import expand, rows, sweep, train_here, words
 
 SLURM = "hydra/launcher=submitit_slurm"
 

@@ -10,7 +10,8 @@ from optuna.trial import TrialState
 
 from swinmesh.engine import Hook
 from tests import jobs, sweeps
-from tests.sweeps import PAUSES, TINY, rows, sweep, wait_until, words
+from tests.jobs import wait_until
+from tests.sweeps import PAUSES, TINY, rows, sweep, words
 
 SEARCH = ["hydra/sweeper=optuna", "optim.lr=tag(log,interval(1e-4,1e-1))"]
 

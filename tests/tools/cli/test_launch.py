@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 from pathlib import Path
 
 import psutil
@@ -29,13 +28,6 @@ def on_the_cpu(monkeypatch):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return jobs.on_ranks(1, jobs.train, tmp_path_factory.mktemp("unbroken"), *KEYS)[0]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def gone(pid):
@@ -114,7 +106,7 @@ def test_an_error_on_one_rank_ends_all_with_its_message_last(tmp_path):
     assert "Traceback" not in output
     workers = [int(pid) for pid in (tmp_path / "once").read_text().split()]
     assert workers
-    wait_for(lambda: all(map(gone, workers)))
+    jobs.wait_until(lambda: all(map(gone, workers)))
 
 
 @pytest.mark.slow
@@ -139,7 +131,7 @@ def test_a_signal_to_the_launcher_saves_and_a_second_launch_is_refused(
     process = jobs.start(jobs.arguments(tmp_path, *keys, "nproc=2"), torchrun=torchrun)
     try:
         metrics = tmp_path / "metrics.jsonl"
-        wait_for(lambda: metrics.exists() and metrics.stat().st_size)
+        jobs.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
         assert "in use by another launch" in jobs.refusal(capsys, tmp_path, *keys)
         family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
         process.send_signal(getattr(signal, name))
@@ -149,7 +141,7 @@ def test_a_signal_to_the_launcher_saves_and_a_second_launch_is_refused(
     status, output = jobs.finish(process)
     assert status == (1 if torchrun else 75), output
     assert Checkpoint.open(tmp_path).step == jobs.lines(tmp_path)[-1]["step"]
-    wait_for(lambda: all(map(gone, family)))
+    jobs.wait_until(lambda: all(map(gone, family)))
 
 
 @pytest.fixture

@@ -2,8 +2,10 @@
 
 import gc
 import io
+import itertools
 import json
 import logging
+import re
 import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
@@ -38,8 +40,16 @@ def swinmesh(*command, gpus=2, logs=None):
 
 
 def assert_ranks_match(logs):
-    first, second = ((logs / f"nccl.{rank}").read_text().splitlines() for rank in range(2))
+    """Both make the same collectives, and each receives what the other sends to it."""
+    calls = [(logs / f"nccl.{rank}").read_text().splitlines() for rank in range(2)]
+    first, second = ([re.sub(r" (send|recv):.*", r" \1", line) for line in own] for own in calls)
     assert first == second
+
+    def messages(rank, action):
+        return [line.replace(action, "") for line in calls[rank] if action in line]
+
+    for source, target in itertools.product(range(2), repeat=2):
+        assert messages(source, f"send:{target}") == messages(target, f"recv:{source}")
     for rank in range(2):
         assert set((logs / f"devices.{rank}").read_text().split()) == {str(rank)}
     return first

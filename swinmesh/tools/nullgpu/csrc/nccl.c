@@ -1,5 +1,6 @@
 // NCCL. A collective moves nothing and waits for no other rank, so ranks that disagree do not
 // hang: compare their logs instead. Enumerations are plain integers here, to do without nccl.h.
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -127,12 +128,19 @@ int ncclBcast(void *buffer, size_t count, int type, int root, const struct commu
     return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
+static int with_peer(const char *action, int peer, size_t count, int type,
+                     const struct communicator *comm) {
+    char name[32];
+    snprintf(name, sizeof name, "%s:%d", action, peer);
+    return collective(name, count, type, comm);
+}
+
 int ncclSend(const void *input, size_t count, int type, int peer, const struct communicator *comm,
              void *stream) {
-    return collective("send", count, type, comm);
+    return with_peer("send", peer, count, type, comm);
 }
 
 int ncclRecv(void *output, size_t count, int type, int peer, const struct communicator *comm,
              void *stream) {
-    return collective("recv", count, type, comm);
+    return with_peer("recv", peer, count, type, comm);
 }

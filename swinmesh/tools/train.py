@@ -33,6 +33,7 @@ from swinmesh.parallel.world import World, join, leave_to_watchdog
 from swinmesh.plugins import resolve
 from swinmesh.swin import edits
 from swinmesh.swin.settings import Resolution
+from swinmesh.swin.weights.sources import open_weights
 from swinmesh.text import shell
 from swinmesh.tools.cli import logs
 from swinmesh.tools.cli.launch import UNFINISHED
@@ -102,12 +103,10 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
         stack.enter_context(run_dir.claim(folder, world))
         start = world.on_main(lambda: resume.find_start(config, dataset, task, world.device))
         with memory.for_weights(config):
-            module = _module(config, objects, dataset, world, with_weights=start is None)
+            module, origin = _module(config, objects, dataset, world, start)
             agreement.check_model(module, task.fingerprint, world)
-            info = resume.describe(config, dataset, task, world.device)
+            info = resume.describe(config, dataset, task, world.device) | origin
             info["val_from_python"] = objects.val_data is not None
-            if objects.module is not None:
-                info["module"] = world.on_main(lambda: resume.module_origin(module, start))
             step = build.train_step(config, module, layout, world, task)
         if world.size > 1:
             leave_to_watchdog(step.model.mesh)
@@ -197,17 +196,27 @@ def _batches(
 
 
 def _module(
-    config: Config, objects: Objects, dataset: Dataset, world: World, *, with_weights: bool
-) -> nn.Module:
+    config: Config, objects: Objects, dataset: Dataset, world: World, start: Path | None
+) -> tuple[nn.Module, dict[str, str | None]]:
+    """The model, and the fields of `info` that say which weights the run began with."""
     if objects.module is not None:
-        return initial.copy_of(objects.module, config, dataset.classes, world)
-    return initial.initial_model(
+        module = initial.copy_of(objects.module, config, dataset.classes, world)
+        return module, {"module": world.on_main(lambda: resume.module_origin(module, start))}
+    weights, digest = None, None
+    if config.model.weights and start:
+        digest = Checkpoint(start).info.get("initial_weights")
+    elif config.model.weights:
+        weights = open_weights(config.model.weights)
+        digest = edits.digest(weights.tensors)
+    module = initial.initial_model(
         config,
         dataset.classes,
-        with_weights=with_weights,
+        with_weights=False,
+        weights=weights,
         held_out=dataset.held_out,
         modify=objects.modify,
     )
+    return module, {"initial_weights": digest}
 
 
 def _restore(

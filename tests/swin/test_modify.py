@@ -131,6 +131,18 @@ def test_a_rebuild_has_the_runs_seed_and_arguments_or_is_refused(tmp_path):
         score(tmp_path / "b")
 
 
+@pytest.mark.slow
+def test_a_lost_function_that_changed_no_layer_gives_a_warning(tmp_path, caplog):
+    keys = [*jobs.SMALL, *SHORT, f"run.dir={tmp_path}"]
+
+    def freeze_head(model):
+        model.head.requires_grad_(False)
+
+    result = swinmesh.train(*keys, model=freeze_head)
+    assert score(tmp_path) == pytest.approx(result["loss"], abs=1e-12)
+    assert "No layer differs from the stock model" in caplog.text
+
+
 class Mlp(stock_model.Mlp):
     def forward(self, x, recompute):
         return super().forward(x, recompute).softmax(-1)

@@ -170,14 +170,19 @@ def test_a_run_that_was_lengthened_is_not_pooled_with_one_of_that_length(trains)
 
 
 @pytest.mark.slow
-def test_another_teacher_in_the_same_place_is_another_trial(trains):
-    for name, seed in (("teacher", 1), ("other", 2)):
+@pytest.mark.parametrize("keys", [["task=distill", "task.teacher=w"], ["model.weights=w"]])
+def test_other_weights_in_the_same_place_are_another_trial(trains, keys):
+    for name, seed in (("w", 1), ("other", 2)):
         assert main(["train", *words(name, *TINY, f"seed={seed}")]) == 0
-    keys = "task=distill", "task.teacher=teacher"
+    keys = [*keys, "train.max_steps=2"]
+    assert trains(*keys, "train.stop_at=1") == ["base"]
     assert [trains(*keys), trains(*keys)] == [["base"], []]
-    shutil.rmtree("teacher")
-    Path("other").rename("teacher")
+    shutil.rmtree("w")
+    assert trains(*keys) == []
+    Path("other").rename("w")
     assert trains(*keys) == ["base@2"]
+    assert main(["report", "s", "run.dir=both"]) == 0
+    assert len(set(losses("both"))) == 2
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`hydra/sweeper=optuna`"""
 
 import os
+import shutil
 from pathlib import Path
 
 import optuna
@@ -9,6 +10,7 @@ import yaml
 from optuna.trial import TrialState
 
 from swinmesh.engine import Hook
+from swinmesh.tools.cli import main
 from tests import jobs, sweeps
 from tests.jobs import wait_until
 from tests.sweeps import PAUSES, TINY, rows, sweep, words
@@ -54,6 +56,17 @@ def test_a_search_grows_reuses_and_never_mixes_recipes(tmp_path, monkeypatch, ca
     assert "a new one starts beside it" in capsys.readouterr().err
     assert sorted(len(study.trials) for study in studies(tmp_path)) == [1, 4]
     assert rows(tmp_path / "earlier-reports/1") == table
+
+
+@pytest.mark.slow
+def test_other_weights_in_the_same_place_start_another_study(tmp_path, monkeypatch):
+    started = sweeps.in_this_process(monkeypatch)
+    keys = [*TINY, *SEARCH, f"model.weights={tmp_path}/w", "hydra.sweeper.n_trials=1"]
+    for seed in (1, 2):
+        shutil.rmtree(tmp_path / "w", ignore_errors=True)
+        assert main(["train", *words(tmp_path / "w", *TINY, f"seed={seed}")]) == 0
+        assert sweep(tmp_path / "s", *keys) == 0
+    assert len(set(started)) == len(studies(tmp_path / "s")) == 2
 
 
 @pytest.mark.slow

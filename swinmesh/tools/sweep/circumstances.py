@@ -11,8 +11,15 @@ from swinmesh.tools.wiring import identity
 
 Facts = dict[str, str]
 
-_DIGESTS = {"dataset": "dataset", "image_content": "spot_check", "task": "task", "module": "module"}
+_DIGESTS = {
+    "dataset": "dataset",
+    "image_content": "spot_check",
+    "task": "task",
+    "module": "module",
+    "initial_weights": "initial_weights",
+}
 _DATA = "dataset", "image_content"
+_NOT_ALWAYS_RECORDED = *_DATA, "initial_weights"
 _STAND_INS = "data.root", "data.train", "data.val", "data.loader", "train.precision"
 
 
@@ -46,7 +53,10 @@ def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
         config, recorded = trial.config, identity.read(trial.folder)
         data = data_source(config), config.seed if "held_out" in recorded else None
         arithmetic = config.train.precision, config.data.loader, config.data.hardware_decoder
-        requests: dict[str, object] = {"task": config.task.teacher}
+        requests: dict[str, object] = {
+            "task": config.task.teacher,
+            "initial_weights": config.model.weights,
+        }
         requests |= dict.fromkeys(_DATA, data) | dict.fromkeys(ARITHMETIC, arithmetic)
         facts[trial.folder] = own = _facts(recorded)
         for name in own:
@@ -63,7 +73,7 @@ def of_runs(folders: Sequence[Path], configs: Sequence[Mapping[str, str]]) -> li
     facts = _pool_held_out(records, [config["seed"] for config in configs])
     # A run without a teacher differs from one with, but unrecorded content is only unknown.
     every = dict.fromkeys(name for own in facts for name in own)
-    names = _columns([name for name in every if name not in _DATA or _varies(name, facts)])
+    names = _columns([n for n in every if n not in _NOT_ALWAYS_RECORDED or _varies(n, facts)])
     return [{name: own.get(name, "") for name in names} for own in facts]
 
 

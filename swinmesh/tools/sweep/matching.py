@@ -17,6 +17,8 @@ from swinmesh.engine.run_dir import is_claimed
 from swinmesh.errors import UserError
 from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
+from swinmesh.swin import edits
+from swinmesh.swin.weights.sources import open_weights
 from swinmesh.text import shell
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.results import read_scores
@@ -100,6 +102,7 @@ class Matcher:
         self._taken: set[Path] = set()
         self._datasets: dict[tuple[str, int | None], Dataset | UserError] = {}
         self._tasks: dict[str, str | None] = {}
+        self._weights: dict[str, str | None] = {}
         self._has_warned = self._unverified = False
 
     def place(self, trials: Sequence[Trial]) -> list[Trial]:
@@ -180,6 +183,11 @@ class Matcher:
                 changes[key] = f"{key} was {run.keys.get(key)}, and is now {keys.get(key)}"
         if changes.keys() <= _accepted(trial):
             changes |= self._other_inputs(config, run)
+            first = run.identity.get("initial_weights")
+            if first and self.initial_weights(config) not in (None, first):
+                changes["initial_weights"] = (
+                    f"it began with other weights than {config.model.weights}"
+                )
         return changes
 
     def _other_inputs(self, config: Config, run: Run) -> dict[str, str]:
@@ -193,7 +201,7 @@ class Matcher:
             changes["dataset"] = "the dataset's files or labels differ"
         elif was.get("spot_check", dataset.spot_check) != dataset.spot_check:
             changes["dataset"] = "some of the dataset's images have other content"
-        if "task" in was and self._task(config, dataset) not in (None, was["task"]):
+        if "task" in was and self.task(config, dataset) not in (None, was["task"]):
             changes["teacher"] = "the teacher's weights differ"
         return changes
 
@@ -238,7 +246,7 @@ class Matcher:
         self._datasets[where, config.seed if dataset.held_out else None] = dataset
         return dataset
 
-    def _task(self, config: Config, dataset: Dataset) -> str | None:
+    def task(self, config: Config, dataset: Dataset) -> str | None:
         """The task's fingerprint; None if it cannot be set up on this machine."""
         if (key := config.task.model_dump_json()) not in self._tasks:
             task, counts = build.task(config), build.class_counts(dataset)
@@ -248,6 +256,18 @@ class Matcher:
                 log.warning(f"Whether the stored runs had this teacher is not checked: {error}")
             self._tasks[key] = task.fingerprint
         return self._tasks[key]
+
+    def initial_weights(self, config: Config) -> str | None:
+        """The digest of `model.weights`; None without any, or if they cannot be opened here."""
+        if not (source := config.model.weights):
+            return None
+        if source not in self._weights:
+            try:
+                self._weights[source] = edits.digest(open_weights(source).tensors)
+            except UserError as error:
+                self._weights[source] = None
+                log.warning(f"Stored runs match by the path in model.weights alone: {error}")
+        return self._weights[source]
 
 
 def data_source(config: Config) -> str:

@@ -81,12 +81,13 @@ def _study_name(space: Space, checked: list[Trial], matcher: Matcher) -> str:
     for config in choices:
         recipe = {k: v for k, v in recipe_for_scores(config).items() if k not in varying}
         if isinstance(dataset := matcher.dataset(config), UserError):
-            data = data_source(config)
+            data, teacher = data_source(config), None
         else:
-            data = dataset.fingerprint + dataset.spot_check
+            data, teacher = dataset.fingerprint + dataset.spot_check, matcher.task(config, dataset)
+        weights = matcher.initial_weights(config), teacher
         arithmetic = config.train.precision, config.data.loader, config.data.hardware_decoder
         evaluations = config.train.eval_every, config.train.eval_batches
-        parts.add(str([sorted(recipe.items()), data, arithmetic, evaluations]))
+        parts.add(str([sorted(recipe.items()), data, weights, arithmetic, evaluations]))
     name = space.first.hydra.sweeper.study_name or "swinmesh"
     return f"{name}-{identity.digest(sorted(parts))}"
 
@@ -113,7 +114,7 @@ class Search(Trials):
         name, others = _study_name(space, checked, matcher), optuna.get_all_study_names(storage)
         if others and name not in others:
             log.warning(
-                f"The recipe, the data or the searched keys are not those of the study in "
+                f"The recipe, its inputs or the searched keys are not those of the study in "
                 f"{self.root / STUDY}. That one is kept, and a new one starts beside it."
             )
         pruner = self._keys.pruner

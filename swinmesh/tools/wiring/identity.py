@@ -14,7 +14,7 @@ from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.engine import run_dir
 
 FILE = "identity.json"
-_KEYS = "dataset", "spot_check", "root", "held_out", "task", "module", "changes"
+_KEYS = "dataset", "spot_check", "root", "held_out", "task", "module", "initial_weights", "changes"
 
 
 def digest(value: Any) -> str:

@@ -25,12 +25,14 @@ def initial_model(
     classes: Sequence[str],
     *,
     with_weights: bool = True,
+    weights: Weights | None = None,
     held_out: str | None = None,
     modify: edits.Modify | None = None,
 ) -> nn.Module:
     """Drawn from the seed, loaded from `model.weights`, frozen, and changed by `model.modify`.
 
-    `held_out` is the digest of the validation images, if they were drawn from the training ones.
+    `weights` is `model.weights`, if the caller has opened it. `held_out` is the digest of the
+    validation images, if they were drawn from the training ones.
     """
     swin = create_model(
         config.model,
@@ -43,7 +45,8 @@ def initial_model(
     double = config.train.precision == "fp64"
     if double:
         swin.double()
-    weights = open_weights(config.model.weights) if config.model.weights and with_weights else None
+    if weights is None and config.model.weights and with_weights:
+        weights = open_weights(config.model.weights)
     if weights and not weights.metadata.edits:
         load_weights(swin, weights, classes=classes)
     freeze(swin, config.optim.freeze_stages)

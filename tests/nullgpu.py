@@ -4,7 +4,9 @@ The function is imported by name in a new process, so it lives at the top level 
 its arguments and result must pickle. A process takes seconds to start: let one serve many checks.
 """
 
+import itertools
 import os
+import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -44,3 +46,19 @@ def _rank(rank, size, folder, function, args):
         return function(*args)
     finally:
         dist.destroy_process_group()
+
+
+def assert_ranks_match(logs):
+    """Both make the same collectives, and each receives what the other sends to it."""
+    calls = [(logs / f"nccl.{rank}").read_text().splitlines() for rank in range(2)]
+    first, second = ([re.sub(r" (send|recv):.*", r" \1", line) for line in own] for own in calls)
+    assert first == second
+
+    def messages(rank, action):
+        return [line.replace(action, "") for line in calls[rank] if action in line]
+
+    for source, target in itertools.product(range(2), repeat=2):
+        assert messages(source, f"send:{target}") == messages(target, f"recv:{source}")
+    for rank in range(2):
+        assert set((logs / f"devices.{rank}").read_text().split()) == {str(rank)}
+    return first

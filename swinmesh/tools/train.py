@@ -197,7 +197,7 @@ def _batches(
 
 def _module(
     config: Config, objects: Objects, dataset: Dataset, world: World, start: Path | None
-) -> tuple[nn.Module, dict[str, str | None]]:
+) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and the fields of `info` that say which weights the run began with."""
     if objects.module is not None:
         module = initial.copy_of(objects.module, config, dataset.classes, world)

@@ -88,7 +88,10 @@ def test_every_shipped_config_builds(choice):
     trained = [p for group in step.optimizer.param_groups for p in group["params"]]
     assert set(trained) == set(module.parameters())
     schedule = build.schedule(config, 100)
-    assert 0 < schedule(0) < schedule(schedule.warmup) == config.optim.lr
+    # Only EfficientTrain++ warms up from zero.
+    from_zero = choice.startswith("experiment=imagenet") and choice.endswith("_fast")
+    assert (schedule(0) == 0) == from_zero
+    assert 0 <= schedule(0) < schedule(1) < schedule(schedule.warmup) == config.optim.lr
     assert 0 < schedule(schedule.length - 1) < config.optim.lr
 
 

@@ -2,10 +2,8 @@
 
 import gc
 import io
-import itertools
 import json
 import logging
-import re
 import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
@@ -39,22 +37,6 @@ def swinmesh(*command, gpus=2, logs=None):
     return output
 
 
-def assert_ranks_match(logs):
-    """Both make the same collectives, and each receives what the other sends to it."""
-    calls = [(logs / f"nccl.{rank}").read_text().splitlines() for rank in range(2)]
-    first, second = ([re.sub(r" (send|recv):.*", r" \1", line) for line in own] for own in calls)
-    assert first == second
-
-    def messages(rank, action):
-        return [line.replace(action, "") for line in calls[rank] if action in line]
-
-    for source, target in itertools.product(range(2), repeat=2):
-        assert messages(source, f"send:{target}") == messages(target, f"recv:{source}")
-    for rank in range(2):
-        assert set((logs / f"devices.{rank}").read_text().split()) == {str(rank)}
-    return first
-
-
 # Only the first measures its kernels and compiles, which takes a minute.
 QUICK = ["model.kernels=fused", "train.compile=false", "data.loader=torch"]
 LARGE = ["train.batch_size=256", "train.micro_batch_size=256", "data.image_size=128"]
@@ -80,7 +62,9 @@ def test_a_run_trains_resumes_and_is_scored_on_two_gpus(tmp_path, layout):
     scoring = [key for key in keys if key.startswith(("parallel", "model.kernels"))]
     scoring += ["nproc=2", f"checkpoint={folder}", f"run.dir={tmp_path}/scored"]
     assert "count 10" in swinmesh("eval", *scoring, logs=logs)
-    gathered = {line.split()[-1] for line in assert_ranks_match(logs) if "all_gather" in line}
+    gathered = {
+        line.split()[-1] for line in nullgpu.assert_ranks_match(logs) if "all_gather" in line
+    }
     assert layout != "fsdp" or "bfloat16" in gathered
 
 

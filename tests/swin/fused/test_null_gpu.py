@@ -104,9 +104,7 @@ def _step(keys):
 )
 def test_sharded_ranks_make_the_same_collectives(keys, tmp_path):
     nullgpu.on_ranks(2, _step, keys, log_dir=tmp_path)
-    first, second = ((tmp_path / f"nccl.{rank}").read_text() for rank in range(2))
-    assert first == second
-    assert len(first.splitlines()) > 8
+    assert len(nullgpu.assert_ranks_match(tmp_path)) > 8
 
 
 def _weight_dtypes_under_fsdp():

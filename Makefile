@@ -8,6 +8,9 @@ JOBS ?= 2
 # Where `make test-oldest` installs the oldest releases that pyproject.toml allows.
 OLDEST ?= .venv-oldest
 
+# The tests start hundreds of processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-exhaustive test-oldest lint check-wheel
 
 demo: $(VENV)/.demo

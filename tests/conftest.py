@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from swinmesh.tools.startup import importing_torch
+
 # Child processes inherit these: ranks meet on loopback, and tests run side by side on few cores.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,6 +17,12 @@ def pytest_configure(config):
     # The other tests expect the CPU's defaults, and start more ranks than a machine has GPUs.
     if not config.option.markexpr.startswith("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing_torch():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

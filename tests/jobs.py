@@ -1,5 +1,6 @@
 """Running swinmesh in tests: in this process, on real process groups, or under torchrun."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -45,6 +46,7 @@ _context.set_forkserver_preload(
 
 
 def _rank(rank, size, folder, environment, function, args):
+    gc.freeze()  # A collection would copy every page of the server's modules.
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK="0")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)

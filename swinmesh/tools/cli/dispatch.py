@@ -6,11 +6,13 @@ import sys
 import time
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
 from swinmesh import __version__, cache, ranks
 from swinmesh.errors import UserError, explain, print_error, suggest
 from swinmesh.tools.cli.commands import COMMANDS
+from swinmesh.tools.startup import importing_torch
 
 INTERRUPTED = 130
 
@@ -51,6 +53,11 @@ def _overview() -> str:
     )
 
 
+def _module_of(command: str) -> ModuleType:
+    with importing_torch():
+        return import_module(f"swinmesh.tools.{command.replace('-', '_')}")
+
+
 def _dispatch(argv: list[str]) -> int | None:
     name = argv[0] if argv else "--help"
     if name in ("-h", "--help", "--version"):
@@ -89,9 +96,8 @@ def _dispatch(argv: list[str]) -> int | None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     source = {"config_dir": args.config_dir, "config_name": args.config_name}
-    module = f"swinmesh.tools.{name.replace('-', '_')}"
     if name == "sweep":
-        return import_module(module).run(args.overrides, **source, list_only=bool(args.cfg))
+        return _module_of(name).run(args.overrides, **source, list_only=bool(args.cfg))
     overrides, operands = args.overrides, []
     if name == "report":  # Its other words are folders, and a trial's name has "=" in it too.
         overrides = [word for word in args.overrides if word.startswith("run.dir=")]
@@ -99,11 +105,11 @@ def _dispatch(argv: list[str]) -> int | None:
     config = load(overrides, command=name, **source)
     on_ranks = COMMANDS[name].on_ranks or (name == "predict" and config.splits_predictions)
     if not args.cfg and on_ranks and launch.is_needed(config):
-        if preflight := getattr(import_module(module), "preflight", None):
+        if preflight := getattr(_module_of(name), "preflight", None):
             preflight(config, config.nproc)
         return launch.torchrun(config.nproc, argv)
     logs.remark_on(config)
     if args.cfg:
         print(yaml_files.dump(config.plain()), end="")
         return 0
-    return launch.tell_launcher(import_module(module).run(config, *operands) or 0)
+    return launch.tell_launcher(_module_of(name).run(config, *operands) or 0)

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, TypeVar
 
 from swinmesh.tools.nullgpu.environment import Options, child_environment
+from swinmesh.tools.startup import importing_torch
 
 Result = TypeVar("Result")
 
@@ -40,7 +41,8 @@ def call(
 
 def serve(request: str, reply: str) -> NoReturn:
     """The child's side of `call`."""
-    function, args = pickle.loads(Path(request).read_bytes())
+    with importing_torch():
+        function, args = pickle.loads(Path(request).read_bytes())
     outcome: tuple[Any, Exception | None]
     try:
         outcome = function(*args), None

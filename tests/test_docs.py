@@ -132,6 +132,7 @@ def _execute(code):
     return str(scope["signature"](scope["y"]))
 
 
+@pytest.mark.slow
 def test_the_sbp_example_runs():
     (example,) = blocks(PAGES["sharding.md"], "python")
     assert jobs.on_ranks(4, _execute, example) == ["[S(0), B]"] * 4

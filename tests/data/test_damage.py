@@ -1,5 +1,7 @@
 """The share of damaged files is judged over the whole run."""
 
+import pytest
+
 from swinmesh import UserError
 from swinmesh.configs.compose import load
 from swinmesh.tools import train
@@ -25,6 +27,7 @@ def _verdict(folder, overrides):
     return "passed"
 
 
+@pytest.mark.slow
 def test_the_verdict_is_the_same_on_any_ranks_and_through_stops(tmp_path):
     many = keys(tmp_path / "d", "train", 10, "data.max_bad_share=0.1")
     alone = _verdict(tmp_path / "alone", many)

@@ -109,6 +109,7 @@ def _errors(command):
         return main(command), printed.getvalue()
 
 
+@pytest.mark.slow
 def test_a_parameter_that_is_thawed_after_the_capture_is_refused_on_several_ranks(tmp_path):
     command = jobs.arguments(tmp_path, *SHORT, GRAPHS, *plug("Thaw"))
     for status, printed in jobs.on_ranks(2, _errors, command):

@@ -146,6 +146,7 @@ def _sharded():
     return [weight.full_tensor() for weight in weights], collective.call_count
 
 
+@pytest.mark.slow
 def test_sharded_it_takes_norms_of_whole_tensors_in_one_collective():
     whole = trained(lambda params: Lamb(two_groups(params), lr=0.05, weight_decay=0.05))
     for weights, collectives in on_ranks(2, _sharded):

@@ -40,7 +40,7 @@ def test_a_run_moves_between_layouts_and_stays_the_same(tmp_path, loader):
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_on_the_same_ranks_a_resume_is_exact_to_the_bit(tmp_path, loader, ranks):
     keys = recipe(loader)
     jobs.train_all({tmp_path / "whole": keys, tmp_path / "cut": [*keys, "train.stop_at=7"]}, ranks)

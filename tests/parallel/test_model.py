@@ -101,6 +101,7 @@ def _train_with_hooks_on_rank_0(folder, keys):
     jobs.train(folder, *keys)
 
 
+@pytest.mark.slow
 def test_ranks_of_a_tp_group_may_differ_in_form(runs, tmp_path):
     keys = [*PROOF, TP2, HEADS, "train.recompute=full"]
     jobs.on_ranks(2, _train_with_hooks_on_rank_0, tmp_path, keys)
@@ -162,6 +163,7 @@ def test_another_seed_gives_another_run(runs, tmp_path):
         jobs.assert_same_run(jobs.train(tmp_path, *PROOF, "seed=1"), runs / "reference")
 
 
+@pytest.mark.slow
 def test_uneven_shares_padded_windows_and_frozen_stages(tmp_path):
     # The tp ranks load 2 and 4 images; 18 x 14 pixels need padding in windows and in merging.
     recipe = [*PROOF, "train.batch_size=6", "data.image_size=[18,14]", "train.max_steps=3"]

@@ -62,6 +62,7 @@ def _cases():
     ]
 
 
+@pytest.mark.slow
 def test_rules_split_a_users_layers_and_keep_every_gradient():
     for cases in jobs.on_ranks(2, _cases):
         gaps, held = zip(*cases, strict=True)

@@ -65,12 +65,13 @@ def _error_of(folder, keys, hook):
     return str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
         (1, []),
-        pytest.param(2, [], marks=pytest.mark.slow),
-        pytest.param(4, ["parallel.tp=2", "parallel.dp_mode=fsdp"], marks=pytest.mark.slow),
+        pytest.param(2, [], marks=pytest.mark.exhaustive),
+        (4, ["parallel.tp=2", "parallel.dp_mode=fsdp"]),
     ],
 )
 def test_a_stuck_worker_is_named_and_the_run_is_saved(tmp_path, photos, unbroken, ranks, layout):
@@ -118,7 +119,7 @@ def test_a_read_that_never_returns_is_named(tmp_path, monkeypatch, capsys):
     assert f"waiting for data, at {root}/train/bee/bee1.jpg" in message
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_frozen_rank_is_named_and_torchrun_restarts_the_job(tmp_path, photos, unbroken):
     freeze = plug("Mishap", what="SIGSTOP", step=6, rank=1, once=tmp_path / "once")
     keys = [*KEYS, photos, *freeze, PATIENCE, "train.checkpoint_every=2"]

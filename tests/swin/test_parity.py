@@ -15,7 +15,11 @@ from tests.swin.peers import NANO, PEERS, images, randomised, timm_swin
 
 @pytest.mark.parametrize(
     ("naming", "name", "size"),
-    [("timm", "micro", 32), ("timm", "tiny", 224), ("torchvision", "tiny", (200, 264))],
+    [
+        ("timm", "micro", 32),
+        pytest.param("timm", "tiny", 224, marks=pytest.mark.slow),
+        ("torchvision", "tiny", (200, 264)),
+    ],
 )
 def test_logits_and_every_gradient_match_in_fp64(naming, name, size):
     theirs = randomised(PEERS[naming](named(name), size).double())

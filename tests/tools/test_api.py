@@ -85,6 +85,7 @@ def test_one_run_on_one_process_on_fsdp_x_tp_and_across_a_resume(runs, case):
     assert "fsdp 2 x tp 2 [batch,heads]" in (root / "mesh" / case / "train.log").read_text()
 
 
+@pytest.mark.slow
 def test_each_case_is_a_run_of_its_own(runs):
     _, alone = runs
     assert len({result["loss"] for result in alone.values()}) == len(alone)
@@ -92,6 +93,7 @@ def test_each_case_is_a_run_of_its_own(runs):
     assert alone["patience"]["step"] == alone["patience"]["best_step"] + 2 * 3 < 30
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_trained_further_until_its_recipe_changes(runs, tmp_path):
     root, alone = runs
     keys, folder = (
@@ -105,6 +107,7 @@ def test_a_finished_run_is_not_trained_further_until_its_recipe_changes(runs, tm
         train(folder, *keys, "train.patience=3", "train.eval_every=2")
 
 
+@pytest.mark.slow
 def test_evaluate_rebuilds_the_model_and_adds_the_tasks_metrics(runs, tmp_path):
     root, alone = runs
     keys = [f"checkpoint={root}/alone/own loss and model", "train.precision=fp64"]
@@ -141,6 +144,7 @@ def test_a_module_trains_as_its_function_does_and_is_given_the_weights(tmp_path)
     assert scored["loss"] == pytest.approx(jobs.result(tmp_path / "module")["loss"], abs=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objects", "words"),
     [

@@ -85,6 +85,7 @@ def test_steps_are_reported_in_tables_and_json(tmp_path, capsys):
     assert f"{train['timm']['images_per_second']:,.2f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_loaders_and_the_loop_are_reported(tmp_path, capsys):
     for index, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (8, 24, 24, 3))):
         path = tmp_path / "data" / ("train", "val")[index // 6] / f"class {index % 2}"

@@ -68,6 +68,7 @@ def test_a_run_trains_resumes_and_is_scored_on_two_gpus(tmp_path, layout):
     assert layout != "fsdp" or "bfloat16" in gathered
 
 
+@pytest.mark.exhaustive
 def test_a_step_of_tiny_with_graphs_makes_few_launches_and_never_waits(tmp_path):
     keys = ["model=tiny", "bench.parts=[loop]", "bench.rounds=1", "train.compile=false"]
     keys += ["ema.enabled=true", f"run.dir={tmp_path}"]

@@ -179,6 +179,7 @@ def test_compute_is_counted_as_in_the_paper():
     assert [round(count / 1e9, 1) for count in counts] == [4.5, 15.4]
 
 
+@pytest.mark.slow
 def test_a_report_finds_the_keys_that_differ_and_shows_top_1_against_compute(
     tmp_path, capsys, reference
 ):

@@ -43,15 +43,18 @@ def test_launches_copies_and_syncs_are_counted(found):
     assert found["pinned"] == Counters(copies_to_device=1)
 
 
+@pytest.mark.slow
 def test_memory_keeps_small_copies_and_ends_at_80_gib(found):
     assert found["round trip"] == [0, 1, 2]
     assert "out of memory" in found["too large"]
 
 
+@pytest.mark.slow
 def test_a_graph_replays_as_one_launch(found):
     assert found["replay"] == Counters(launches=1, graph_replays=1)
 
 
+@pytest.mark.slow
 def test_a_sync_is_refused_in_a_capture_and_invalidates_only_that_one(found):
     refused, ended = found["sync in capture"]
     assert "not permitted when stream is capturing" in refused
@@ -59,12 +62,14 @@ def test_a_sync_is_refused_in_a_capture_and_invalidates_only_that_one(found):
     assert found["next capture"] == ("no error", "no error")
 
 
+@pytest.mark.slow
 def test_a_grid_past_the_limit_is_refused(found):
     assert found["largest grid"] == Counters(launches=1, driver_launches=1)
     assert "invalid argument" in found["invalid grid"]
     assert found["invalid launches"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "costs"),
     [
@@ -89,6 +94,7 @@ def test_bytes_and_flops_are_as_by_hand(found, case, costs):
     assert found[case] == costs
 
 
+@pytest.mark.slow
 def test_attention_counts_two_products(found):
     flops = 2 * (2 * 3) * (2 * 16 * 16 * 8)
     assert found["sdpa"]["sdpa"][2] == flops
@@ -97,6 +103,7 @@ def test_attention_counts_two_products(found):
     assert on_cpu.flops == flops
 
 
+@pytest.mark.slow
 def test_a_triton_launch_is_reported_with_its_arguments_by_name(found):
     assert found["arguments"] == [(["source", "target", "SIZE"], 16)]
 

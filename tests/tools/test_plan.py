@@ -142,6 +142,7 @@ def test_plan_agrees_with_four_real_ranks(measured, case):
     assert plan.memory["activations"] == pytest.approx(activations, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_branch_reduces_once_each_way_and_replicated_gradients_once_a_step():
     layout = ["parallel.tp=2", "parallel.stages=[heads,heads]", "train.micro_batch_size=8"]
     plan = make_plan(load([*BASE, *layout]))
@@ -163,6 +164,7 @@ def test_bands_of_one_large_image_hold_a_quarter_and_send_little():
     assert bands.traffic["tp", "all-to-all"] <= 0.1 * by_head.traffic["tp", "all-reduce"]
 
 
+@pytest.mark.slow
 def test_the_report_needs_no_dataset(capsys):
     keys = [*jobs.SMALL[:7], "data=imagenet", "nproc=1024", "train.batch_size=8192"]
     assert main(["plan", *keys, *MIXED, "parallel.dp_mode=fsdp", "optim=lamb"]) == 0

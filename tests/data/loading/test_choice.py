@@ -150,7 +150,7 @@ def on_null_gpu(line):
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @needs_dali
 @nullgpu.required
 def test_on_a_gpu_where_dali_cannot_run(tmp_path):

@@ -172,9 +172,10 @@ def test_a_wrong_target_is_refused(nano, format, out, message, tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"notes.txt": "mine"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "size"),
-    [(NANO, (20, 28)), pytest.param(named("tiny"), 224, marks=pytest.mark.slow)],
+    [(NANO, (20, 28)), pytest.param(named("tiny"), 224, marks=pytest.mark.exhaustive)],
 )
 def test_onnx_runtime_gives_our_logits_at_any_batch_size(settings, size, tmp_path):
     runtime = pytest.importorskip("onnxruntime")

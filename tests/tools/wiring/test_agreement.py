@@ -68,6 +68,7 @@ def outcomes(tmp_path_factory):
     return root, first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "words"),
     [
@@ -87,6 +88,7 @@ def test_the_host_that_differs_is_named(outcomes, case, words):
     assert not list(root.glob(f"runs/{case}/*.json*"))
 
 
+@pytest.mark.slow
 def test_paths_and_keys_that_suit_a_machine_may_differ(outcomes):
     root, messages = outcomes
     assert messages["harmless"] is None

@@ -47,4 +47,4 @@ def _attention(a: Any) -> Work:
 @kernels("attention._table_gradient")
 def _table_gradient(a: Any) -> Work:
     again = 7 * a.d_bias.nbytes  # It takes one float from each sector of 32 bytes.
-    return Work(trips=(cdiv(a.count, 16),), read_again=again, loads=Loads(all_from_dram=True))
+    return Work(read_again=again)

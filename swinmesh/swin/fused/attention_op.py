@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,14 @@ def lacks(device: torch.device, dtype: torch.dtype, area: int, depth: int) -> st
     return None
 
 
+def _tiles(qkv: Tensor, bias: Tensor) -> Any:
+    from swinmesh.swin.fused.kernels import attention, options
+
+    heads, area, _ = bias.shape
+    depth = qkv.shape[2] // (3 * heads)
+    return attention.tiles(area, depth, qkv.dtype, False, options.card(qkv.device))
+
+
 @torch.library.custom_op("swinmesh::window_attention", mutates_args=())
 def triton_attention(qkv: Tensor, bias: Tensor, regions: Tensor | None) -> Tensor:
     """[B, slots, heads * 3 * d] -> [B, slots, heads * d], for a bias of [heads, area, area]."""
@@ -42,8 +51,9 @@ def triton_attention(qkv: Tensor, bias: Tensor, regions: Tensor | None) -> Tenso
         raise UserError(f"model.attention=triton needs {need}. Use model.attention=auto.")
     from swinmesh.swin.fused.kernels import attention
 
+    (tile, *_), _ = _tiles(qkv, bias)
     with torch.cuda.device_of(qkv):
-        return attention.forward(qkv.contiguous(), bias.contiguous(), regions)
+        return attention.forward(qkv.contiguous(), bias.contiguous(), regions, None, tile, False)[0]
 
 
 @torch.library.custom_op("swinmesh::window_attention_backward", mutates_args=())
@@ -52,9 +62,10 @@ def _gradients(
 ) -> tuple[Tensor, Tensor]:
     from swinmesh.swin.fused.kernels import attention
 
-    inputs = d_out.contiguous(), qkv.contiguous(), bias.contiguous(), regions
+    _, (tile, *_) = _tiles(qkv, bias)
+    inputs = d_out.contiguous(), qkv.contiguous(), None, None, bias.contiguous(), regions
     with torch.cuda.device_of(qkv):
-        d_qkv, d_bias, _ = attention.backward(*inputs)
+        d_qkv, d_bias, _, _ = attention.backward(*inputs, None, tile)
     return d_qkv, d_bias.sum(0).to(bias.dtype)
 
 

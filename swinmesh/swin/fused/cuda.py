@@ -12,7 +12,7 @@ from torch import Tensor
 
 from swinmesh.errors import UserError
 from swinmesh.swin.fused.interface import NEIGHBOURS, Gradients, Held, Job, Weights
-from swinmesh.swin.fused.kernels import attention, mlp, post_norm, products, rows
+from swinmesh.swin.fused.kernels import attention, mlp, options, post_norm, products, rows
 from swinmesh.swin.fused.kernels import weights as weight_kernels
 from swinmesh.swin.fused.kernels.products import WIDEST_ROW, Outputs
 from swinmesh.swin.fused.kernels.tiles import Places, places
@@ -72,6 +72,12 @@ def _post_norm(job: Job, weights: Any, y: Tensor, base: Any, out: Tensor, where:
 
 def _post_norm_backward(job: Job, weights: Any, y: Tensor, d_out: Tensor, where: Places) -> Any:
     return post_norm.backward(d_out, where, y, weights.gain, job.eps)
+
+
+def _attention_tiles(job: Job, qkv: Tensor, position: Tensor) -> Any:
+    heads, area, _ = position.shape
+    depth, card = qkv.shape[-1] // (3 * heads), options.card(qkv.device)
+    return [every[0] for every in attention.tiles(area, depth, qkv.dtype, job.post_norm, card)]
 
 
 def _only_wanted(wanted: tuple[bool, ...], gradients: Gradients) -> Gradients:
@@ -151,7 +157,7 @@ class Triton:
         holds = job.recompute in ("none", "cheap")
         outputs = self._wide_outputs(job, first, bias, where.count, holds)
         self.gather_linear(x, where, inputs, rstd, job.eps, first.t(), outputs)
-        wide, mixed, position = self._mix(job, weights, outputs)
+        wide, mixed, position, saved = self._mix(job, weights, outputs)
         base, y, last_bias = x if job.adds else None, None, weights.second_bias
         if _has_post_norm(job, weights):
             y = self._output(mixed, second, last_bias)
@@ -159,10 +165,10 @@ class Triton:
         else:
             self.linear_scatter(mixed, second.t(), last_bias, (None, None), base, out, where)
         if not holds:
-            wide = mixed = y = None
+            wide = mixed = saved = y = None
         elif job.windows is None and job.recompute == "cheap":
             mixed = None
-        return inputs, rstd, first, bias, second, wide, mixed, position, y
+        return inputs, rstd, first, bias, second, wide, mixed, position, saved, y
 
     def _output(self, mixed: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
         """The second layer's output, as dense rows."""
@@ -181,14 +187,17 @@ class Triton:
         )
 
     def _mix(self, job: Job, weights: Weights, outputs: Any) -> Any:
-        """The first layer's output, the second's input, and attention's bias."""
+        """The first layer's output, the second's input, attention's bias, and what it saves."""
         if job.windows is None or weights.table is None:
-            return outputs.out, outputs.active, None
+            return outputs.out, outputs.active, None, None
         qkv = to_slots(outputs.out, job.windows.padding, weights.first_bias)
         position = weights.table.t().index_select(1, job.windows.offsets)
         position = position.view(-1, job.windows.area, job.windows.area)
-        mixed = attention.forward(qkv, position, job.windows.regions, weights.scale)
-        return qkv, to_tokens(mixed, job.windows.padding), position
+        tile, _ = _attention_tiles(job, qkv, position)
+        mixed, saved = attention.forward(
+            qkv, position, job.windows.regions, weights.scale, tile, job.recompute is not None
+        )
+        return qkv, to_tokens(mixed, job.windows.padding), position, saved
 
     def backward(
         self,
@@ -218,12 +227,12 @@ class Triton:
     def _backward(
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
     ) -> Gradients:
-        inputs, rstd, first, bias, second, wide, mixed, position, y = held
+        inputs, rstd, first, bias, second, wide, mixed, position, saved, y = held
         where, windows, wants = _places(job, d_out), job.windows, Weights(*wanted)
         if wide is None:
             outputs = self._wide_outputs(job, first, bias, where.count, True)
             self.linear(inputs, first.t(), outputs)
-            wide, mixed, position = self._mix(job, weights, outputs)
+            wide, mixed, position, saved = self._mix(job, weights, outputs)
 
         d_mixed = first.new_empty(where.count, second.shape[1])
         outputs, wants_second = Outputs(d_mixed), wants.second or wants.second_bias
@@ -244,12 +253,16 @@ class Triton:
         d_second = self.weight_gradients(d_y, mixed) if wants_second else (None, None)
         d_wide, d_table, d_scale, d_filler = d_mixed, None, None, None
         if windows is not None:
-            d_slots, d_position, d_scale = attention.backward(
-                to_slots(d_mixed, windows.padding), wide, position, windows.regions, weights.scale
+            _, tile = _attention_tiles(job, wide, position)
+            out = None if saved is None else to_slots(mixed, windows.padding)
+            inputs_of = wide, out, saved, position, windows.regions, weights.scale
+            d_slots, d_position, d_scale, _ = attention.backward(
+                to_slots(d_mixed, windows.padding), *inputs_of, tile
             )
+            d_scale = None if d_scale is None else d_scale.sum(0)
             d_wide = to_tokens(d_slots, windows.padding)
             if wants.table:
-                d_table = attention.table_gradient(d_position, windows.pairs)
+                d_table = attention.table_gradient(d_position.sum(0), windows.pairs)
             if wants.first_bias and windows.padding is not None:
                 d_filler = filler_gradient(d_slots, windows.padding)
 

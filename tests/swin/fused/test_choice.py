@@ -14,8 +14,6 @@ from tests.swin.test_model import assert_same, masks, nano, outcome
 
 triton = pytest.importorskip("triton")
 
-import triton.language as tl  # noqa: E402
-
 from swinmesh.swin.fused import cuda, trial  # noqa: E402
 from swinmesh.swin.fused.kernels import attention, rows  # noqa: E402
 
@@ -97,22 +95,10 @@ def test_slower_candidates_are_dropped_and_measuring_draws_nothing(times):
     assert not any(plan.stages[0].backends)
 
 
-@triton.jit
-def _forgets_the_last_run(
-    d_bias, pairs, d_table, count,
-    HEADS: tl.constexpr, AREA: tl.constexpr, KEYS: tl.constexpr, RUNS: tl.constexpr,
-):  # fmt: skip
-    row, queries = tl.program_id(0), tl.arange(0, KEYS)
-    pair = tl.load(pairs + row * AREA + queries, queries < AREA, other=-1)
-    total = tl.zeros((KEYS,), tl.float32)
-    for run in range(count - 1):
-        total += tl.load(d_bias + run * AREA * AREA + pair, pair >= 0, other=0.0)
-    tl.store(d_table + row, tl.sum(total, 0))
-
-
 @runs_kernels
 def test_a_wrong_kernel_is_caught_and_the_run_goes_on_without_it(times, caplog, monkeypatch):
-    monkeypatch.setattr(attention, "_table_gradient", _forgets_the_last_run)
+    right = attention.table_gradient
+    monkeypatch.setattr(attention, "table_gradient", lambda *args: right(*args) / 2)
     assert_trains_as_plain()
     assert chosen() == ["plain", "cublas"]
     warnings = logged(caplog, logging.WARNING)

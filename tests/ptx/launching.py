@@ -2,6 +2,7 @@
 
 import struct
 from contextlib import contextmanager
+from functools import lru_cache
 from unittest.mock import patch
 
 import numpy as np
@@ -14,7 +15,7 @@ from tests.ptx.registers import Operands
 from tests.ptx.shared_memory import Access, SharedMemory
 
 DECODERS = arithmetic.DECODERS | transfers.DECODERS | tensor_cores.DECODERS
-_kernels = {}
+_builds = {}
 
 
 @contextmanager
@@ -31,11 +32,12 @@ def emulate(capability, edit=None):
     def run(function, *args, grid, warmup, **kwargs):
         launch = Specialised(function, args, kwargs, capability)
         with _naming(launch.name):
-            if launch.key not in _kernels:
-                _kernels[launch.key] = Kernel(launch.compile("ptx"))
-            kernel = _kernels[launch.key]
-            if edit:
-                kernel = Kernel(kernel.build._replace(text=edit(kernel.build.text)))
+            if launch.key not in _builds:
+                _builds[launch.key] = launch.compile("ptx")
+            ptx, metadata = _builds[launch.key]
+            if metadata["num_ctas"] != 1:
+                raise NotImplementedError("clusters are not emulated")
+            kernel = _decoded(edit(ptx) if edit else ptx, metadata["num_warps"], metadata["shared"])
             if not warmup:
                 launches.append(launch.name)
                 kernel.launch(grid(launch.arguments) if callable(grid) else grid, launch.parameters)
@@ -66,11 +68,8 @@ class Program:
 class Kernel:
     """A build, decoded into steps. A step that jumps returns the index of the next one."""
 
-    def __init__(self, build):
-        if build.metadata["num_ctas"] != 1:
-            raise NotImplementedError("clusters are not emulated")
-        self.build, self.entry = build, parse(build.text)
-        self.warps, self.capacity = build.metadata["num_warps"], build.metadata["shared"]
+    def __init__(self, ptx, warps, capacity):
+        self.entry, self.warps, self.capacity = parse(ptx), warps, capacity
         self.operands, self._accesses = Operands(32 * self.warps), {}
         self.steps = [self._decode(instruction) for instruction in self.entry.instructions]
 
@@ -132,6 +131,10 @@ class Kernel:
                 raise NotImplementedError("a branch that only some threads take is not emulated")
 
         return jump
+
+
+# A decoded kernel takes several megabytes, so few are kept.
+_decoded = lru_cache(maxsize=16)(Kernel)
 
 
 def _as_bits(memory, name, kind, value):

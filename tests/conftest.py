@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -17,6 +18,10 @@ def pytest_configure(config):
     # The other tests expect the CPU's defaults, and start more ranks than a machine has GPUs.
     if not config.option.markexpr.startswith("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
+        from tests.bf16_interpreter import mend
+
+        mend()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,18 +1,24 @@
 """The captured step's arithmetic, which a CPU runs on the same buffers without capturing it."""
 
 import io
+import weakref
 from contextlib import redirect_stderr
 
 import pytest
 import torch
 
+from swinmesh.configs.compose import load
+from swinmesh.engine import shortage
 from swinmesh.engine.graphs import rehearsal
 from swinmesh.engine.graphs.capture import CapturedStep
 from swinmesh.engine.graphs.choice import Steps
+from swinmesh.engine.graphs.segments import Segments
 from swinmesh.engine.step import Outcome
-from swinmesh.parallel.world import World
+from swinmesh.parallel.flat_gradients import bucket_starts
+from swinmesh.parallel.world import World, join
 from swinmesh.swin.drop_path import FixedPlan
 from swinmesh.tools.cli import main
+from swinmesh.tools.wiring import initial
 from tests import jobs
 from tests.engine.test_step import small_step
 from tests.plugins import plug
@@ -43,6 +49,7 @@ def test_steps_at_every_level_of_capacity_are_the_ordinary_ones(monkeypatch):
         outcomes = (run(number, 1e-3 * number, *batch) for run in (captured, ordinary))
         torch.testing.assert_close(*outcomes, rtol=0, atol=1e-9)
     assert levels == {0, 1, 2}
+    assert len(captured.gradients.buckets) == 1
     assert captured.plans[16].capacities[0].min() < 14
     torch.testing.assert_close(step.model.parameters, ordinary.model.parameters, rtol=0, atol=1e-9)
     rates = ([group["lr"] for group in s.optimizer.param_groups] for s in (step, ordinary))
@@ -127,6 +134,75 @@ def test_one_rank_may_fall_out_of_its_graphs(tmp_path):
     assert "No CUDA graphs on rank 1: a hook was added" in second[1]
 
 
+@pytest.mark.parametrize(
+    ("keys", "stages"),
+    [
+        ([], [3, 2]),
+        (["optim.freeze_stages=2"], [3]),
+        (["optim.freeze_stages=4"], []),
+        (["model.depths=[2,2,60,1]"], [2]),
+    ],
+)
+def test_a_bucket_has_a_tenth_of_the_gradients_and_some_come_after_it(keys, stages):
+    with torch.device("meta"):
+        model = initial.initial_model(load(["model=tiny", *keys]), range(1000), with_weights=False)
+    assert list(bucket_starts(model)) == stages
+
+
+def test_backward_stops_at_a_cut_which_holds_neither_the_input_nor_its_gradient():
+    weight, segments = torch.ones(3, requires_grad=True), Segments()
+    with segments.cutting_before([last := torch.nn.Tanh()]):
+        x = 0.5 * (first := 3 * weight)
+        loss = last(x).sum()
+    storages, held = [weakref.ref(x.untyped_storage())], []
+    x.register_hook(lambda grad: storages.append(weakref.ref(grad.untyped_storage())))
+    first.register_hook(lambda _: held.extend(storage() for storage in storages))
+    del x
+    loss.backward()
+    assert weight.grad is None
+    segments.resume()
+    assert held == [None, None]
+    torch.testing.assert_close(weight.grad, 1.5 * (1 - torch.full((3,), 1.5).tanh() ** 2))
+
+
+THREE_STAGES = ["model.depths=[1,1,1]", "model.heads=[2,2,4]", "train.micro_batch_size=2"]
+BUCKETED = {
+    "fused": ([], 3),
+    "plain, full recompute": (["model.kernels=plain", "train.recompute=full"], 3),
+    "V2": (["model.version=2", "train.recompute=full"], 3),
+    "frozen": (["optim.freeze_stages=1"], 2),
+    "fp16": (["train.precision=fp16", "optim=sgd"], 3),
+}
+
+
+def _steps_in_buckets():
+    """Rank 1 has no batch in the second step, and no graphs in the fourth."""
+    with join() as world:
+        for name, (own, buckets) in BUCKETED.items():
+            keys = [*SHORT, *THREE_STAGES, *own]
+            ordinary, step = (small_step(*keys, GRAPHS, world=world) for _ in range(2))
+            (steps := Steps(step, world)).prepare()
+            assert len(steps.captured.gradients.buckets) == buckets, name
+            for number in range(4):
+                if (number, world.rank) == (3, 1):
+                    steps.release()
+                batch = rehearsal.noise_batch(step, seed=2 * number + world.rank)
+                if number == 1:
+                    lack = shortage.void(step, "No batch.")[0] if world.rank else None
+                    shortage.undo(step, world, lack, steps(number, 1e-3, *batch))
+                    continue
+                found, wanted = (run(number, 1e-3, *batch) for run in (steps, ordinary))
+                limit = 1e-2 if name == "fp16" else 1e-9
+                torch.testing.assert_close(found, wanted, rtol=0, atol=limit)
+            weights = step.model.parameters, ordinary.model.parameters
+            torch.testing.assert_close(*weights, rtol=0, atol=limit)
+
+
+@pytest.mark.slow
+def test_steps_that_reduce_bucket_by_bucket_are_those_of_ddp():
+    jobs.on_ranks(2, _steps_in_buckets, timeout=100)
+
+
 def test_a_hooked_model_is_not_captured(tmp_path):
     jobs.train(tmp_path, *SHORT, GRAPHS, *plug("Poison", first=9, last=9, module="head"))
     assert "WARNING No CUDA graphs: a hook watches head." in log(tmp_path)
@@ -137,7 +213,7 @@ def _stale_masks(plan, masks):
 
 
 def _stale_rate(captured, lr):
-    captured._update_graph()
+    captured._update_graph(lambda: None)
     return Outcome(*captured._outcome, lr)
 
 

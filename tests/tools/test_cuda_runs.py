@@ -10,12 +10,13 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from swinmesh.checkpoint_format import Checkpoint
 from swinmesh.configs.compose import load
 from swinmesh.engine.graphs import choice, rehearsal
 from swinmesh.engine.graphs.capture import _Recorder
-from swinmesh.parallel.world import World
+from swinmesh.parallel.world import World, join
 from swinmesh.tools.cli import dispatch
 from swinmesh.tools.nullgpu import Counters
 from swinmesh.tools.wiring import build, initial
@@ -96,11 +97,28 @@ def test_doctor_reports_every_check_and_fails_only_on_dali():
         assert line in report
 
 
-def _steps(*keys):
+def _steps(*keys, world=None):
     torch.backends.cudnn.enabled = False
-    config, world = load([*RUN, *QUICK, *keys]), World(device=torch.device("cuda", 0))
-    module = initial.initial_model(config, range(10))
-    return choice.Steps(build.train_step(config, module, build.check(config, 1), world), world)
+    config, world = load([*RUN, *QUICK, *keys]), world or World(device=torch.device("cuda", 0))
+    module, layout = initial.initial_model(config, range(10)), build.check(config, world.size)
+    return choice.Steps(build.train_step(config, module, layout, world), world)
+
+
+def _replays_before_all_reduces(steps):
+    """For each all-reduce of a step, the number of replays before it; then the number of all."""
+    all_reduce, before, found = dist.all_reduce, Counters.read(), []
+
+    def counted(*args, **options):
+        assert options["async_op"]
+        found.append((Counters.read() - before).graph_replays)
+        return all_reduce(*args, **options)
+
+    dist.all_reduce = counted
+    steps(0, 1e-3, *rehearsal.noise_batch(steps.step, seed=0))
+    dist.all_reduce = all_reduce
+    made = Counters.read() - before
+    assert (made.collectives, made.syncs) == (len(found), 0)
+    return [*found, made.graph_replays]
 
 
 def _recorded():
@@ -108,9 +126,9 @@ def _recorded():
     record, copies, captured = _Recorder.record, [], []
 
     def counted(recorder, work):
-        def watched():
+        def watched(pause):
             before = Counters.read()
-            work()
+            work(pause)
             copies.append((Counters.read() - before).copies_to_device)
 
         return record(recorder, watched)
@@ -124,12 +142,30 @@ def _recorded():
     ):
         (steps := _steps("train.cuda_graphs=true", *keys)).prepare()
         captured.append(steps.captured and steps.captured.captures_update)
-    return captured, set(copies)
+    return captured, set(copies), _replays_before_all_reduces(steps)
 
 
-def test_every_form_is_captured_and_no_graph_reads_the_host():
+def test_every_form_is_captured_as_one_graph_a_pass_and_no_graph_reads_the_host():
     found = nullgpu.run(_recorded, zero_reads=True)
-    assert found == ([True, True, False, False], {0})
+    assert found == ([True, True, False, False], {0}, [3])
+
+
+def _overlapped():
+    keys = ["train.cuda_graphs=true", "model.kernels=plain", "model.drop_path=0"]
+    keys += ["model.depths=[1,1,1]", "model.heads=[2,2,2]"]
+    with join() as world:
+        (steps := _steps(*keys, world=world)).prepare()
+        with_graphs = _replays_before_all_reduces(steps)
+        if world.rank:
+            steps.release()
+        return with_graphs, _replays_before_all_reduces(steps)
+
+
+def test_all_reduces_start_between_the_last_graphs_and_a_rank_without_graphs_matches(tmp_path):
+    found = nullgpu.on_ranks(2, _overlapped, zero_reads=True, log_dir=tmp_path)
+    between = [4, 5, 6, 7]  # Two micro-batches of three graphs each, and the update.
+    assert found == [(between, between), (between, [0, 0, 0, 0])]
+    nullgpu.assert_ranks_match(tmp_path)
 
 
 def _reserved():

@@ -1,27 +1,38 @@
-"""The training step on fixed buffers: a graph for each shape of pass, and one for the update.
+"""The training step on fixed buffers: graphs for each shape of pass, and one for the update.
 
 On a CPU nothing is captured, and the same functions run on the same buffers.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from swinmesh.engine.graphs.segments import Segments
 from swinmesh.engine.step import Outcome, Pass, TrainStep
 from swinmesh.parallel.flat_gradients import FlatGradients
 from swinmesh.swin.compiling import is_compiled
 from swinmesh.swin.drop_path import FixedPlan, Planned
 from swinmesh.swin.split import locate
 
-Work = Callable[[], None]
+Pause = Callable[[], None]
+Work = Callable[[Pause], None]
+"""It calls its argument wherever one of its graphs ends and the next begins."""
+
+
+def _go_on() -> None:
+    """The pause in which nothing happens."""
 
 
 class _Recorder:
-    """Captures graphs into one memory pool. No result stays there, so they replay in any order."""
+    """Captures graphs into one memory pool.
+
+    A work leaves no result there, so works replay in any order. But its own graphs pass tensors to
+    each other in the pool, so no other work may replay during its pauses.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
@@ -35,24 +46,29 @@ class _Recorder:
             torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream if self._cuda else None):
             for work in works:
-                work()
+                work(_go_on)
         if self._cuda:
             torch.cuda.synchronize()
 
     def record(self, work: Work) -> Work:
         if not self._cuda:
             return work
-        graph = torch.cuda.CUDAGraph()
+        graphs: list[torch.cuda.CUDAGraph] = []
+        capture = ExitStack()
+
+        def next_graph() -> None:
+            capture.close()
+            graphs.append(graph := torch.cuda.CUDAGraph())
+            # Other threads, such as NCCL's watchdog, keep calling CUDA during the capture.
+            capture.enter_context(
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+            )
+
         try:
-            with (
-                # A capture that fails leaves its stream as the current one; this undoes that.
-                torch.cuda.stream(self._stream),
-                # Other threads, such as NCCL's watchdog, keep calling CUDA during the capture.
-                torch.cuda.graph(
-                    graph, self._pool, self._stream, capture_error_mode="thread_local"
-                ),
-            ):
-                work()
+            # A capture that fails leaves its stream as the current one; this undoes that.
+            with torch.cuda.stream(self._stream), capture:
+                next_graph()
+                work(next_graph)
         except Exception:
             # After a failure, older releases of torch leave the allocator in its capturing state,
             # in which it frees no tensor that two streams have used. Later ones raise here.
@@ -60,14 +76,22 @@ class _Recorder:
                 torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
                 torch._C._cuda_releasePool(self._stream.device.index, self._pool)
             raise
-        return graph.replay
+        return partial(_replay, graphs)
+
+
+def _replay(graphs: list[torch.cuda.CUDAGraph], pause: Pause) -> None:
+    graphs[0].replay()
+    for graph in graphs[1:]:
+        pause()
+        graph.replay()
 
 
 class CapturedStep:
     """Replays `step` as CUDA graphs, for batches of the shape that `passes` were split from.
 
-    No graph contains a collective, so each rank can replay the graph that fits its own drop-path
-    masks.
+    No graph contains a collective, so each rank can replay the graphs that fit its own drop-path
+    masks. A pass has one graph for each bucket of `gradients`, so that a bucket's all-reduce can
+    start between two replays and overlap with the rest of backward.
     """
 
     def __init__(self, step: TrainStep, passes: list[Pass]) -> None:
@@ -115,24 +139,24 @@ class CapturedStep:
         self.reset()
         self.step.logits = []
         for one in passes:
-            self.replay(one)
+            self.replay(one, pause=self.gradients.reduce_next if one is passes[-1] else _go_on)
             self.step.logits.append(self._logits[: len(one.images)].clone())
-        self.gradients.all_reduce()
+        self.gradients.finish()
 
-    def replay(self, one: Pass, level: int | None = None) -> None:
+    def replay(self, one: Pass, level: int | None = None, pause: Pause = _go_on) -> None:
         """Add a pass to the loss and to `gradients`; by default, at the first level that fits."""
         size = len(one.images)
         self._images[:size].copy_(one.images)
         self._targets[:size].copy_(one.targets)
         fitting = self.plans[size].load(one.keep)
-        self._graphs[size, fitting if level is None else level]()
+        self._graphs[size, fitting if level is None else level](pause)
 
     def update(self, lr: float) -> Outcome:
         if self._update_graph is None:
             self._update(lr)
         else:
             self._lr.fill_(lr)
-            self._update_graph()
+            self._update_graph(_go_on)
         self.step.set_rate(lr)  # for hooks to read
         loss, grad_norm = self._outcome.clone()
         return Outcome(loss, grad_norm, lr)
@@ -141,14 +165,19 @@ class CapturedStep:
         self.gradients.buffer.zero_()
         self.loss.zero_()
 
-    def _pass(self, size: int, kept: Planned) -> None:
-        step = self.step
+    def _pass(self, size: int, kept: Planned, pause: Pause) -> None:
+        step, gradients, segments = self.step, self.gradients, Segments()
+        stages = [step.model.swin.stages[index] for index in gradients.first_stages]
         with _fresh_leaves(step.model.module) as leaves:
-            with step.precision.autocast():
+            with step.precision.autocast(), segments.cutting_before(stages):
                 logits = step.model.module(self._images[:size], kept)
             self._logits[:size].copy_(logits.detach())
             self.loss += step.backpropagate(logits, self._targets[:size], self._images[:size])
-        self.gradients.add([leaves[weight].grad for weight in self.gradients.weights])
+            for number, bucket in enumerate(gradients.buckets):
+                if number:
+                    pause()
+                    segments.resume()
+                gradients.take(bucket, [leaves[weight] for weight in gradients.weights[bucket]])
 
     def _update(self, lr: float | Tensor) -> None:
         for weight, gradient in zip(self.gradients.weights, self.gradients.views, strict=True):
@@ -161,7 +190,10 @@ class CapturedStep:
         torch.stack([self.loss, grad_norm], out=self._outcome)
 
     def _record_update(self, recorder: _Recorder) -> Work:
-        work, groups = partial(self._update, self._lr), self.step.optimizer.param_groups
+        def work(_: Pause) -> None:
+            self._update(self._lr)
+
+        groups = self.step.optimizer.param_groups
         before = [group["capturable"] for group in groups]
         with restored(self.step.scaler.tensors()):
             # A skipped step creates the optimizer's state, and changes none of it.

@@ -48,3 +48,60 @@ def _attention(a: Any) -> Work:
 def _table_gradient(a: Any) -> Work:
     again = 7 * a.d_bias.nbytes  # It takes one float from each sector of 32 bytes.
     return Work(read_again=again)
+
+
+@kernels("products._linear", "products._linear_scatter")
+def _linear(a: Any) -> Work:
+    across = cdiv(a.OUTPUTS, a.COLUMNS)
+    again = a.x.nbytes * (across - 1) + a.weight.nbytes * (a.programs // across - 1)
+    return Work(a.ROWS * sum(a.PIECES) * cdiv(a.INPUTS, a.DEPTH) * a.DEPTH, read_again=again)
+
+
+@kernels("products._gather_linear")
+def _gather_linear(a: Any) -> Work:
+    each = a.ROWS * sum(a.DEPTH) * cdiv(a.OUTPUTS, a.COLUMNS) * a.COLUMNS
+    return Work(each, (), a.weight.nbytes * a.programs, Loads(copies_from_l2=True))
+
+
+@kernels("mlp._forward", "mlp._input_gradient")
+def _mlp(a: Any) -> Work:
+    each = (3 if hasattr(a, "d_out") else 2) * a.ROWS * sum(a.PIECES) * a.HIDDEN
+    return Work(each, (), 2 * a.first.nbytes * a.programs, Loads(copies_from_l2=True))
+
+
+@kernels("mlp._weight_gradients")
+def _mlp_weights(a: Any) -> Work:
+    each = a.ROWS * a.COLUMNS * (4 * sum(a.PIECES) + 16) * a.run
+    return Work(each, read_again=2 * a.normed.nbytes * (a.grid[0] - 1))
+
+
+@kernels("weights._gradients")
+def _gradients(a: Any) -> Work:
+    across, down = cdiv(a.INPUTS, a.COLUMNS), cdiv(a.OUTPUTS, a.ROWS)
+    again = a.d_y.nbytes * (across - 1) + a.x.nbytes * (down - 1)
+    return Work(a.ROWS * (sum(a.PIECES) + 16) * a.DEPTH * a.run, read_again=again)
+
+
+@kernels("weights._fold")
+def _fold(a: Any) -> Work:
+    return Work(
+        trips=(cdiv(a.INPUTS, a.COLUMNS), cdiv(a.SECOND, 2048 * a.programs))[: 1 + bool(a.SECOND)]
+    )
+
+
+@kernels("weights._unfold")
+def _unfold(a: Any) -> Work:
+    return Work(trips=(cdiv(a.OUTPUTS, a.ROWS),))
+
+
+@kernels("rows._gather", "rows._scatter", "rows._gelu_backward")
+@kernels("post_norm._forward", "post_norm._backward")
+def _rows(a: Any) -> Work:
+    return Work(trips=(getattr(a, "run", 1),))
+
+
+@kernels("attention_branch._forward")
+def _attention_branch(a: Any) -> Work:
+    each = a.HEADS * a.ROWS * a.CHANNELS * (4 * sum(a.PIECES) + 2 * a.ROWS)
+    again = (a.first.nbytes + a.second.nbytes + a.bias.nbytes) * a.programs
+    return Work(each, (), again, Loads(copies_from_l2=True))

@@ -38,13 +38,7 @@ def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
 def on_triton(shape: Shape, device: torch.device) -> tuple[Backend, ...]:
     """The back ends for CUDA that can take `shape`, with the likely best first."""
     from swinmesh.swin.fused import cuda
-    from swinmesh.swin.fused.kernels import mlp
 
     if shape.heads and lacks(device, shape.dtype, shape.area, shape.inner // (3 * shape.heads)):
         return ()
-    # Half precision is memory-bound, so the least traffic goes first. fp32 is compute-bound.
-    found: list[Backend] = [cuda.Triton(), cuda.Cublas()]
-    if shape.kind == "mlp" and shape.width <= mlp.WIDEST[shape.dtype.itemsize]:
-        # Past 128 channels its tiles shrink, and use the tensor cores less well.
-        found.insert(0 if shape.width <= 128 else 1, cuda.OnChip())
-    return tuple(reversed(found) if shape.dtype == torch.float32 else found)
+    return cuda.backends(shape, device)

@@ -1,22 +1,28 @@
-"""The back ends for CUDA. They share the norm's folding and the attention kernels.
+"""The back ends for CUDA. Each is a sequence of steps, and each step has a few options.
 
-`Triton` does the elementwise work inside its own products. `Cublas` leaves the products to torch,
-and does that work in kernels between them. `OnChip` is for the MLPs of narrow stages.
+`Layers` takes a branch product by product. The others do several products in one kernel, which
+pays where the stage is narrow. All fold V1's norm into the first layer's weights.
 """
 
-import math
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from swinmesh.errors import UserError
+from swinmesh.swin.fused import linears, shortlists
 from swinmesh.swin.fused.interface import NEIGHBOURS, Gradients, Held, Job, Weights
-from swinmesh.swin.fused.kernels import attention, mlp, options, post_norm, products, rows
+from swinmesh.swin.fused.kernels import attention, attention_branch, mlp, options, post_norm, rows
 from swinmesh.swin.fused.kernels import weights as weight_kernels
-from swinmesh.swin.fused.kernels.products import WIDEST_ROW, Outputs
+from swinmesh.swin.fused.kernels.products import Outputs
 from swinmesh.swin.fused.kernels.tiles import Places, places
 from swinmesh.swin.fused.padding import filler_gradient, to_slots, to_tokens
+from swinmesh.swin.fused.shortlists import Shortlists
+from swinmesh.swin.settings import Recompute
+
+if TYPE_CHECKING:
+    from swinmesh.swin.fused.candidates import Shape
 
 Pair = list[Tensor] | tuple[None, None]
 """The gradients of a linear layer's weight and bias."""
@@ -45,11 +51,11 @@ def _input_buffers(job: Job, first: Tensor, count: int) -> tuple[Tensor, Tensor 
     return first.new_empty(count, first.shape[1]), rstd
 
 
-def _norm(inputs: Tensor, rstd: Tensor | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    return (None, None) if rstd is None else (inputs, rstd)
+def _norm(inputs: Tensor, rstd: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return None if rstd is None else inputs, rstd
 
 
-def _fold(job: Job, weights: Weights) -> Any:
+def _fold(job: Job, weights: Weights) -> weight_kernels.Layers:
     before = weights._replace(gain=None, shift=None) if job.post_norm else weights
     return weight_kernels.fold(before, job.dtype)
 
@@ -74,107 +80,78 @@ def _post_norm_backward(job: Job, weights: Any, y: Tensor, d_out: Tensor, where:
     return post_norm.backward(d_out, where, y, weights.gain, job.eps)
 
 
-def _attention_tiles(job: Job, qkv: Tensor, position: Tensor) -> Any:
-    heads, area, _ = position.shape
-    depth, card = qkv.shape[-1] // (3 * heads), options.card(qkv.device)
-    return [every[0] for every in attention.tiles(area, depth, qkv.dtype, job.post_norm, card)]
+def _position(windows: Any, table: Any) -> Tensor:
+    """[heads, area, area] Attention's bias."""
+    return table.t().index_select(1, windows.offsets).view(-1, windows.area, windows.area)
 
 
-def _only_wanted(wanted: tuple[bool, ...], gradients: Gradients) -> Gradients:
-    return [grad if want else None for grad, want in zip(gradients, wanted, strict=True)]
+def _holds(job: Job) -> bool:
+    """Whether forward saves more than the branch's input."""
+    return job.recompute in ("none", "cheap")
 
 
-class Triton:
-    name = "triton"
-    widest_norm = WIDEST_ROW
-    """Up to this many channels, a product gathers and normalises its rows itself."""
-    widest_scatter = math.inf
-    """Up to this many, it adds its result to the stream itself."""
+class Layers:
+    name = "layers"
+    forward_steps: tuple[str, ...] = ("first", "attention", "second")
+    backward_steps: tuple[str, ...] = (
+        "second's input",
+        "second's weight",
+        "attention's input",
+        "first's input",
+        "first's weight",
+    )
+    """Each is named for the gradient that it computes."""
 
-    def linear(self, x: Tensor, weight: Tensor, outputs: Outputs) -> Tensor | None:
-        """x @ weight. Returns the result's column sums if it computed them anyway."""
-        products.linear(x, weight, outputs)
-        return None
+    def __init__(self, options: Shortlists, picks: Mapping[str, int] | None = None) -> None:
+        self.options = options
+        self.picks = {step: (picks or {}).get(step, 0) for step in options}
+        self._chosen: dict[str, Any] = {step: options[step][i] for step, i in self.picks.items()}
 
-    def gather_linear(
-        self,
-        stream: Tensor,
-        where: Places,
-        dense: Tensor,
-        rstd: Tensor | None,
-        eps: float,
-        weight: Tensor,
-        outputs: Outputs,
-    ) -> Tensor | None:
-        group = dense.shape[1] // stream.shape[2]
-        if group == 1 and stream.shape[2] <= self.widest_norm:
-            products.gather_linear(stream, where, dense, rstd, eps, weight, outputs)
-            return None
-        rows.gather(stream, where, dense, rstd, eps, group)
-        return self.linear(dense, weight, outputs)
+    def picking(self, picks: Mapping[str, int]) -> Self:
+        return type(self)(self.options, {**self.picks, **picks})
 
-    def linear_scatter(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        norm: tuple[Tensor, Tensor] | tuple[None, None],
-        base: Tensor | None,
-        out: Tensor,
-        where: Places,
-    ) -> None:
-        group, (normed, rstd) = weight.shape[1] // out.shape[2], norm
-        widest = self.widest_scatter if normed is None else self.widest_norm
-        if group == 1 and out.shape[2] <= widest:
-            products.linear_scatter(x, weight, bias, normed, rstd, base, out, where)
-        else:
-            dense = x.new_empty(x.shape[0], weight.shape[1])
-            self.linear(x, weight, Outputs(dense))
-            rows.scatter(dense, bias, normed, rstd, base, out, where, group)
-
-    def weight_gradients(self, d_y: Tensor, x: Tensor, sums: Tensor | None = None) -> list[Tensor]:
-        return weight_kernels.gradients(d_y, x)
+    def steps(self, recompute: Recompute | None) -> list[str]:
+        """The steps of a pass, which is for inference if `recompute` is None."""
+        every = self.forward_steps + (() if recompute is None else self.backward_steps)
+        return [step for step in every if step in self.options]
 
     def forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Held:
         device = x.get_device()
         if any(weight is not None and weight.get_device() != device for weight in weights):
             raise UserError(f"A branch's input is on {x.device}, and some of its weights are not.")
+        run = self._merge if weights.second is None else self._forward
         with torch.cuda.device(device):
-            return [self._forward(job, _contiguous(weights), x, out)]
+            return [run(job, _contiguous(weights), x, out)]
+
+    def _merge(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
+        (first, bias, _), where = _fold(job, weights), _input_places(job, x)
+        inputs, rstd = _input_buffers(job, first, where.count // NEIGHBOURS)
+        y = torch.empty_like(out).flatten(0, 1) if job.post_norm else out.flatten(0, 1)
+        outputs, option = Outputs(y, bias), self._chosen["first"]
+        linears.gather_linear(x, where, inputs, rstd, job.eps, first.t(), outputs, option)
+        if job.post_norm:
+            _post_norm(job, weights, y, None, out, places(out, None, None, None))
+        return inputs, rstd, first, y if job.post_norm else None
 
     def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
-        first, bias, second = _fold(job, weights)
-        where = _input_places(job, x)
-        if second is None:
-            inputs, rstd = _input_buffers(job, first, where.count // NEIGHBOURS)
-            y: Any = torch.empty_like(out).flatten(0, 1) if job.post_norm else out.flatten(0, 1)
-            self.gather_linear(x, where, inputs, rstd, job.eps, first.t(), Outputs(y, bias))
-            if job.post_norm:
-                _post_norm(job, weights, y, None, out, places(out, None, None, None))
-            return inputs, rstd, first, y if job.post_norm else None
-
+        (first, bias, second), where = _fold(job, weights), _input_places(job, x)
         inputs, rstd = _input_buffers(job, first, where.count)
-        holds = job.recompute in ("none", "cheap")
-        outputs = self._wide_outputs(job, first, bias, where.count, holds)
-        self.gather_linear(x, where, inputs, rstd, job.eps, first.t(), outputs)
+        outputs = self._wide_outputs(job, first, bias, where.count, _holds(job))
+        option = self._chosen["first"]
+        linears.gather_linear(x, where, inputs, rstd, job.eps, first.t(), outputs, option)
         wide, mixed, position, saved = self._mix(job, weights, outputs)
-        base, y, last_bias = x if job.adds else None, None, weights.second_bias
+        base, y = x if job.adds else None, None
+        last = mixed, second.t(), weights.second_bias
         if _has_post_norm(job, weights):
-            y = self._output(mixed, second, last_bias)
+            y = linears.dense(*last, self._chosen["second"])
             _post_norm(job, weights, y, base, out, _places(job, x))
         else:
-            self.linear_scatter(mixed, second.t(), last_bias, (None, None), base, out, where)
-        if not holds:
+            linears.linear_scatter(*last, None, None, base, out, where, self._chosen["second"])
+        if not _holds(job):
             wide = mixed = saved = y = None
         elif job.windows is None and job.recompute == "cheap":
             mixed = None
         return inputs, rstd, first, bias, second, wide, mixed, position, saved, y
-
-    def _output(self, mixed: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-        """The second layer's output, as dense rows."""
-        y = mixed.new_empty(mixed.shape[0], second.shape[0])
-        self.linear(mixed, second.t(), Outputs(y, bias))
-        return y
 
     def _wide_outputs(
         self, job: Job, first: Tensor, bias: Tensor, count: int, wants_hidden: bool
@@ -188,16 +165,14 @@ class Triton:
 
     def _mix(self, job: Job, weights: Weights, outputs: Any) -> Any:
         """The first layer's output, the second's input, attention's bias, and what it saves."""
-        if job.windows is None or weights.table is None:
+        if (windows := job.windows) is None:
             return outputs.out, outputs.active, None, None
-        qkv = to_slots(outputs.out, job.windows.padding, weights.first_bias)
-        position = weights.table.t().index_select(1, job.windows.offsets)
-        position = position.view(-1, job.windows.area, job.windows.area)
-        tile, _ = _attention_tiles(job, qkv, position)
+        qkv = to_slots(outputs.out, windows.padding, weights.first_bias)
+        position, trains = _position(windows, weights.table), job.recompute is not None
         mixed, saved = attention.forward(
-            qkv, position, job.windows.regions, weights.scale, tile, job.recompute is not None
+            qkv, position, windows.regions, weights.scale, self._chosen["attention"], trains
         )
-        return qkv, to_tokens(mixed, job.windows.padding), position, saved
+        return qkv, to_tokens(mixed, windows.padding), position, saved
 
     def backward(
         self,
@@ -209,7 +184,8 @@ class Triton:
         wanted: tuple[bool, ...],
     ) -> Gradients:
         run = self._merge_backward if weights.second is None else self._backward
-        return _only_wanted(wanted, run(job, _contiguous(weights), held[0], d_out, d_x, wanted))
+        gradients = run(job, _contiguous(weights), held[0], d_out, d_x, wanted)
+        return [grad if want else None for grad, want in zip(gradients, wanted, strict=True)]
 
     def _merge_backward(
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
@@ -220,8 +196,8 @@ class Triton:
                 job, weights, y, d_out, places(d_out, None, None, None)
             )
         if d_x is not None:
-            self.linear_scatter(d_y, first, None, _norm(inputs, rstd), None, d_x, _places(job, d_x))
-        d_first = self.weight_gradients(d_y, inputs) if any(wanted) else (None, None)
+            self._input_gradient(job, d_y, first, inputs, rstd, None, d_x)
+        d_first = self._gradients("first's weight", any(wanted), d_y, inputs)
         return [*_unfold(job, weights, d_first, d_norm), None, None, None, None]
 
     def _backward(
@@ -231,11 +207,11 @@ class Triton:
         where, windows, wants = _places(job, d_out), job.windows, Weights(*wanted)
         if wide is None:
             outputs = self._wide_outputs(job, first, bias, where.count, True)
-            self.linear(inputs, first.t(), outputs)
+            linears.linear(inputs, first.t(), outputs, self._chosen["first"])
             wide, mixed, position, saved = self._mix(job, weights, outputs)
 
         d_mixed = first.new_empty(where.count, second.shape[1])
-        outputs, wants_second = Outputs(d_mixed), wants.second or wants.second_bias
+        outputs, wants_second = Outputs(d_mixed), any((wants.second, wants.second_bias))
         if windows is None:
             # The kernel applies GELU's slope, giving the hidden layer's gradient, and can recompute
             # GELU's output in the same pass.
@@ -243,69 +219,71 @@ class Triton:
             outputs = Outputs(d_mixed, None, recomputed, wide)
             mixed = recomputed if mixed is None else mixed
         d_norm: list[Tensor] = []
+        option = self._chosen["second's input"]
         if _has_post_norm(job, weights):
-            y = self._output(mixed, second, weights.second_bias) if y is None else y
+            if y is None:
+                y = linears.dense(mixed, second.t(), weights.second_bias, self._chosen["second"])
             d_y, *d_norm = _post_norm_backward(job, weights, y, d_out, where)
-            sums = self.linear(d_y, second, outputs)
+            sums = linears.linear(d_y, second, outputs, option)
         else:
             d_y = torch.empty_like(inputs)
-            sums = self.gather_linear(d_out, where, d_y, None, 0.0, second, outputs)
-        d_second = self.weight_gradients(d_y, mixed) if wants_second else (None, None)
+            sums = linears.gather_linear(d_out, where, d_y, None, 0.0, second, outputs, option)
+        d_second = self._gradients("second's weight", wants_second, d_y, mixed)
         d_wide, d_table, d_scale, d_filler = d_mixed, None, None, None
         if windows is not None:
-            _, tile = _attention_tiles(job, wide, position)
-            out = None if saved is None else to_slots(mixed, windows.padding)
-            inputs_of = wide, out, saved, position, windows.regions, weights.scale
-            d_slots, d_position, d_scale, _ = attention.backward(
-                to_slots(d_mixed, windows.padding), *inputs_of, tile
-            )
+            padding = windows.padding
+            attended = None if saved is None else to_slots(mixed, padding)
+            d_slots, d_position, d_scale, parts = attention.backward(
+                to_slots(d_mixed, padding), wide, attended, saved, position, windows.regions,
+                weights.scale, self._chosen["attention's input"],
+            )  # fmt: skip
+            d_wide = to_tokens(d_slots, padding)
             d_scale = None if d_scale is None else d_scale.sum(0)
-            d_wide = to_tokens(d_slots, windows.padding)
             if wants.table:
                 d_table = attention.table_gradient(d_position.sum(0), windows.pairs)
-            if wants.first_bias and windows.padding is not None:
-                d_filler = filler_gradient(d_slots, windows.padding)
+            if padding is None and self._chosen["first's weight"] == options.CUBLAS:
+                sums = None if parts is None else parts.sum(0)
+            if wants.first_bias and padding is not None:
+                d_filler = filler_gradient(d_slots, padding)
 
         if d_x is not None:
-            base, target = d_out if job.adds else None, _input_places(job, d_out)
-            self.linear_scatter(d_wide, first, None, _norm(inputs, rstd), base, d_x, target)
-        wants_first = wants.gain or wants.shift or wants.first or wants.first_bias
-        d_first = self.weight_gradients(d_wide, inputs, sums) if wants_first else (None, None)
+            self._input_gradient(job, d_wide, first, inputs, rstd, d_out if job.adds else None, d_x)
+        wants_first = any((wants.gain, wants.shift, wants.first, wants.first_bias))
+        d_first = self._gradients("first's weight", wants_first, d_wide, inputs, sums)
         gradients = _unfold(job, weights, d_first, d_norm)
         if d_filler is not None:
             gradients[3] += d_filler
         return [*gradients, d_table, *d_second, d_scale]
 
+    def _input_gradient(
+        self,
+        job: Job,
+        d_wide: Tensor,
+        first: Tensor,
+        inputs: Tensor,
+        rstd: Tensor | None,
+        base: Tensor | None,
+        d_x: Tensor,
+    ) -> None:
+        where, option = _input_places(job, d_x), self._chosen["first's input"]
+        linears.linear_scatter(d_wide, first, None, *_norm(inputs, rstd), base, d_x, where, option)
 
-class Cublas(Triton):
-    name = "cublas"
-    widest_norm = widest_scatter = 0
-
-    def linear(self, x: Tensor, weight: Tensor, outputs: Outputs) -> Tensor | None:
-        out: Any = outputs.active if outputs.out is None else outputs.out
-        if outputs.bias is None:
-            torch.mm(x, weight, out=out)
-        else:
-            torch.addmm(outputs.bias.to(x.dtype), x, weight, out=out)
-        if outputs.hidden is not None:
-            return rows.gelu_backward(out, outputs.hidden, outputs.active)
-        if outputs.active is not None:
-            torch.ops.aten.gelu.out(out, out=outputs.active)
-        return None
-
-    def weight_gradients(self, d_y: Tensor, x: Tensor, sums: Tensor | None = None) -> list[Tensor]:
-        if x.is_cuda and x.dtype != torch.float32:
-            d_weight = torch.mm(d_y.t(), x, out_dtype=torch.float32)
-        else:
-            d_weight = d_y.t().float() @ x.float()
-        return [d_weight, d_y.sum(0, dtype=torch.float32) if sums is None else sums]
+    def _gradients(
+        self, step: str, wanted: bool, d_y: Tensor, x: Tensor, sums: Tensor | None = None
+    ) -> Pair:
+        return linears.gradients(d_y, x, sums, self._chosen[step]) if wanted else (None, None)
 
 
-class OnChip(Triton):
-    name = "on-chip"
+class _OneForwardKernel(Layers):
+    """What the back ends share whose forward pass is one kernel, apart from V2's norm."""
 
-    def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
-        layers, where = mlp.Layers(*_fold(job, weights)), _input_places(job, x)
+    forward_steps = ("forward",)
+
+    def _launch(
+        self, job: Job, weights: Weights, x: Tensor, out: Tensor, kernel: Any, *more: Any
+    ) -> Any:
+        """Gives the branch's input and its deviations, the layers, and the input of V2's norm."""
+        layers, where = _fold(job, weights), _input_places(job, x)
         inputs = rstd = y = None
         if job.recompute is not None:
             inputs, rstd = _input_buffers(job, layers.first, where.count)
@@ -313,27 +291,94 @@ class OnChip(Triton):
             y = layers.first.new_empty(where.count, x.shape[2])
         # A split branch takes every row in order, so its output is dense already.
         base, target = x if job.adds else None, out if y is None else y
-        last_bias, pre_norm = weights.second_bias, not job.post_norm
-        mlp.forward(x, where, inputs, rstd, job.eps, layers, last_bias, base, target, pre_norm)
+        ends = weights.second_bias, base, target, not job.post_norm
+        kernel(x, where, inputs, rstd, job.eps, layers, *ends, self._chosen["forward"], *more)
         if y is not None:
             _post_norm(job, weights, y, base, out, _places(job, x))
+        return inputs, rstd, layers, y
+
+
+class OnePass(_OneForwardKernel):
+    """Attention's forward pass in one kernel, and its backward pass product by product."""
+
+    name = "one-pass"
+
+    def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
+        windows: Any = job.windows
+        if windows.padding is not None:  # Of a stage's partitions, only a band's edge may have it.
+            return super()._forward(job, weights, x, out)
+        position, qkv, mixed = _position(windows, weights.table), None, None
+        if _holds(job):
+            count, inner = _places(job, x).count, weights.first.shape[0]
+            qkv, mixed = (x.new_empty(count, n, dtype=job.dtype) for n in (inner, inner // 3))
+        more = position, windows.regions, weights.scale, qkv, mixed
+        inputs, rstd, layers, y = self._launch(
+            job, weights, x, out, attention_branch.forward, *more
+        )
+        return inputs, rstd, *layers, qkv, mixed, position, None, y if _holds(job) else None
+
+
+class OnChip(_OneForwardKernel):
+    """An MLP whose hidden layer never leaves the chip."""
+
+    name = "on-chip"
+    backward_steps: tuple[str, ...] = ("input", "weights")
+
+    def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
+        inputs, rstd, layers, y = self._launch(job, weights, x, out, mlp.forward)
         return inputs, rstd, y, *layers
 
     def _backward(
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
     ) -> Gradients:
-        (inputs, rstd, y), layers = held[:3], mlp.Layers(*held[3:])
+        (inputs, rstd, y), layers = held[:3], weight_kernels.Layers(*held[3:])
         where, d_norm = _places(job, d_out), []
         if y is not None:
             d_y, *d_norm = _post_norm_backward(job, weights, y, d_out, where)
         else:
             d_y = torch.empty_like(inputs)
-            if d_x is None or job.post_norm:
+            if job.post_norm:
                 rows.gather(d_out, where, d_y, None, 0.0)
-        if d_x is not None:
-            base, target = d_out if job.adds else None, _input_places(job, d_out)
-            mlp.input_gradient(d_out, target, d_y, inputs, rstd, layers, base, d_x)
+        # The weights' gradients need this kernel's by-products, even if nobody needs the input's.
+        ends = d_out if job.adds else None, torch.empty_like(d_out) if d_x is None else d_x
+        arguments = d_out, _input_places(job, d_out), d_y, inputs, rstd, layers, *ends
         if not any(wanted):
+            mlp.input_gradient(*arguments, None, self._chosen[self.backward_steps[0]])
             return [None] * len(wanted)
-        gradients = mlp.weight_gradients(d_y, inputs, layers)
-        return [*_unfold(job, weights, gradients[:2], d_norm), None, *gradients[2:], None]
+        d_first, d_second = self._through_layers(arguments, d_y, inputs, layers)
+        return [*_unfold(job, weights, d_first, d_norm), None, *d_second, None]
+
+    def _through_layers(
+        self, arguments: Any, d_y: Tensor, inputs: Tensor, layers: Any
+    ) -> tuple[Pair, list[Any] | Pair]:
+        """Run `mlp.input_gradient` on `arguments`, and give the two layers' gradients."""
+        d_bias = mlp.input_gradient(*arguments, None, self._chosen["input"])
+        *d_first, d_second = mlp.weight_gradients(d_y, inputs, layers, self._chosen["weights"])
+        return d_first, [d_second, d_bias]
+
+
+class Recomputed(OnChip):
+    """As `OnChip`, but backward writes the hidden layer out, for two ordinary products."""
+
+    name = "recomputed"
+    backward_steps = ("hidden", "second's weight", "first's weight")
+
+    def _through_layers(
+        self, arguments: Any, d_y: Tensor, inputs: Tensor, layers: Any
+    ) -> tuple[Pair, Pair]:
+        active, d_hidden = (d_y.new_empty(len(d_y), len(layers.first)) for _ in range(2))
+        mlp.input_gradient(*arguments, (active, d_hidden), self._chosen["hidden"])
+        d_second = self._gradients("second's weight", True, d_y, active)
+        return self._gradients("first's weight", True, d_hidden, inputs), d_second
+
+
+def backends(shape: "Shape", device: torch.device) -> tuple[Layers, ...]:
+    """The back ends that can take `shape`, with the likely best first."""
+    lists = shortlists.of(shape, options.card(device))
+    special = (OnePass,) if shape.kind == "attention" else (OnChip, Recomputed)
+    fitting = [
+        kind(lists)
+        for kind in special
+        if lists.keys() >= {*kind.forward_steps, *kind.backward_steps}
+    ]
+    return *fitting, Layers(lists)

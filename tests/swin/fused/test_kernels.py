@@ -3,91 +3,73 @@
 import os
 import re
 
-import numpy as np
 import pytest
 import torch
 
-from swinmesh.swin import drop_path, geometry, model, v1, v2
-from swinmesh.swin.fused import operator
-from swinmesh.swin.fused.interface import Form
 from tests import jobs
 from tests.swin.fused import interpreter
-from tests.swin.fused.interpreter import DEVICE, INTERPRETED, outside, runs_kernels, runs_long
-from tests.swin.peers import images, randomised
+from tests.swin.fused.interpreter import DEVICE, outside, runs_kernels, runs_long
+from tests.swin.peers import images
 from tests.swin.test_model import masks, nano, outcome
 
 triton = pytest.importorskip("triton")
 
-from swinmesh.swin.fused import cuda  # noqa: E402
 from swinmesh.swin.fused.kernels import options  # noqa: E402
+from tests.swin.fused.branches import Branch  # noqa: E402
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-# The interpreter computes bf16 wrongly.
-DTYPES = [dtype for dtype in TOLERANCE if not (INTERPRETED and dtype == torch.bfloat16)]
-BACKENDS = {backend.name: backend for backend in (cuda.Triton(), cuda.Cublas(), cuda.OnChip())}
+DTYPES = list(TOLERANCE)
 
 
 @outside
 @pytest.mark.slow
 def test_under_the_interpreter():
-    assert interpreter.passed_when_interpreted(__file__) == 81
+    assert interpreter.passed_when_interpreted(__file__) == 123
 
 
 @pytest.mark.exhaustive
 @outside
 def test_the_long_ones_under_the_interpreter():
-    assert interpreter.passed_when_interpreted(__file__, "slow") == 10
+    assert interpreter.passed_when_interpreted(__file__, "slow") == 14
 
 
-def compare(backend, kind, dtype, *, width=48, grid=(7, 9), window=7, keep=(1, 0, 1), **options):
-    """One branch's output and every gradient. The row counts are no multiple of any tile."""
-    recompute, frozen = options.get("recompute", "cheap"), options.get("frozen", ())
-    halved = tuple(-(-side // 2) for side in grid)
-    tables, post_norm = ((window, window),) * 2, options.get("version") == 2
-    where = geometry.build((grid, halved), tables, DEVICE, pretrained=tables).stages[0]
-    windows = getattr(where, options.get("windows", "shifted")) if kind == "attention" else None
-    parts, own_table = (v2, ()) if post_norm else (v1, tables[:1])
-    branch = {
-        "attention": lambda: parts.Attention(width, options.get("heads", 2), *own_table),
-        "mlp": lambda: parts.Mlp(width),
-        "merge": lambda: parts.PatchMerging(width),
-    }[kind]()
-    randomised(branch).to(DEVICE)
-    for name, weight in branch.named_parameters():
-        weight.requires_grad_(not name.startswith(frozen))
-    random = torch.Generator().manual_seed(0)
-    x = torch.randn(len(keep), grid[0] * grid[1], width, generator=random).to(DEVICE) + 0.5
+def named(name, branch, dtype):
+    """A back end. "triton" and "cublas" go product by product, with those for every product.
 
-    def run(x, backend):
-        (kept,) = drop_path.plan(
-            [np.array(keep, bool)], np.array([0.2]), x, skip=True, compiled=False
-        )
-        form = Form(backend, recompute, owns_input=options.get("in_place", False))
-        if kind != "merge":
-            return model.residual(branch, x.clone(), kept, form, windows)
-        if backend is None:
-            return branch(x, where.merge, False)
-        return operator.merge(branch, x, where.merge, form)
+    The others come with their tiles for half precision, so that fp32 can prove their algebra.
+    """
+    if name not in ("triton", "cublas"):
+        return next(backend for backend in branch.backends(torch.float16) if backend.name == name)
+    layers = next(backend for backend in branch.backends(dtype) if backend.name == "layers")
+    suits = {
+        step: [(option == options.CUBLAS) == (name == "cublas") for option in every]
+        for step, every in layers.options.items()
+    }
+    return layers.picking({step: ok.index(True) for step, ok in suits.items() if True in ok})
 
-    results = []
-    for stream, which in ((torch.float32, BACKENDS[backend]), (torch.float64, None)):
-        start = x.to(stream).detach().requires_grad_("input" not in frozen)
-        branch.to(stream)
-        with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32 and bool(which)):
-            out = run(start, which)
-            with torch.no_grad():
-                inferred = run(start, which)
-        upstream = torch.randn(out.shape, generator=random.manual_seed(1)).to(out)
-        inputs = [tensor for tensor in (start, *branch.parameters()) if tensor.requires_grad]
-        results.append([out, inferred, *torch.autograd.grad(out, inputs, upstream)])
+
+def compare(backend, kind, dtype, **changes):
+    """One branch's output and every gradient."""
+    run = {
+        key: changes.pop(key)
+        for key in ("keep", "windows", "recompute", "in_place")
+        if key in changes
+    }
+    if backend == "one-pass":  # It takes whole windows, and heads of 16 or 32 channels.
+        side = changes.get("window", 7)
+        changes |= {"grid": (side, 2 * side), "width": 48, "heads": 3}
+    elif backend == "recomputed":
+        changes |= {"width": 160, "grid": (3, 5)}
+    branch = Branch(kind, DEVICE, **changes).randomised()
+    found = branch.run(named(backend, branch, dtype), dtype, **run)
     # Cosine attention multiplies the rounding of q and k by its scale.
-    limit = TOLERANCE[dtype] * (5 if post_norm and kind == "attention" else 1)
-    for ours, theirs in zip(*results, strict=True):
-        assert (ours - theirs).abs().max() <= limit * theirs.abs().max()
+    limit = TOLERANCE[dtype] * (5 if changes.get("version") == 2 and kind == "attention" else 1)
+    for name, wanted in branch.run(None, torch.float64, **run).items():
+        assert (found[name] - wanted).abs().max() <= limit * wanted.abs().max(), name
 
 
 BRANCHES = [(b, kind) for kind in ("attention", "mlp", "merge") for b in ("triton", "cublas")]
-BRANCHES.append(("on-chip", "mlp"))
+BRANCHES += [("on-chip", "mlp"), ("recomputed", "mlp"), ("one-pass", "attention")]
 
 
 @runs_kernels
@@ -103,7 +85,7 @@ def test_a_branch_matches_plain(backend, kind, dtype, keep):
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
-        (DTYPES[-1], {"in_place": True}),
+        (torch.float16, {"in_place": True}),
         (torch.float32, {"recompute": "full", "frozen": ("input",)}),
     ],
 )
@@ -135,17 +117,15 @@ def test_attention_over_whole_windows_matches_plain(dtype, windows, window):
         ("triton", "attention", 288),  # too wide for a norm inside a product
         ("triton", "mlp", 288),
         ("triton", "mlp", 160),  # whole rows, in the widest tile
-        ("on-chip", "mlp", 160),
+        ("on-chip", "mlp", 96),
     ],
 )
 def test_wide_branches_match_plain(backend, kind, width, dtype):
-    if backend == "on-chip" and dtype == torch.float32:
-        width = 64  # the widest that it takes
     compare(backend, kind, dtype, width=width, heads=6, grid=(3, 3), window=3)
 
 
 @runs_kernels
-@pytest.mark.parametrize(("backend", "kind"), BRANCHES[:4])
+@pytest.mark.parametrize(("backend", "kind"), [*BRANCHES[:4], BRANCHES[-1]])
 @pytest.mark.parametrize("recompute", ["none", "full"])
 def test_each_recompute_matches_plain(backend, kind, recompute):
     compare(backend, kind, torch.float32, width=16, grid=(3, 5), window=3, recompute=recompute)

@@ -1,7 +1,7 @@
 """What a kernel can be tuned by, and the facts about a card that decide which values may fit."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple
 
 import torch
 
@@ -33,6 +33,11 @@ class Tile(NamedTuple):
     def __str__(self) -> str:
         sides = "x".join(str(side) for side in self[:3] if side)
         return f"{sides}, {self.warps} warps, {self.stages} stages, {self.registers} registers"
+
+
+CUBLAS: Final = "cublas"
+Option = Tile | Literal["cublas"]
+"""How one step of a branch runs."""
 
 
 class Card(NamedTuple):

@@ -1,27 +1,18 @@
 """V2's norm, between a branch's dense output and the stream."""
 
 # mypy: allow-untyped-defs
-from functools import lru_cache
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from swinmesh.swin.fused.kernels import tiles
+from swinmesh.swin.fused.kernels import options, tiles
 from swinmesh.swin.fused.kernels.launcher import Kernel
-from swinmesh.swin.fused.kernels.tiles import Places, cdiv, cover
+from swinmesh.swin.fused.kernels.rows import whole_rows
+from swinmesh.swin.fused.kernels.tiles import Places, cdiv
 
 PROGRAMS = 8
 """Programs per multiprocessor in backward, where each writes its own partial sums."""
-
-
-@lru_cache
-def _shape(width: int) -> dict[str, Any]:
-    columns = cover(width)
-    rows = max(1, 2048 // columns)
-    return {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": 8}
 
 
 def forward(
@@ -34,36 +25,35 @@ def forward(
     places: Places,
 ) -> None:
     """Write `base` plus the norm of `y`, times drop path's factor, into `out`."""
-    shape = _shape(y.shape[1])
+    shape = whole_rows(y.shape[1])
     _forward[(cdiv(places.count, shape["ROWS"]),)](y, gain, shift, base, out, *places, eps, **shape)
 
 
 @triton.jit
-def _normalised(y, top, count, columns, eps, ROWS: tl.constexpr, WIDTH: tl.constexpr):
-    values = tiles.load(y, top, count, columns, ROWS, WIDTH).to(tl.float32)
-    return tiles.normalise(values, (columns < WIDTH)[None, :], eps, WIDTH, 1)
+def _normalised(y, top, count, span, eps, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    values = [piece.to(tl.float32) for piece in tiles.load_pieces(y, top, count, span, ROWS, WIDTH)]
+    return tiles.normalise(values, span, eps, WIDTH, 1)
 
 
 @Kernel
 def _forward(
     y, gain, shift, base, out, samples, order, scale, tokens, length, count, eps,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, PIECES: tl.constexpr,
 ):  # fmt: skip
-    top, columns = tl.program_id(0) * ROWS, tl.arange(0, COLUMNS)
-    normed, _ = _normalised(y, top, count, columns, eps, ROWS, WIDTH)
-    tiles.finish_rows(
-        normed * tiles.load_vector(gain, columns, WIDTH)[None, :], top, columns, shift, None, None,
-        base, out, samples, order, scale, tokens, length, count, WIDTH, 1,
-    )  # fmt: skip
+    top, span = tl.program_id(0) * ROWS, tiles.span(0, PIECES)
+    where = samples, order, scale, tokens, length, count
+    normed, _ = _normalised(y, top, count, span, eps, ROWS, WIDTH)
+    values = tiles.times(normed, [tiles.load_vector(gain, c, WIDTH)[None, :] for c in span])
+    tiles.finish_rows(values, top, span, shift, None, None, base, out, where, WIDTH, 1)
 
 
 def backward(
     d_out: Tensor, places: Places, y: Tensor, gain: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `y`, of the gain and of the shift."""
-    shape, d_y = _shape(y.shape[1]), torch.empty_like(y)
+    shape, d_y = whole_rows(y.shape[1], 2048), torch.empty_like(y)
     steps = cdiv(places.count, shape["ROWS"])
-    run = cdiv(steps, PROGRAMS * tiles.multiprocessors(y.device))
+    run = cdiv(steps, PROGRAMS * options.card(y.device).multiprocessors)
     sums = y.new_empty(cdiv(steps, run), 2, y.shape[1], dtype=torch.float32)
     _backward[(sums.shape[0],)](d_out, y, gain, d_y, sums, *places, run, eps, **shape)
     d_gain, d_shift = sums.sum(0)
@@ -73,22 +63,20 @@ def backward(
 @Kernel
 def _backward(
     d_out, y, gain, d_y, sums, samples, order, scale, tokens, length, count, run, eps,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, PIECES: tl.constexpr,
 ):  # fmt: skip
-    columns = tl.arange(0, COLUMNS)
-    gains = tiles.load_vector(gain, columns, WIDTH)[None, :]
-    d_gain, d_shift = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    span, where = tiles.span(0, PIECES), (samples, order, scale, tokens, length, count)
+    gains = [tiles.load_vector(gain, columns, WIDTH)[None, :] for columns in span]
+    d_gain, d_shift = tiles.zeros(ROWS, span), tiles.zeros(ROWS, span)
     for step in range(run):
         top = (tl.program_id(0) * run + step) * ROWS
-        d_rows = tiles.take_rows(
-            d_out, None, None, top, columns, samples, order, scale, tokens, length, count, eps,
-            ROWS, WIDTH, 1, False,
-        )  # fmt: skip
-        normed, rstd = _normalised(y, top, count, columns, eps, ROWS, WIDTH)
-        d_gain += d_rows * normed
-        d_shift += d_rows
-        d_values = tiles.through_norm(d_rows * gains, normed, rstd, WIDTH, 1)
-        tiles.store(d_y, d_values, top, count, columns, WIDTH)
+        d_rows = tiles.take_rows(d_out, None, None, top, span, where, eps, ROWS, WIDTH, 1, False)
+        normed, rstd = _normalised(y, top, count, span, eps, ROWS, WIDTH)
+        d_gain = tiles.plus(d_gain, tiles.times(d_rows, normed))
+        d_shift = tiles.plus(d_shift, d_rows)
+        d_values = tiles.through_norm(tiles.times(d_rows, gains), normed, rstd, WIDTH, 1)
+        tiles.store_pieces(d_y, d_values, top, count, span, WIDTH)
     sums += tl.program_id(0) * 2 * WIDTH
-    tl.store(sums + columns, tl.sum(d_gain, 0), columns < WIDTH)
-    tl.store(sums + WIDTH + columns, tl.sum(d_shift, 0), columns < WIDTH)
+    for i in tl.static_range(len(span)):
+        tl.store(sums + span[i], tl.sum(d_gain[i], 0), span[i] < WIDTH)
+        tl.store(sums + WIDTH + span[i], tl.sum(d_shift[i], 0), span[i] < WIDTH)

@@ -8,36 +8,39 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from swinmesh.swin.fused.kernels import tiles
+from swinmesh.swin.fused.kernels import activation, options, tiles
 from swinmesh.swin.fused.kernels.launcher import Kernel
 from swinmesh.swin.fused.kernels.tiles import Places, cdiv, cover
 
 
 @lru_cache
-def _shape(width: int, group: int) -> dict[str, Any]:
-    columns = cover(width)
-    rows = max(group, 4096 // columns)
-    warps = min(16, max(4, rows * columns // 1024))
-    return {"WIDTH": width, "GROUP": group, "ROWS": rows, "COLUMNS": columns, "num_warps": warps}
+def whole_rows(width: int, values: int = 4096, least: int = 1) -> dict[str, Any]:
+    """A tile of about `values` values and at least `least` rows, for a kernel that sums rows."""
+    # Equal pieces are added before they are summed, and up to 256 columns a sum stays in a warp.
+    pieces = tiles.pieces(width, min(256, max(16, cover(width) // 8, width & -width)))
+    rows = max(least, values // cover(width))
+    warps = min(16, max(4, rows * cover(width) // 1024))
+    return {"WIDTH": width, "ROWS": rows, "PIECES": pieces, "num_warps": warps}
 
 
 def gather(
     stream: Tensor, places: Places, dense: Tensor, rstd: Tensor | None, eps: float, group: int = 1
 ) -> None:
     """Fill `dense` with the rows, normalised in runs of `group` if `rstd` is given, else scaled."""
-    shape = _shape(stream.shape[2], group)
-    _gather[(cdiv(places.count, shape["ROWS"]),)](stream, dense, rstd, *places, eps, **shape)
+    shape = whole_rows(stream.shape[2], least=group)
+    _gather[(cdiv(places.count, shape["ROWS"]),)](stream, dense, rstd, *places, eps, group, **shape)
 
 
 @Kernel
 def _gather(
     stream, dense, rstd, samples, order, scale, tokens, length, count, eps,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, PIECES: tl.constexpr,
 ):  # fmt: skip
+    top, span = tl.program_id(0) * ROWS, tiles.span(0, PIECES)
+    where = samples, order, scale, tokens, length, count
     tiles.take_rows(
-        stream, dense, rstd, tl.program_id(0) * ROWS, tl.arange(0, COLUMNS),
-        samples, order, scale, tokens, length, count, eps, ROWS, WIDTH, GROUP, rstd is not None,
-    )  # fmt: skip
+        stream, dense, rstd, top, span, where, eps, ROWS, WIDTH, GROUP, rstd is not None
+    )
 
 
 def scatter(
@@ -55,32 +58,31 @@ def scatter(
     With `normed` and `rstd`, the rows first go back through the norm. Without, they get the bias
     and drop path's factor.
     """
-    shape = _shape(out.shape[2], group)
+    shape = whole_rows(out.shape[2], least=group)
     grid = (cdiv(places.count, shape["ROWS"]),)
-    _scatter[grid](dense, bias, normed, rstd, base, out, *places, **shape)
+    _scatter[grid](dense, bias, normed, rstd, base, out, *places, group, **shape)
 
 
 @Kernel
 def _scatter(
     dense, bias, normed, rstd, base, out, samples, order, scale, tokens, length, count,
-    WIDTH: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, PIECES: tl.constexpr,
 ):  # fmt: skip
-    top, columns = tl.program_id(0) * ROWS, tl.arange(0, COLUMNS)
-    values = tiles.load(dense, top, count, columns, ROWS, WIDTH).to(tl.float32)
-    tiles.finish_rows(
-        values, top, columns, bias, normed, rstd, base, out,
-        samples, order, scale, tokens, length, count, WIDTH, GROUP,
-    )  # fmt: skip
+    top, span = tl.program_id(0) * ROWS, tiles.span(0, PIECES)
+    where = samples, order, scale, tokens, length, count
+    values = [p.to(tl.float32) for p in tiles.load_pieces(dense, top, count, span, ROWS, WIDTH)]
+    tiles.finish_rows(values, top, span, bias, normed, rstd, base, out, where, WIDTH, GROUP)
 
 
 def gelu_backward(d_active: Tensor, hidden: Tensor, active: Tensor | None) -> Tensor:
     """Turn `d_active` into the gradient of `hidden`, fill `active`, and return the column sums."""
     count, width = hidden.shape
     across = cdiv(width, 128)
-    run = cdiv(count, 32 * cdiv(8 * tiles.multiprocessors(hidden.device), across))
+    down = max(1, 4 * options.card(hidden.device).multiprocessors // across)
+    run = cdiv(count, 32 * down)
     sums = hidden.new_empty(cdiv(count, 32 * run), width, dtype=torch.float32)
     _gelu_backward[across, len(sums)](
-        d_active, hidden, active, sums, count, run, width, 32, 128, num_warps=8
+        d_active, hidden, active, sums, count, run, width, 32, 128, num_warps=8, maxnreg=64
     )
     return sums.sum(0)
 
@@ -94,9 +96,8 @@ def _gelu_backward(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(run):
         top = (tl.program_id(1) * run + step) * ROWS
-        value, slope = tiles.gelu(
-            tiles.load(hidden, top, count, columns, ROWS, WIDTH).to(tl.float32)
-        )
+        before = tiles.load(hidden, top, count, columns, ROWS, WIDTH)
+        value, slope = activation.gelu(before.to(tl.float32), before.dtype)
         grad = tiles.load(d_active, top, count, columns, ROWS, WIDTH) * slope
         tiles.store(d_active, grad, top, count, columns, WIDTH)
         if active is not None:

@@ -6,7 +6,7 @@ As in torch's counts for cuBLAS and SDPA, the zeros that fill up a tile are left
 from collections.abc import Mapping
 from typing import Any
 
-from swinmesh.swin.fused.kernels import attention, mlp, products, weights
+from swinmesh.swin.fused.kernels import attention, attention_branch, mlp, products, weights
 
 _LINEAR = "count", "INPUTS", "OUTPUTS"
 _MLP = "count", "WIDTH", "HIDDEN"
@@ -28,6 +28,15 @@ _PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
 
 def flops(kernel: Any, arguments: Mapping[str, Any]) -> int:
     """The FLOPs of one launch of a Triton function, from its arguments by name."""
+    if kernel is attention_branch._forward.jit:
+        width, area = arguments["WIDTH"], arguments["AREA"]
+        return (
+            2
+            * arguments["count"]
+            * arguments["HEADS"]
+            * arguments["DEPTH"]
+            * (4 * width + 2 * area)
+        )
     total, sizes = next((work for k, work in _PRODUCTS.items() if k.jit is kernel), (0, ()))
     for name in sizes:
         total *= arguments[name]

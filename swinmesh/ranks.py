@@ -29,6 +29,13 @@ def local_size(default: int = 1) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", default))
 
 
+def cores() -> list[int]:
+    """The CPUs that this process may run on. Other ranks may have the same ones."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
 def host() -> int:
     return int(os.environ.get("GROUP_RANK", 0))
 

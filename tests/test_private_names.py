@@ -391,6 +391,17 @@ def test_the_launchers_of_triton_and_inductor_have_the_parts_that_we_use():
         assert f"self.{name}" in inspect.getsource(CompiledKernel)
 
 
+@guards("._pack_args")
+def test_a_triton_function_turns_a_launch_into_what_it_compiles():
+    """`test_null_gpu.py` checks that a real launch then finds the build in Triton's cache."""
+    triton = pytest.importorskip("triton")
+
+    parameters = inspect.signature(triton.JITFunction._pack_args).parameters
+    assert list(parameters)[1:] == ["backend", "kwargs", "bound_args", "specialization", "options"]
+    returned = "return options, signature, constexprs, attrs"
+    assert returned in inspect.getsource(triton.JITFunction._pack_args)
+
+
 def _cuda_names():
     from swinmesh.tools.nullgpu import Counters
 

@@ -13,8 +13,7 @@ from swinmesh.errors import UserError
 from swinmesh.swin import drop_path, stock
 from swinmesh.swin.compiling import is_compiled, runs_compiled
 from swinmesh.swin.drop_path import Keep, Kept, Planned
-from swinmesh.swin.fused.candidates import Kind
-from swinmesh.swin.fused.choice import Chooser, Site, can_fuse
+from swinmesh.swin.fused.choice import Chooser, Group, Site, can_fuse
 from swinmesh.swin.fused.interface import Backend, Form
 from swinmesh.swin.geometry import StageGeometry, Windows
 from swinmesh.swin.settings import Recompute
@@ -131,23 +130,22 @@ def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> P
 
     trains = model.training and torch.is_grad_enabled() and not exported
     recompute = model.recompute if trains else "none"
-    chooser = None
-    if not traced and settings.kernels != "plain" and can_fuse(images):
-        chooser = Chooser(settings, images, recompute, compiled)
-    stages, all_kept, all_sizes = [], iter(kept), iter(sizes)
+    fuses = not traced and settings.kernels != "plain" and can_fuse(images)
+    stages, asked, all_kept, all_sizes = [], {}, iter(kept), iter(sizes)
     # A backbone may lack the last stages.
     for index, (stage, place) in enumerate(zip(model.stages, split.stages, strict=False)):
         count = 2 * settings.depths[index]
         batches = [size for size in islice(all_sizes, count) if size is not None]
-        backends: list[Backend | None] = [None] * (count + 1)
-        if chooser and stock.has_stock_forward(stage):
-            site = Site(index, place, batches[0] if batches else split.batch(index))
-            backends = _backends(stage, site, chooser)
+        if fuses and stock.has_stock_forward(stage):
+            batch = batches[0] if batches else split.batch(index)
+            asked[index] = Site(index, place, batch, kept_share(model, index)), _groups(stage)
         kept = list(islice(all_kept, count))
-        stages.append(StagePlan(split, index, kept, backends, recompute, batches))
-    if chooser:
-        chooser.announce()
-    fused = chooser is not None and _is_patch_product(model.embed)
+        stages.append(StagePlan(split, index, kept, [None] * (count + 1), recompute, batches))
+    if fuses:
+        chosen = Chooser(settings, images, recompute).choose(list(asked.values()))
+        for index, backends in zip(asked, chosen, strict=True):
+            stages[index] = stages[index]._replace(backends=backends)
+    fused = fuses and _is_patch_product(model.embed)
     # An embedding of the user's gets the grid alone.
     options = (fused, split.rows) if split.rows else (True,) if fused else ()
     return Plan(split, (split.grid, *options), stages)
@@ -175,20 +173,28 @@ def _is_patch_product(embed: Any) -> bool:
     )
 
 
-def groups(block: Any, compiled: bool) -> list[dict[Kind, Any]]:
+def kept_share(model: "Swin", stage: int) -> float:
+    """The share of a batch that the stage's attention and MLP branches compute, on average."""
+    if not model.training or model.settings.drop_mode != "skip":
+        return 1.0
+    depths = model.settings.depths
+    rates = model.drop_rates[2 * sum(depths[:stage]) : 2 * sum(depths[: stage + 1])].tolist()
+    return 1 - sum(rates) / len(rates)
+
+
+def groups(block: Any, compiled: bool) -> list[Group]:
     """A block's branches, grouped as they take their form: a block is compiled whole."""
     if compiled:
         return [{"attention": block.attn, "mlp": block.mlp}]
     return [{"attention": block.attn}, {"mlp": block.mlp}]
 
 
-def _backends(stage: Any, site: Site, chooser: Chooser) -> list[Backend | None]:
+def _groups(stage: Any) -> list[Group]:
     """Hooks play no part here: they may be on one rank only, and ranks choose together."""
-    backends: list[Backend | None] = []
+    found: list[Group] = []
     for block in stage.blocks:
-        if stock.has_stock_forward(block):
-            for branches in groups(block, is_compiled(block)):
-                backends += chooser(branches, site)
-        else:
-            backends += [None, None]
-    return backends + chooser({"merge": stage.merge}, site)
+        stock_block = stock.has_stock_forward(block)
+        found += (
+            groups(block, is_compiled(block)) if stock_block else [{"attention": None, "mlp": None}]
+        )
+    return [*found, {"merge": stage.merge}]

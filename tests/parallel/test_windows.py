@@ -18,9 +18,9 @@ from swinmesh.parallel.layout import Layout, bands
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.sbp import local
 from swinmesh.parallel.trace import Trace
-from swinmesh.swin.fused import trial
-from swinmesh.swin.fused.candidates import Shape
-from swinmesh.swin.fused.verdicts import Case
+from swinmesh.swin.fused.candidates import BLOCKED, Shape
+from swinmesh.swin.fused.tuning.cases import Case, Workload
+from swinmesh.swin.fused.tuning.trial import Trial
 from swinmesh.swin.geometry import Tiling
 from tests import jobs, research
 from tests.parallel.test_model import FSDP, PLAIN, PROOF
@@ -277,8 +277,8 @@ def test_an_edit_that_may_look_past_a_band_keeps_its_stage_off_windows(change):
 def test_a_card_can_try_the_merge_of_a_band_that_merges_other_rows_than_its_own(merged):
     where, _ = window_parallel.band(Tiling((14, 14), (7, 7), None, "matmul", CPU), 2, 0, merged)
     shape = Shape("merge", 64, 32, torch.float32)
-    case = Case(shape, torch.float32, torch.float32, 128, False, False, "none", False, "")
-    assert trial._Trial(case, where, CPU).wanted
+    case = Case(shape, torch.float32, torch.float32, False, False, "none", "")
+    assert Trial(Workload(case, where, 2), CPU).gap(BLOCKED) < 1e-4
 
 
 def _with_a_gain():

@@ -1,7 +1,6 @@
 """The two loaders, each as workers that turn requests into batches of uint8 images."""
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -115,8 +114,7 @@ def _dali_fault(data: DataSettings, device: torch.device) -> str | None:
 
 
 def cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // ranks.local_size())
+    return max(1, len(ranks.cores()) // ranks.local_size())
 
 
 def open_loader(

@@ -93,6 +93,7 @@ def run(config: Config) -> None:
                 "Lower bench.batch_size."
             ) from None
         (nullgpu.show if part == "nullgpu" else _show)(report[part])
+        kernels.show_picks(report[part])
         run_dir.write_file(path, json.dumps(report, indent=2) + "\n")
         gc.collect()
         torch.cuda.empty_cache()

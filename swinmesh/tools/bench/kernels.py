@@ -2,7 +2,7 @@
 
 import logging
 
-from swinmesh.swin.fused.candidates import uses_triton
+from swinmesh.swin.fused.candidates import unsupported, uses_triton
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.bench.timing import Row
 from swinmesh.tools.wiring import build
@@ -14,14 +14,22 @@ log = logging.getLogger(__name__)
 def kernels(setup: Setup) -> list[Row]:
     config, rows = setup.config, []
     if not uses_triton(setup.device, setup.precision.dtype):
-        log.info("There is nothing to choose from: the Triton kernels need a GPU, and no fp64.")
+        reason = unsupported(setup.device) or "they need a GPU with Triton, and no fp64"
+        log.info(f"There are no Triton kernels to choose from: {reason}.")
         return []
     arguments = config.data.size, setup.batch_size, setup.precision, config.train.recompute
-    for place, verdict, choice in survey(
+    for place, result, chosen, picks, _ in survey(
         config.model, *arguments, compiled=build.compiles(config, setup.device)
     ):
-        for result in verdict:
-            row = {"name": f"{place}, {result.name}", "chosen": result.name == choice}
-            found = {"step_seconds": result.seconds, "gap": result.gap, "fault": result.fault}
-            rows.append(row | {key: value for key, value in found.items() if value is not None})
+        row = {"name": f"{place}, {result.name}", "chosen": chosen}
+        found: Row = {"step_seconds": result.seconds, "gap": result.gap, "picks": picks or None}
+        found["fault"] = "; ".join(result.faults) or (None if result.fits else "it does not fit")
+        rows.append(row | {key: value for key, value in found.items() if value is not None})
     return rows
+
+
+def show_picks(rows: list[Row]) -> None:
+    for row in rows:
+        if "picks" in row:
+            picks = (f"\n  {step}: {option}" for step, option in row["picks"].items())
+            log.info(f"{row['name']}{' (chosen)' if row['chosen'] else ''}{''.join(picks)}")

@@ -24,6 +24,7 @@ from swinmesh.engine.trainer import Trainer
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.settings import ParallelSettings
 from swinmesh.parallel.world import World
+from swinmesh.swin.fused.candidates import unsupported
 from swinmesh.tools import nullgpu
 from swinmesh.tools.bench.contenders import CLASSES, LR, Setup
 from swinmesh.tools.bench.timing import Row
@@ -135,7 +136,8 @@ def measure(config: Config) -> list[Row]:
 
 def _row(setup: Setup, graphs: bool) -> Row:
     config = with_training(setup.config, batch_size=setup.batch_size, cuda_graphs=graphs)
-    if nullgpu.is_active():  # where timing the kernels would choose at random
+    # There, timing the kernels would choose at random.
+    if nullgpu.is_active() and not unsupported(setup.device):
         model = config.model.model_copy(update={"kernels": "fused"})
         config = config.model_copy(update={"model": model})
     module = initial.initial_model(config, [""] * CLASSES, with_weights=False)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from swinmesh.engine.precision import Precision
 from swinmesh.parallel.world import World
+from swinmesh.swin.fused.candidates import unsupported
 from swinmesh.swin.settings import Recompute
 from swinmesh.tools.bench.contenders import OURS, Setup, Step, label
 from swinmesh.tools.bench.timing import Row, Work, compare, race, square_product, warm_up
@@ -62,12 +63,9 @@ def techniques(setup: Setup) -> list[Row]:
     config, size = setup.config, setup.config.model
     # `auto` stands for the fused form's own attention, which is `matmul` or `triton`.
     backends = ["sdpa", "matmul"] if setup.device.type == "cuda" else ["sdpa"]
+    can_fuse = setup.device.type == "cuda" and not unsupported(setup.device)
     choices = [
-        (
-            "model.kernels",
-            size.kernels,
-            ["fused", "plain"] if setup.device.type == "cuda" else ["plain"],
-        ),
+        ("model.kernels", size.kernels, ["fused", "plain"] if can_fuse else ["plain"]),
         ("model.drop_mode", size.drop_mode, ["skip", "multiply"]),
         ("train.recompute", config.train.recompute, get_args(Recompute)),
         ("model.attention", size.attention, backends),

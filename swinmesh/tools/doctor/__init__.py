@@ -110,10 +110,12 @@ def _report(name: str, findings: Iterator[Finding]) -> bool:
     print(name, flush=True)
     good = True
     try:
-        for what, gap, limit in findings:
+        for what, gap, limit, details in findings:
             good &= gap <= limit
             verdict = "ok" if gap <= limit else "FAILED"
             print(f"  {verdict:<8}{what}: gap {gap:.2g}, limit {limit:g}", flush=True)
+            for line in details:
+                print(f"{'':<12}{line}")
     except Skipped as reason:
         print(f"  {'skipped':<8}{reason}")
     except Exception as error:

@@ -24,6 +24,7 @@ from swinmesh.errors import UserError
 from swinmesh.parallel.world import World
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.fused.attention_op import has_triton
+from swinmesh.swin.fused.candidates import unsupported
 from swinmesh.swin.settings import named
 from swinmesh.tools.wiring import build
 from swinmesh.tools.wiring.kernel_survey import survey
@@ -33,6 +34,8 @@ class Finding(NamedTuple):
     what: str
     gap: float
     limit: float
+    details: tuple[str, ...] = ()
+    """Lines to print below it."""
 
 
 class Skipped(Exception):
@@ -140,8 +143,8 @@ def _interpreted(check: str) -> Iterator[Finding]:
     if child.returncode:
         raise RuntimeError(child.stderr.strip().rpartition("\n")[2])
     for line in child.stdout.splitlines():
-        what, *numbers = line.split("\t")
-        yield Finding(f"{what} (interpreted)", *map(float, numbers))
+        what, gap, limit = line.split("\t")
+        yield Finding(f"{what} (interpreted)", float(gap), float(limit))
 
 
 def _need_triton() -> None:
@@ -171,28 +174,29 @@ def fused(device: torch.device, scratch: Path) -> Iterator[Finding]:
     if not has_triton(device):
         yield from _interpreted("fused")
         return
+    if reason := unsupported(device):
+        raise Skipped(f"Runs use the plain form instead: {reason}.")
     size, batch, precision = named("tiny"), 128, Precision.choose("auto", device)
     if device.type != "cuda":
         size = named("micro", width=16, depths=(2, 1), heads=(1, 2), native_size=8, window=2)
         batch, precision = 3, Precision("fp16", device)
     image_size = (size.native_size, size.native_size)
-    for place, verdict, choice in survey(
+    for place, result, chosen, picks, plain in survey(
         size, image_size, batch, precision, "cheap", compiled=False
     ):
-        *candidates, plain = verdict
-        if plain.error:
-            raise RuntimeError(f"{place}, plain: {plain.error}")
-        for result in candidates:
-            what = f"{place}, {result.name}"
-            if result.error:
-                what += f", {result.error}"
-            elif result.seconds and plain.seconds and device.type == "cuda":
-                what += f", {1000 * result.seconds:.2f} ms (eager plain {1000 * plain.seconds:.2f})"
-                if result.name == choice:
-                    what += ", fastest"
-            yield Finding(what, math.nan if result.gap is None else result.gap, result.limit or 0)
+        what, details = f"{place}, {result.name}", []
+        for fault in result.faults:
+            yield Finding(f"{what}, {fault}", math.nan, result.limit or 0)
+        if result.gap is None or result.seconds is None:
+            continue
+        if plain is not None and device.type == "cuda":
+            what += f", {1000 * result.seconds:.2f} ms (eager plain {1000 * plain:.2f})"
+            if chosen:
+                what += ", fastest"
+                details = [f"{step}: {option}" for step, option in picks.items()]
+        yield Finding(what, result.gap, result.limit or 0, tuple(details))
 
 
 if __name__ == "__main__":
     for finding in {"kernel": kernel, "fused": fused}[sys.argv[1]](torch.device("cpu"), Path()):
-        print(*finding, sep="\t")
+        print(*finding[:3], sep="\t")

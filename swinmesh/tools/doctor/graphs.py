@@ -8,6 +8,7 @@ import torch
 from swinmesh.configs.compose import load
 from swinmesh.engine.graphs import rehearsal
 from swinmesh.parallel.world import World
+from swinmesh.swin.fused.candidates import unsupported
 from swinmesh.tools.doctor.checks import Finding
 from swinmesh.tools.wiring import build, initial
 
@@ -28,7 +29,8 @@ ON_CPU = {"fixed buffers, not captured": [*SMALL, "train.precision=fp64"]}
 
 def check(device: torch.device, scratch: Path) -> Iterator[Finding]:
     for name, keys in (ON_GPU if device.type == "cuda" else ON_CPU).items():
-        yield from _findings(name, keys, device)
+        if "model.kernels=fused" not in keys or not unsupported(device):
+            yield from _findings(name, keys, device)
 
 
 def _findings(name: str, keys: list[str], device: torch.device) -> Iterator[Finding]:

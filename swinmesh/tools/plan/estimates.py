@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from swinmesh.parallel.layout import Counts, Layout, bands
 from swinmesh.swin.fused.attention_op import LARGEST_AREA
-from swinmesh.swin.fused.verdicts import LARGEST_TRIAL
+from swinmesh.swin.fused.tuning.cases import LARGEST_REFERENCE
 from swinmesh.swin.settings import ModelSettings, Recompute, Size
 
 CUDA_BYTES = 2**30
@@ -164,10 +164,11 @@ def memory(
     data += 13 * work.full * pixels
     temporary = _activation_bytes(work, layout, counts, recompute)
     if work.model.kernels == "auto":
-        # Kernel selection compares a branch with the plain form in fp32, on at least one image.
+        # Tuning holds a branch's input and output with their gradients, while the plain form in
+        # fp32 runs on some images of them.
         stage = max(_stages(work, layout, counts), key=lambda stage: stage.values)
-        tried = min(stage.values, max(LARGEST_TRIAL, stage.values // stage.images))
-        temporary = max(temporary, 40 * 4 * tried)
+        at_once = min(stage.values, max(LARGEST_REFERENCE, stage.values // stage.images))
+        temporary = max(temporary, 4 * work.full * (stage.values + 2 * at_once) + 160 * at_once)
     at_start = work.full * work.parameters.total * (1.5 if layout.sharded else 1)
     return CUDA_BYTES + MARGIN * max(at_start, _state_bytes(work, layout) + data + temporary)
 

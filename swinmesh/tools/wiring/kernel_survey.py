@@ -1,7 +1,7 @@
 """Checking and timing every fused candidate for a model, as `doctor` and `bench` show them."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,11 +9,23 @@ from swinmesh.engine.precision import Precision
 from swinmesh.swin import geometry
 from swinmesh.swin.attention import resolve
 from swinmesh.swin.factory import create_model
+from swinmesh.swin.fused import candidates
 from swinmesh.swin.fused.choice import Conditions, Site
-from swinmesh.swin.fused.verdicts import Verdict, fastest, measure
+from swinmesh.swin.fused.tuning.verdicts import Result, fastest
 from swinmesh.swin.geometry import Size
-from swinmesh.swin.passes import groups
+from swinmesh.swin.passes import groups, kept_share
 from swinmesh.swin.settings import ModelSettings, Recompute
+
+
+class Entry(NamedTuple):
+    """One back end, or the plain form, for one branch."""
+
+    place: str
+    result: Result
+    chosen: bool
+    picks: dict[str, str]
+    """The option that it would take for each step."""
+    plain_seconds: float | None
 
 
 def survey(
@@ -24,8 +36,10 @@ def survey(
     recompute: Recompute,
     *,
     compiled: bool,
-) -> Iterator[tuple[str, Verdict, str]]:
-    """Each stage's branches, measured now for training, and the choice. Nothing is cached."""
+) -> Iterator[Entry]:
+    """Each stage's branches, measured now for training. No measurement is stored or reused."""
+    from swinmesh.swin.fused.tuning import measuring
+
     with torch.device("meta"):
         model = create_model(settings, 1, image_size, weights=None)
     device, grids = precision.device, tuple(settings.grids(image_size))
@@ -34,14 +48,23 @@ def survey(
         settings.pretrained_windows(image_size),
     )
     where = geometry.cached(grids, model.windows, device, backend, pretrained)
-    conditions = Conditions(precision.dtype, precision.products, recompute, compiled)
+    conditions = Conditions(precision.dtype, precision.products, recompute)
     stages: Any = model.stages
-    for index, (stage, place) in enumerate(zip(stages, where.stages, strict=True)):
-        site, every = Site(index, place, batch), groups(stage.blocks[0], compiled)
-        if stage.merge is not None:
-            every.append({"merge": stage.merge})
-        for branches in every:
-            cases = [conditions.case(kind, branch, site) for kind, branch in branches.items()]
-            found = [measure(case, place, device) for case in cases]
-            for kind, verdict, choice in zip(branches, found, fastest(found), strict=True):
-                yield f"stage {index + 1} {kind}", verdict, choice
+    asked = []
+    for index, (stage, own) in enumerate(zip(stages, where.stages, strict=True)):
+        site = Site(index, own, batch, kept_share(model, index))
+        merges: Any = [] if stage.merge is None else [{"merge": stage.merge}]
+        for group in [*groups(stage.blocks[0], compiled), *merges]:
+            asked.append((index, [conditions.workload(k, b, site) for k, b in group.items()]))
+    measuring.prepare([workload for _, workloads in asked for workload in workloads], device)
+    for index, workloads in asked:
+        found = [measuring.measure(workload, device) for workload in workloads]
+        for (case, *_), verdict, best in zip(workloads, found, fastest(found), strict=True):
+            place = f"stage {index + 1} {case.shape.kind}"
+            backends = {one.name: one for one in candidates.on_triton(case.shape, device)}
+            for result in verdict:
+                picks = {}
+                if result.picks:
+                    tuned = backends[result.name].picking(result.picks)
+                    picks = {step: candidates.label(tuned, step) for step in tuned.steps(recompute)}
+                yield Entry(place, result, result.name == best.name, picks, verdict[-1].seconds)

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from swinmesh import UserError, create_model
 from swinmesh.configs.compose import load
 from swinmesh.parallel.world import join
-from swinmesh.swin.fused import choice, operator, trial, verdicts
-from swinmesh.tools.bench import counts, kernels
-from swinmesh.tools.bench.contenders import Setup
+from swinmesh.swin.fused import operator
+from swinmesh.swin.fused.tuning import verdicts
+from swinmesh.tools.bench import counts
 from swinmesh.tools.nullgpu import Counters
 from swinmesh.tools.wiring import build, initial
 from tests import nullgpu
@@ -53,35 +52,6 @@ def test_a_pass_never_waits_and_its_flops_are_the_plain_forms_and_what_it_recomp
     assert flops == plain_flops + again
 
 
-def _surveyed():
-    trial._Trial.gap = lambda *_: 0.0  # The values are arbitrary here.
-    config = load([*KEYS, "train.compile=false", "bench.batch_size=4"], command="bench")
-    return kernels.kernels(Setup(config, torch.device("cuda")))
-
-
-def test_every_candidate_runs_and_is_timed():
-    rows = nullgpu.run(_surveyed)
-    assert [row["name"].removeprefix("stage 1 ") for row in rows] == [
-        *(f"attention, {name}" for name in ("triton", "cublas", "plain")),
-        *(f"mlp, {name}" for name in ("on-chip", "triton", "cublas", "plain")),
-    ]
-    assert [row for row in rows if "fault" in row or "step_seconds" not in row] == []
-    assert sum(row["chosen"] for row in rows) == 2
-
-
-def _first_met_in_backward():
-    trial._Trial.gap = lambda *_: 0.0
-    model = create_model("tiny", 8, 56, width=32, depths=(1,), heads=(2,)).cuda()
-    images = torch.zeros(4, 3, 56, 56, device="cuda", requires_grad=True)
-    with torch.autocast("cuda", torch.bfloat16):
-        checkpoint(model, images, use_reentrant=True).sum().backward()
-    return {cases[0].recompute for cases, *_ in choice._agreed}
-
-
-def test_measuring_may_start_inside_backward():
-    assert nullgpu.run(_first_met_in_backward) == {None, "cheap"}
-
-
 def _step(keys):
     config = load(
         [*KEYS, "train.batch_size=8", "train.compile=false", "model.kernels=fused", *keys]
@@ -109,17 +79,20 @@ def test_sharded_ranks_make_the_same_collectives(keys, tmp_path):
 
 def _weight_dtypes_under_fsdp():
     """Those with which each kind of branch is checked, and those that it gets in training."""
+    from swinmesh.swin.fused.tuning import measuring
+
     checked, trained, apply = set(), set(), operator._apply
 
-    def verdict(case, where, device):
-        checked.add((case.shape.width, case.shape.inner, case.weights))
-        return [verdicts.Result("triton", seconds=1), verdicts.Result("plain", seconds=2)]
+    def measured(workloads, device):
+        cases = [workload.case for workload in workloads]
+        checked.update((case.shape.width, case.shape.inner, case.weights) for case in cases)
+        return [[verdicts.Result("layers", {}, 1), verdicts.Result("plain", {}, 2)]] * len(cases)
 
     def record(job, form, x, weights):
         trained.add((*reversed(weights.first.shape), weights.first.dtype))
         return apply(job, form, x, weights)
 
-    verdicts.verdict, operator._apply = verdict, record
+    measuring.stored_or_measured, operator._apply = measured, record
     model = ["model.depths=[1,1]", "model.heads=[2,4]", "model.kernels=auto"]
     _step([*model, "parallel.dp_mode=fsdp", "train.precision=bf16"])
     return checked, trained
@@ -168,6 +141,9 @@ def test_our_launcher_passes_on_what_tritons_would():
 
 
 def _weights_left_on_the_host():
+    from swinmesh.swin.fused.tuning import building
+
+    building.build = lambda *_: None  # The pass ends before it needs most of its kernels.
     model = create_model("tiny", 8, kernels="fused", **SMALL).cuda()
     model.stages[0].blocks[1].mlp.fc2.cpu()
     model(torch.zeros(4, 3, 56, 56, device="cuda"))

@@ -1,6 +1,9 @@
 """Compiling a kernel ahead of its launch, in any process and for any card."""
 
-from typing import Any, NamedTuple
+import hashlib
+import pickle
+from importlib import import_module
+from typing import IO, Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -15,6 +18,12 @@ class Specialised(NamedTuple):
     target: GPUTarget
     options: dict[str, Any]
 
+    @property
+    def name(self) -> str:
+        """The same in every process, and different for every build."""
+        parts = triton.__version__, self.source.hash(), self.target, self.options
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
     def compile(self) -> CompiledKernel:
         return triton.compile(self.source, self.target, self.options)
 
@@ -26,5 +35,37 @@ def specialise(
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    kwargs = kwargs | {
+        "debug": triton.knobs.runtime.debug,
+        "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
+    }
     options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
     return Specialised(ASTSource(kernel, *source), target, vars(options))
+
+
+def effort(build: Specialised) -> tuple[bool, float]:
+    """A key that sorts builds roughly by the time that they take.
+
+    Kernels with a tile option, and so a register cap, take longest. Their code is unrolled over
+    each thread's part of the tile.
+    """
+    names = build.source.fn.arg_names
+    constants = {names[index]: value for (index, *_), value in build.source.constants.items()}
+    tile = constants.get("ROWS", 1) * constants.get("COLUMNS", 1)
+    return build.options["maxnreg"] is not None, tile / build.options["num_warps"]
+
+
+def dump(builds: list[Specialised], file: IO[bytes]) -> None:
+    """Pickle builds of `Kernel`s, which the reader imports by name."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, JITFunction):
+                return _find, (obj.fn.__module__, obj.fn.__name__)
+            return NotImplemented
+
+    Pickler(file).dump(builds)
+
+
+def _find(module: str, name: str) -> JITFunction:
+    return getattr(import_module(module), name).jit

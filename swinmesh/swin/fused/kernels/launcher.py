@@ -4,7 +4,9 @@ Triton inspects every argument in each launch to find the compiled kernel. Ours 
 on the device, their tensors' dtypes and their constants, so those are the key here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from inspect import signature
 from math import gcd
@@ -13,10 +15,25 @@ from typing import Any
 import torch
 import triton
 
+from swinmesh.swin.fused.kernels.builds import Specialised, specialise
+from swinmesh.swin.fused.kernels.options import card
+
 SCALARS = ["tokens", "length", "count", "run", "windows", "eps", "masked"]
 """The numeric arguments. They vary with drop path and image size, so none is specialised on."""
 ALIGNMENT = 16
 """Triton specialises a build for addresses that are multiples of this."""
+
+_dry_run: ContextVar[dict[Any, Specialised] | None] = ContextVar("dry_run", default=None)
+
+
+@contextmanager
+def dry_run(found: dict[Any, Specialised]) -> Iterator[None]:
+    """In this thread, launches run nothing, and add the builds that they need to `found`."""
+    token = _dry_run.set(found)
+    try:
+        yield
+    finally:
+        _dry_run.reset(token)
 
 
 class Kernel:
@@ -40,6 +57,12 @@ class Kernel:
         tensors = args[: self._tensors]
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         device = args[0].get_device()
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        key = device, *dtypes, *args[self._variables :], *constants.values()
+        if (found := _dry_run.get()) is not None:
+            if (key := (self, *key, *(address % ALIGNMENT for address in addresses))) not in found:
+                found[key] = specialise(self.jit, args, constants, card(args[0].device).capability)
+            return
         # Tools that count or profile launches watch Triton's launcher.
         watched = (
             torch._C._len_torch_dispatch_stack() or triton.knobs.runtime.launch_enter_hook.calls
@@ -47,8 +70,6 @@ class Kernel:
         if device < 0 or watched or gcd(*addresses) % ALIGNMENT:
             self.jit[grid](*args, **constants)
             return
-        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-        key = device, *dtypes, *args[self._variables :], *constants.values()
         if (build := self._builds.get(key)) is None:
             built = self.jit[grid](*args, **constants)
             named = [constants[name] for name in self._names[len(args) :]]

@@ -1,0 +1,146 @@
+"""Compiling kernels into Triton's cache on all cores.
+
+One new process imports torch and forks the workers, so that they have neither the user's script
+nor a CUDA context. This only saves time: a kernel that it misses is built when it is launched.
+"""
+
+import gc
+import hashlib
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import triton
+from rich.progress import MofNCompleteColumn
+from triton.backends.nvidia import driver
+
+from swinmesh import heartbeat, ranks, terminal
+from swinmesh.swin.fused.kernels import builds
+from swinmesh.swin.fused.kernels.builds import Specialised
+from swinmesh.swin.fused.tuning.sharing import locked, share
+
+log = logging.getLogger(__name__)
+
+MOST_WORKERS = 32
+"""Each takes memory, and with more the longest build sets the time."""
+FEWEST_BUILDS = 6
+"""Fewer are done sooner in this process than a new one has imported torch."""
+POLL_SECONDS = 0.1
+
+
+def notes() -> Path:
+    """The folder of empty files that say what has been built. It goes with Triton's cache."""
+    return Path(triton.knobs.cache.dir, "swinmesh")
+
+
+def build_all(wanted: Iterable[Specialised]) -> None:
+    """Raises `OSError` if the cache cannot be used."""
+    (folder := notes()).mkdir(parents=True, exist_ok=True)
+    by_name = {build.name: build for build in sorted(wanted, key=builds.effort, reverse=True)}
+    if not (missing := by_name.keys() - os.listdir(folder)):
+        return
+    cores, files = ranks.cores(), 0
+    log.info(f"Building {len(missing)} GPU kernels. Later runs on this host reuse them.")
+    with terminal.progress(MofNCompleteColumn()) as bar:
+        task = bar.add_task("Building kernels", total=len(missing))
+
+        def left() -> list[Specialised]:
+            """Also reports progress, which includes the builds of a rank that we wait for."""
+            nonlocal files
+            done = set(os.listdir(folder))
+            if files != (files := len(done)):
+                heartbeat.beat()
+            bar.update(task, completed=len(missing & done))
+            return [build for name, build in by_name.items() if name not in done]
+
+        # Ranks that have the same cores take turns, so that there is one worker on each.
+        turn = folder / f"{hashlib.sha256(repr(cores).encode()).hexdigest()[:24]}.lock"
+        while left():
+            with locked(turn, wait=False) as ours:
+                if ours:
+                    if len(cores) > 1 and len(todo := left()) >= FEWEST_BUILDS:
+                        _in_workers(todo, min(len(cores), len(todo), MOST_WORKERS), left)
+                    _build_each(left(), left)
+                    return
+            time.sleep(POLL_SECONDS)
+
+
+def _build_each(todo: list[Specialised], report: Callable[[], object] = str) -> None:
+    def once(build: Specialised) -> None:
+        if not (note := notes() / build.name).exists():
+            # The launch raises the error again, where its caller can say what has failed.
+            with suppress(Exception):
+                built = build.compile()
+                # Triton 3.6 also compiles a launcher in C for each signature.
+                if hasattr(driver, "make_launcher"):
+                    driver.CudaLauncher(built.src, built.metadata)
+            note.touch()
+        report()
+
+    share({notes() / f"{build.name}.lock": build for build in todo}, once)
+
+
+def _in_workers(todo: list[Specialised], workers: int, report: Callable[[], object]) -> None:
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "TRITON_CACHE_DIR": triton.knobs.cache.dir,
+        "CUDA_VISIBLE_DEVICES": "",
+        # A process that forks must have no other threads.
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    command, quiet = [sys.executable, "-P", "-m", __name__, str(workers)], subprocess.DEVNULL
+    with subprocess.Popen(
+        command,
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=quiet,
+        stderr=quiet,
+        env=environment,
+        start_new_session=True,
+    ) as server:
+        assert server.stdin is not None
+        try:
+            with suppress(BrokenPipeError):
+                builds.dump(todo, server.stdin)
+            while server.poll() is None:
+                time.sleep(POLL_SECONDS)
+                report()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+def _serve(count: int) -> None:
+    # Collections would take a third of torch's import, and would copy its pages in each worker.
+    gc.disable()
+    todo = pickle.load(sys.stdin.buffer)
+    gc.freeze()
+    gc.enable()
+    fork = multiprocessing.get_context("fork")
+    workers = [fork.Process(target=_build_each, args=(todo,)) for _ in range(count)]
+    for worker in workers:
+        worker.start()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    for worker in workers:
+        worker.join()
+    os._exit(0)  # Tearing torch down is slow.
+
+
+def _end_with_parent() -> None:
+    """The parent's end of the pipe closes however it dies. The group includes ptxas."""
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -49,14 +49,17 @@ def disassemble(built: Any) -> Listing:
     return Listing(code[: last + 1], int(registers), int(spilled))
 
 
-def _loops(code: list[Instruction]) -> list[range]:
-    """In the order in which they end, so an inner loop comes before the one around it."""
-    jumps = (
+def _jumps(code: list[Instruction]) -> list[tuple[int, int]]:
+    return [
         (index, int(line.operands.split("0x")[-1], 16) // 16)
         for index, line in enumerate(code)
         if line.op.startswith("BRA")
-    )
-    return [range(to, index + 1) for index, to in jumps if to <= index]
+    ]
+
+
+def _loops(code: list[Instruction]) -> list[range]:
+    """In the order in which they end, so an inner loop comes before the one around it."""
+    return [range(to, index + 1) for index, to in _jumps(code) if to <= index]
 
 
 def _repeated(length: int, loops: list[range], trips: list[int]) -> np.ndarray:
@@ -90,3 +93,15 @@ def trace(code: list[Instruction], trips: list[int], multiply_adds: float) -> np
         if found < 0.9 * multiply_adds:
             raise ValueError(f"The trace has {found} multiply-adds, not {multiply_adds:.0f}.")
     return _repeated(len(code), loops, trips)
+
+
+def flattened(code: list[Instruction], trace: np.ndarray, period: int) -> np.ndarray:
+    """In a flattened loop, what belongs to the outer one is under an `if`, once in each period."""
+    if period == 1 or len(loops := _loops(code)) != 1:
+        return trace
+    outer = np.zeros(len(code), bool)
+    for index, to in _jumps(code):
+        multiplies = any(line.multiply_adds for line in code[index:to])
+        outer[index + 1 : to] |= index in loops[0] and not multiplies
+    trip = np.cumsum(trace == loops[0].start)
+    return trace[~outer[trace] | (trip % period == 0)]

@@ -84,6 +84,7 @@ def _simulated(launch: Launch, card: Card, scenario: Scenario) -> Time:
     )
     does = work.of(launch.name, dict(zip(kernel.arg_names, args, strict=False)) | kwargs, grid)
     trace = sass.trace(code, list(does.trips), does.multiply_adds / warps)
+    trace = sass.flattened(code, trace, does.period)
     table = np.array([instructions.row(i, card, scenario.latency, does.loads) for i in code], float)
 
     ghz = card.ghz * (scenario.rate if card.capability == 90 else 1)

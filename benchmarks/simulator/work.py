@@ -17,6 +17,8 @@ class Work(NamedTuple):
     read_again: int = 0
     """The bytes that all programs read from L2, beyond each operand once."""
     loads: Loads = Loads()
+    period: int = 1
+    """If two nested loops were flattened into one, the trips of the inner one."""
 
 
 def of(name: str, arguments: dict[str, Any], grid: tuple[int, ...]) -> Work:
@@ -50,11 +52,12 @@ def _table_gradient(a: Any) -> Work:
     return Work(read_again=again)
 
 
-@kernels("products._linear", "products._linear_scatter")
+@kernels("products._linear")
 def _linear(a: Any) -> Work:
-    across = cdiv(a.OUTPUTS, a.COLUMNS)
-    again = a.x.nbytes * (across - 1) + a.weight.nbytes * (a.programs // across - 1)
-    return Work(a.ROWS * sum(a.PIECES) * cdiv(a.INPUTS, a.DEPTH) * a.DEPTH, read_again=again)
+    down, across = cdiv(a.count, a.ROWS), cdiv(a.OUTPUTS, a.COLUMNS)
+    tiles, steps = cdiv(down * across, a.programs), cdiv(a.INPUTS, a.DEPTH)
+    again = a.x.nbytes * (across - 1) + a.weight.nbytes * (down - 1)
+    return Work(tiles * a.ROWS * sum(a.PIECES) * steps * a.DEPTH, (tiles,), again, period=steps)
 
 
 @kernels("products._gather_linear")

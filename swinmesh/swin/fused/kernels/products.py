@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from swinmesh.swin.fused.kernels import activation, tiles
+from swinmesh.swin.fused.kernels import activation, options, tiles
 from swinmesh.swin.fused.kernels.launcher import Kernel
 from swinmesh.swin.fused.kernels.options import Tile
 from swinmesh.swin.fused.kernels.tiles import Places, cdiv
@@ -45,10 +45,6 @@ def _describe(shape: torch.Size, contiguous: bool, precision: str, tile: Tile) -
     }
 
 
-def _grid(count: int, weight: Tensor, tile: Tile) -> tuple[int]:
-    return (cdiv(count, tile.rows) * cdiv(weight.shape[1], tile.columns),)
-
-
 @triton.jit
 def _weights(
     weight, inputs, outputs, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TRANSPOSED: tl.constexpr
@@ -62,37 +58,22 @@ def _weights(
 
 
 @triton.jit
-def _multiply(
-    x, weight, count, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TRANSPOSED: tl.constexpr,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECES: tl.constexpr,
-    DEPTH: tl.constexpr,
-):  # fmt: skip
-    """This program's tile of x @ weight, and its first row and column.
-
-    Neighbouring programs share their rows, through L2.
-    """
-    across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    top, left = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
-    span = tiles.span(left, PIECES)
-    y = tiles.zeros(ROWS, span)
-    for start in range(0, INPUTS, DEPTH):
-        inputs = start + tl.arange(0, DEPTH)
-        rows = tiles.load(x, top, count, inputs, ROWS, INPUTS)
-        right = [_weights(weight, inputs, c, INPUTS, OUTPUTS, TRANSPOSED) for c in span]
-        y = tiles.dot_into(y, rows, right, PRECISION)
-    return y, top, left
-
-
-@triton.jit
 def _finish(y, out, bias, active, hidden, top, left, count, WIDTH: tl.constexpr):
     """See `Outputs`. GELU on a whole tile would not fit in the registers, so it takes pieces."""
+    ROWS: tl.constexpr = y.shape[0]
     pieces = tiles.split(y, 64)
+    COLUMNS: tl.constexpr = pieces[0].shape[1]
+    columns = left + tl.arange(0, COLUMNS)
+    if hidden is not None:
+        ahead = tiles.load(hidden, top, count, columns, ROWS, WIDTH)
     for i in tl.static_range(len(pieces)):
-        values, columns = pieces[i], left + i * 64 + tl.arange(0, pieces[i].shape[1])
+        values = pieces[i]
         if bias is not None:
             values += tiles.load_vector(bias, columns, WIDTH)[None, :]
         if hidden is not None:
-            before = tiles.load(hidden, top, count, columns, y.shape[0], WIDTH)
+            before = ahead
+            if i + 1 < len(pieces):
+                ahead = tiles.load(hidden, top, count, columns + COLUMNS, ROWS, WIDTH)
             activated, slope = activation.gelu(before.to(tl.float32), before.dtype)
             values *= slope
         elif active is not None:
@@ -101,25 +82,66 @@ def _finish(y, out, bias, active, hidden, top, left, count, WIDTH: tl.constexpr)
             tiles.store(out, values, top, count, columns, WIDTH)
         if active is not None:
             tiles.store(active, activated, top, count, columns, WIDTH)
+        columns += COLUMNS
 
 
 def linear(x: Tensor, weight: Tensor, outputs: Outputs, tile: Tile) -> None:
     """x @ weight"""
-    count = x.shape[0]
-    _linear[_grid(count, weight, tile)](x, weight, *outputs, count, **_constants(weight, tile))
+    _launch(x, weight, tile, *outputs, *[None] * 6, 0, 0, x.shape[0])
+
+
+def linear_scatter(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    normed: Tensor | None,
+    rstd: Tensor | None,
+    base: Tensor | None,
+    out: Tensor,
+    places: Places,
+    tile: Tile,
+) -> None:
+    """`linear` and then `rows.scatter`. A norm needs a tile that holds whole rows of the output."""
+    _launch(x, weight, tile, out, bias, None, None, normed, rstd, base, *places)
+
+
+def _launch(x: Tensor, weight: Tensor, tile: Tile, *arguments: Any) -> None:
+    every = cdiv(x.shape[0], tile.rows) * cdiv(weight.shape[1], tile.columns)
+    programs = min(every, options.card(x.device).multiprocessors * tile.resident)
+    _linear[(programs,)](x, weight, *arguments, **_constants(weight, tile))
 
 
 @Kernel
 def _linear(
-    x, weight, out, bias, active, hidden, count,
+    x, weight, out, bias, active, hidden, normed, rstd, base,
+    samples, order, scale, tokens, length, count,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECES: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    y, top, left = _multiply(
-        x, weight, count, INPUTS, OUTPUTS, TRANSPOSED, PRECISION, ROWS, COLUMNS, PIECES, DEPTH
-    )
-    for i in tl.static_range(len(y)):
-        _finish(y[i], out, bias, active, hidden, top, left + i * PIECES[0], count, OUTPUTS)
+    """A program takes tile after tile, and loads the next one's operands while it finishes one.
+
+    Neighbouring programs share their rows, through L2.
+    """
+    across: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    first, stride = tl.program_id(0), tl.num_programs(0)
+    # A counter of its own, since loads that run ahead would otherwise keep each tile's indices.
+    done = first - stride
+    for tile in tl.range(first, tl.cdiv(count, ROWS) * across, stride, flatten=True):
+        y = tiles.zeros(ROWS, tiles.span(0, PIECES))
+        for start in range(0, INPUTS, DEPTH):
+            # Triton would not load ahead through a span that is computed in the outer loop.
+            inputs, span = start + tl.arange(0, DEPTH), tiles.span(tile % across * COLUMNS, PIECES)
+            rows = tiles.load(x, tile // across * ROWS, count, inputs, ROWS, INPUTS)
+            right = [_weights(weight, inputs, c, INPUTS, OUTPUTS, TRANSPOSED) for c in span]
+            y = tiles.dot_into(y, rows, right, PRECISION)
+        done += stride
+        top, left = done // across * ROWS, done % across * COLUMNS
+        if samples is None:
+            for i in tl.static_range(len(y)):
+                _finish(y[i], out, bias, active, hidden, top, left + i * PIECES[0], count, OUTPUTS)
+        else:
+            where = samples, order, scale, tokens, length, count
+            tiles.finish_product(y, top, left, bias, normed, rstd, base, out, where, OUTPUTS, PIECES)
 
 
 def gather_linear(
@@ -156,33 +178,3 @@ def _gather_linear(
         right = [_weights(weight, inputs, columns, INPUTS, OUTPUTS, TRANSPOSED) for inputs in span]
         y = tiles.dot_pieces(x, right, PRECISION)
         _finish(y, out, bias, active, hidden, top, left, count, OUTPUTS)
-
-
-def linear_scatter(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    normed: Tensor | None,
-    rstd: Tensor | None,
-    base: Tensor | None,
-    out: Tensor,
-    places: Places,
-    tile: Tile,
-) -> None:
-    """`linear` and then `rows.scatter`. A norm needs a tile that holds whole rows of the output."""
-    _linear_scatter[_grid(places.count, weight, tile)](
-        x, weight, bias, normed, rstd, base, out, *places, **_constants(weight, tile)
-    )
-
-
-@Kernel
-def _linear_scatter(
-    x, weight, bias, normed, rstd, base, out, samples, order, scale, tokens, length, count,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECES: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    y, top, left = _multiply(
-        x, weight, count, INPUTS, OUTPUTS, TRANSPOSED, PRECISION, ROWS, COLUMNS, PIECES, DEPTH
-    )
-    where = samples, order, scale, tokens, length, count
-    tiles.finish_product(y, top, left, bias, normed, rstd, base, out, where, OUTPUTS, PIECES)

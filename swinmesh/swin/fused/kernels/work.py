@@ -16,7 +16,6 @@ _ATTENTION = "count", "HEADS", "AREA", "AREA", "DEPTH"
 _PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
     products._linear: (1, _LINEAR),
     products._gather_linear: (1, _LINEAR),
-    products._linear_scatter: (1, _LINEAR),
     weights._gradients: (1, _LINEAR),
     mlp._forward: (2, _MLP),
     mlp._input_gradient: (3, _MLP),

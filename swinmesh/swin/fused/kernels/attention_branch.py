@@ -72,17 +72,13 @@ def forward(
 
 @triton.jit
 def _project(
-    x, first, first_bias, qkv, top, part, span,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, AREA: tl.constexpr, DEPTH: tl.constexpr,
-    CHANNELS: tl.constexpr, PRECISION: tl.constexpr,
+    x, first, first_bias, start, span,
+    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """One head's q, k or v: number `part` of all those."""
-    start, channels = part * DEPTH, tl.arange(0, CHANNELS)
-    w = tiles.load_pieces(first + start * WIDTH, 0, DEPTH, span, CHANNELS, WIDTH)
+    """Some columns of qkv, from `start` on."""
+    w = tiles.load_pieces(first + start * WIDTH, 0, COLUMNS, span, COLUMNS, WIDTH)
     y = tiles.dot_pieces(x, tiles.transposed(w), PRECISION)
-    y = (y + tiles.load_vector(first_bias + start, channels, DEPTH)[None, :]).to(x[0].dtype)
-    _save(qkv, y, top, start, AREA, DEPTH, 3 * HEADS * DEPTH)
-    return y
+    return (y + tl.load(first_bias + start + tl.arange(0, COLUMNS))[None, :]).to(x[0].dtype)
 
 
 @triton.jit
@@ -116,51 +112,12 @@ def _forward(
     x = tiles.take_operand(stream, normed, rstd, top, where, eps, dtype, ROWS, WIDTH, PIECES, NORM)
     y = tiles.zeros(ROWS, span)
     for head in range(HEADS):
-        q = _project(
-            x,
-            first,
-            first_bias,
-            qkv,
-            top,
-            3 * head,
-            span,
-            WIDTH,
-            HEADS,
-            AREA,
-            DEPTH,
-            CHANNELS,
-            PRECISION,
-        )
-        k = _project(
-            x,
-            first,
-            first_bias,
-            qkv,
-            top,
-            3 * head + 1,
-            span,
-            WIDTH,
-            HEADS,
-            AREA,
-            DEPTH,
-            CHANNELS,
-            PRECISION,
-        )
-        v = _project(
-            x,
-            first,
-            first_bias,
-            qkv,
-            top,
-            3 * head + 2,
-            span,
-            WIDTH,
-            HEADS,
-            AREA,
-            DEPTH,
-            CHANNELS,
-            PRECISION,
-        )
+        start = 3 * head * DEPTH
+        qk = _project(x, first, first_bias, start, span, 2 * DEPTH, WIDTH, PRECISION)
+        v = _project(x, first, first_bias, start + 2 * DEPTH, span, DEPTH, WIDTH, PRECISION)
+        _save(qkv, qk, top, start, AREA, 2 * DEPTH, 3 * HEADS * DEPTH)
+        _save(qkv, v, top, start + 2 * DEPTH, AREA, DEPTH, 3 * HEADS * DEPTH)
+        q, k = tiles.split(qk, DEPTH)
         if head_scales is not None:
             q, k = _unit(q), _unit(k)
         factor = SCALE if head_scales is None else tl.load(head_scales + head)

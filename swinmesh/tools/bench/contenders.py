@@ -101,7 +101,7 @@ class Step:
 
     def costs(self) -> Row:
         """The counts of one step. Peak memory includes the weights and AdamW's two moments."""
-        masks = [_typical_masks(self.model, len(self.images))] if type(self.model) is Swin else []
+        masks = [typical_masks(self.model, len(self.images))] if type(self.model) is Swin else []
         row = counts.allocations(lambda: self.forward(*masks), self.finish, self.images.device)
         row["peak_bytes"] += 3 * sum(parameter.nbytes for parameter in self.parameters)
         compiled = any(module._compiled_call_impl for module in self.model.modules())
@@ -112,7 +112,7 @@ class Step:
         return {"flops": seen.flops} | eager | row
 
 
-def _typical_masks(model: Swin, batch: int) -> np.ndarray:
+def typical_masks(model: Swin, batch: int) -> np.ndarray:
     """Drop-path masks with the expected number of drops, so that the counts are deterministic."""
     dropped = np.diff(np.rint(model.drop_rates.cumsum() * batch), prepend=0)
     return np.arange(batch) >= dropped[:, None]

@@ -39,11 +39,15 @@ class PatchProduct(nn.Module):
         return F.linear(x, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
 
 
-def count(config: Config) -> list[Row]:
-    """Our row and timm's. Host time is measured in alternation, because CPU speed drifts."""
+def avoid_cudnn_and_tuning() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Where kernels take no time, tuning them would only lengthen the compile.
     torch._inductor.config.triton.autotune_pointwise = False
+
+
+def count(config: Config) -> list[Row]:
+    """Our row and timm's. Host time is measured in alternation, because CPU speed drifts."""
+    avoid_cudnn_and_tuning()
     setup = Setup(config, torch.device("cuda"))
     rows, runs = zip(*(_counted(setup, library) for library in (OURS, "timm")), strict=True)
     turns = [[min(run() for _ in range(TURN)) for run in runs] for _ in range(config.bench.rounds)]
@@ -105,13 +109,16 @@ def _counted(setup: Setup, library: str) -> tuple[Row, Callable[[], float]]:
 
 
 def _model(setup: Setup, library: str) -> nn.Module:
-    compiled = setup.config.bench.compile
     if library == OURS:
-        return setup.model(OURS, compiled, kernels="fused")
-    model = setup.model(library, compiled=False)
+        return setup.model(OURS, setup.config.bench.compile, kernels="fused")
+    return timm_model(setup)
+
+
+def timm_model(setup: Setup) -> nn.Module:
+    model = setup.model("timm", compiled=False)
     convolution = model.get_submodule("patch_embed.proj")
     assert isinstance(convolution, nn.Conv2d)
     model.set_submodule("patch_embed.proj", PatchProduct(convolution))
-    if compiled:
+    if setup.config.bench.compile:
         model.compile()
     return model

@@ -74,8 +74,11 @@ def _backward(
         normed, rstd = _normalised(y, top, count, span, eps, ROWS, WIDTH)
         d_gain = tiles.plus(d_gain, tiles.times(d_rows, normed))
         d_shift = tiles.plus(d_shift, d_rows)
-        d_values = tiles.through_norm(tiles.times(d_rows, gains), normed, rstd, WIDTH, 1)
-        tiles.store_pieces(d_y, d_values, top, count, span, WIDTH)
+        d_normed = tiles.times(d_rows, gains)
+        means = tiles.gradient_means(d_normed, normed, WIDTH, 1)
+        for i in tl.static_range(len(span)):
+            d_values = tiles.through_norm(d_normed[i], normed[i], means, rstd)
+            tiles.store(d_y, d_values, top, count, span[i], WIDTH)
     sums += tl.program_id(0) * 2 * WIDTH
     for i in tl.static_range(len(span)):
         tl.store(sums + span[i], tl.sum(d_gain[i], 0), span[i] < WIDTH)

@@ -141,7 +141,9 @@ def _linear(
                 _finish(y[i], out, bias, active, hidden, top, left + i * PIECES[0], count, OUTPUTS)
         else:
             where = samples, order, scale, tokens, length, count
-            tiles.finish_product(y, top, left, bias, normed, rstd, base, out, where, OUTPUTS, PIECES)
+            tiles.finish_product(
+                y, top, left, bias, normed, rstd, base, out, where, OUTPUTS, PIECES
+            )
 
 
 def gather_linear(

@@ -78,11 +78,11 @@ def gelu_backward(d_active: Tensor, hidden: Tensor, active: Tensor | None) -> Te
     """Turn `d_active` into the gradient of `hidden`, fill `active`, and return the column sums."""
     count, width = hidden.shape
     across = cdiv(width, 128)
-    down = max(1, 4 * options.card(hidden.device).multiprocessors // across)
+    down = max(1, 3 * options.card(hidden.device).multiprocessors // across)
     run = cdiv(count, 32 * down)
     sums = hidden.new_empty(cdiv(count, 32 * run), width, dtype=torch.float32)
     _gelu_backward[across, len(sums)](
-        d_active, hidden, active, sums, count, run, width, 32, 128, num_warps=8, maxnreg=64
+        d_active, hidden, active, sums, count, run, width, 32, 128, num_warps=8, maxnreg=80
     )
     return sums.sum(0)
 

@@ -87,9 +87,8 @@ def _pretending(card: Card, details: bool) -> Iterator[None]:
         if details:
             shape, steps = trial.case.shape, backend.steps(trial.case.recompute)
             changed = "; ".join(f"{s}: {label(backend, s)}" for s in steps if backend.picks[s])
-            print(
-                f"{1e3 * milliseconds:7.1f} us  {shape.kind} {shape.width}, {backend.name}  {changed}"
-            )
+            branch = f"{shape.kind} {shape.width}, {backend.name}"
+            print(f"{1e3 * milliseconds:7.1f} us  {branch}  {changed}")
         return milliseconds / 1e3
 
     own = options.Card(card.multiprocessors, card.capability)

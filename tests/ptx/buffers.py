@@ -13,7 +13,7 @@ import re
 from typing import NamedTuple
 
 from tests.ptx import ttgir
-from tests.ptx.builds import Specialised
+from tests.ptx.builds import compile_to, name_of
 from tests.ptx.ttgir import NotUnderstood
 
 ALLOCATE, INDEX = "ttg.local_alloc", "ttg.memdesc_index"
@@ -43,10 +43,10 @@ class View(NamedTuple):
     """A number, WHOLE, or None if it is not known."""
 
 
-def faults(kernel, args, kwargs, capability):
-    """A message for each fault in this launch of a JITFunction. Tensors may be meta tensors."""
-    launch = Specialised(kernel, args, kwargs, capability)
-    return [f"{launch.name}: {fault}" for fault in faults_in(launch.compile("ttgir").text)]
+def faults(specialised):
+    """A message for each fault in a build, which `builds.specialise` describes."""
+    text = compile_to("ttgir", specialised).text
+    return [f"{name_of(specialised)}: {fault}" for fault in faults_in(text)]
 
 
 def faults_in(text):

@@ -27,20 +27,24 @@ def emulate(capability, edit=None):
     """
     from triton.runtime.jit import JITFunction
 
-    from tests.ptx.builds import Specialised
+    from swinmesh.swin.fused.kernels.builds import specialise
+    from tests.ptx.builds import compile_to, name_of, parameters
 
     def run(function, *args, grid, warmup, **kwargs):
-        launch = Specialised(function, args, kwargs, capability)
-        with _naming(launch.name):
-            if launch.key not in _builds:
-                _builds[launch.key] = launch.compile("ptx")
-            ptx, metadata = _builds[launch.key]
+        launch = specialise(function, args, kwargs, capability)
+        arguments = dict(zip(function.arg_names, args, strict=False)) | kwargs
+        with _naming(name_of(launch)):
+            if (key := launch.name) not in _builds:
+                _builds[key] = compile_to("ptx", launch)
+            ptx, metadata = _builds[key]
             if metadata["num_ctas"] != 1:
                 raise NotImplementedError("clusters are not emulated")
             kernel = _decoded(edit(ptx) if edit else ptx, metadata["num_warps"], metadata["shared"])
             if not warmup:
-                launches.append(launch.name)
-                kernel.launch(grid(launch.arguments) if callable(grid) else grid, launch.parameters)
+                launches.append(name_of(launch))
+                kinds = launch.source.signature.items()
+                values = [p for n, kind in kinds for p in parameters(n, kind, arguments.get(n))]
+                kernel.launch(grid(arguments) if callable(grid) else grid, values)
 
     launches = []
     with patch.object(JITFunction, "run", run):

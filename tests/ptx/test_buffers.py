@@ -7,6 +7,7 @@ from tests.ptx import Fault, emulate, kernels
 
 pytest.importorskip("triton")
 
+from swinmesh.swin.fused.kernels.builds import specialise
 from tests.ptx import buffers
 
 pytestmark = kernels.compiles
@@ -17,10 +18,10 @@ def test_both_tools_find_the_race_and_pass_its_mended_twin(stages, warps):
     arguments = kernels.gradients_arguments(16 * warps)
     racy = {"RACY": True, "num_stages": stages, "num_warps": warps}
     mended = racy | {"RACY": False}
-    [fault] = buffers.faults(kernels.gradients, arguments, racy, 90)
+    [fault] = buffers.faults(specialise(kernels.gradients, arguments, racy, 90))
     assert fault.startswith("kernels.gradients: ")
     assert "too few slots" in fault
-    assert buffers.faults(kernels.gradients, arguments, mended, 90) == []
+    assert buffers.faults(specialise(kernels.gradients, arguments, mended, 90)) == []
     with emulate(90):
         kernels.gradients[(1,)](*arguments, **mended)
         with pytest.raises(Fault, match=r"kernels\.gradients: .* under a running wgmma"):
@@ -29,18 +30,20 @@ def test_both_tools_find_the_race_and_pass_its_mended_twin(stages, warps):
 
 def test_the_same_kernel_is_sound_without_wgmma():
     arguments = kernels.gradients_arguments(64)
-    assert buffers.faults(kernels.gradients, arguments, {"RACY": True}, 80) == []
+    assert buffers.faults(specialise(kernels.gradients, arguments, {"RACY": True}, 80)) == []
     with emulate(80):
         kernels.gradients[(1,)](*arguments, RACY=True)
 
 
 def test_it_follows_loops_and_branches_and_takes_meta_tensors():
     arguments = [x.to("meta") if torch.is_tensor(x) else x for x in kernels.branching_arguments()]
-    assert buffers.faults(kernels.branching, arguments, {}, 90) == []
+    assert buffers.faults(specialise(kernels.branching, arguments, {}, 90)) == []
 
 
 def test_it_does_not_pass_another_generations_tensor_cores():
-    [fault] = buffers.faults(kernels.gradients, kernels.gradients_arguments(128), {"RACY": 0}, 100)
+    [fault] = buffers.faults(
+        specialise(kernels.gradients, kernels.gradients_arguments(128), {"RACY": 0}, 100)
+    )
     assert "does not understand ttng." in fault
 
 

@@ -1,93 +1,61 @@
-"""Building the kernels that a model launches, for cards that are not here."""
+"""The builds that `model.kernels=auto` would try, for cards that are not here."""
 
-import re
-import subprocess
-import tempfile
-from pathlib import Path
-from typing import NamedTuple
+import importlib
+import pkgutil
 from unittest.mock import patch
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from swinmesh.swin import drop_path, geometry, v1, v2
-from swinmesh.swin.fused import candidates, operator
-from swinmesh.swin.fused.choice import shape_of
-from swinmesh.swin.fused.interface import Form
-from swinmesh.swin.fused.kernels import work
+from swinmesh.swin import geometry
+from swinmesh.swin.fused import cuda, kernels
+from swinmesh.swin.fused.candidates import Shape
+from swinmesh.swin.fused.kernels import launcher, options, work
+from swinmesh.swin.fused.tuning.cases import Case, Workload
+from swinmesh.swin.fused.tuning.search import variants
+from swinmesh.swin.fused.tuning.trial import Trial
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+CPU = torch.device("cpu")
 
 
-class Built(NamedTuple):
-    name: str
-    multiplies: bool
-    tensor_cores: bool
-    shared: int
-    registers: int
-    spilled: int
+def every_kernel():
+    """By name, as "module.function"."""
+    names = (module.name for module in pkgutil.iter_modules(kernels.__path__))
+    modules = {name: importlib.import_module(f"{kernels.__name__}.{name}") for name in names}
+    return {
+        f"{name}.{function}": kernel
+        for name, module in modules.items()
+        for function, kernel in vars(module).items()
+        if isinstance(kernel, launcher.Kernel)
+    }
 
 
-def launches(kind, width, dtype, *, window=7, depth=32, stream=None, only=None, version=1):
-    """Each (kernel, args, kwargs) of every candidate, in training and inference. None is run."""
-    found, cuda = [], torch.device("cuda")
-    side = 2 * window
-    grids, tables = ((side, side), (window, window)), ((window, window),) * 2
-    where = geometry.build(grids, tables, torch.device("cpu"), pretrained=tables).stages[0]
-    parts, own_table = (v1, tables[:1]) if version == 1 else (v2, ())
-    branch = {
-        "attention": lambda: parts.Attention(width, width // depth, *own_table),
-        "mlp": lambda: parts.Mlp(width),
-        "merge": lambda: parts.PatchMerging(width),
-    }[kind]()
-    x = torch.zeros(1, side * side, width, dtype=stream or dtype, requires_grad=True)
-
-    def record(self, *args, grid, warmup, **kwargs):
-        found.append((self, args, kwargs))
-
-    with (
-        patch.object(JITFunction, "run", record),
-        torch.autocast("cpu", dtype, enabled=dtype != torch.float32),
-    ):
-        for backend in candidates.on_triton(shape_of(kind, branch, where, dtype), cuda):
-            for trains in (True, False) if only in (None, backend.name) else ():
-                for windows in (where.plain, where.shifted) if kind == "attention" else (None,):
-                    form = Form(backend, "cheap")
-                    with torch.set_grad_enabled(trains):
-                        if kind == "merge":
-                            out = operator.merge(branch, x, where.merge, form)
-                        else:
-                            out = operator.residual(branch, x, drop_path.Kept(), form, windows)
-                    if trains:
-                        out.backward(torch.zeros_like(out))
-    return found
+def multiplies(build):
+    return work.multiplies(build.source.fn)
 
 
-def build(launched, capability):
-    """Each distinct kernel among `launched`, specialised as Triton's launcher would."""
-    target = GPUTarget("cuda", capability, 32)
-    backend, seen = make_backend(target), set()
-    for kernel, args, kwargs in launched:
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        bound, special, options = bind(*args, **kwargs)
-        if (key := (kernel, str(special), str(options))) in seen:
-            continue
-        seen.add(key)
-        options, *source = kernel._pack_args(backend, kwargs, bound, special, options)
-        compiled = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(compiled.asm["cubin"])
-            dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            usage = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        yield Built(
-            f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}",
-            work.flops(kernel, bound) > 0,
-            "mma" in compiled.asm["ptx"],
-            compiled.metadata.shared,
-            registers,
-            stack,
-        )
+def workloads(
+    kind, width, dtype, *, window=7, depth=32, stream=None, version=1, tp=1, modes=("cheap", None)
+):
+    """A branch of a stage of `width` channels, for each setting of `recompute` in `modes`."""
+    grids, tables = ((window, 2 * window), (window, window)), ((window, window),) * 2
+    where = geometry.build(grids, tables, CPU, pretrained=tables).stages[0]
+    sizes = {"attention": (1, 3), "mlp": (1, 4), "merge": (4, 2)}[kind]
+    shape = Shape(kind, sizes[0] * width, sizes[1] * width // tp, dtype, version == 2)
+    if kind == "attention":
+        shape = shape._replace(heads=width // depth // tp, area=window**2, shifted=True)
+    cases = (Case(shape, stream or dtype, torch.float32, tp > 1, False, m, "") for m in modes)
+    return [Workload(case, where, 1) for case in cases]
+
+
+def needed(workloads, capability, only=None):
+    """Each build that some option of some back end launches; with `only`, of the one so named."""
+    found, card = {}, options.Card(132, capability)
+    with patch.object(options, "card", lambda _: card):
+        for workload in workloads:
+            trial, case = Trial(workload, CPU), workload.case
+            for backend in cuda.backends(case.shape, CPU):
+                for variant in variants(backend, case.recompute):
+                    if only in (None, backend.name):
+                        with launcher.dry_run(found):
+                            trial.launch_all(variant)
+    return list(found.values())

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import triton
 
+from swinmesh.swin.fused.kernels import options
 from swinmesh.swin.fused.kernels.builds import Specialised, specialise
-from swinmesh.swin.fused.kernels.options import card
 
 SCALARS = ["tokens", "length", "count", "run", "windows", "eps", "masked"]
 """The numeric arguments. They vary with drop path and image size, so none is specialised on."""
@@ -61,7 +61,8 @@ class Kernel:
         key = device, *dtypes, *args[self._variables :], *constants.values()
         if (found := _dry_run.get()) is not None:
             if (key := (self, *key, *(address % ALIGNMENT for address in addresses))) not in found:
-                found[key] = specialise(self.jit, args, constants, card(args[0].device).capability)
+                capability = options.card(args[0].device).capability
+                found[key] = specialise(self.jit, args, constants, capability)
             return
         # Tools that count or profile launches watch Triton's launcher.
         watched = (

@@ -25,18 +25,15 @@ _PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
 }
 
 
+def multiplies(kernel: Any) -> bool:
+    return any(known.jit is kernel for known in (*_PRODUCTS, attention_branch._forward))
+
+
 def flops(kernel: Any, arguments: Mapping[str, Any]) -> int:
     """The FLOPs of one launch of a Triton function, from its arguments by name."""
-    if kernel is attention_branch._forward.jit:
-        width, area = arguments["WIDTH"], arguments["AREA"]
-        return (
-            2
-            * arguments["count"]
-            * arguments["HEADS"]
-            * arguments["DEPTH"]
-            * (4 * width + 2 * area)
-        )
     total, sizes = next((work for k, work in _PRODUCTS.items() if k.jit is kernel), (0, ()))
+    if kernel is attention_branch._forward.jit:
+        total, sizes = 4 * arguments["WIDTH"] + 2 * arguments["AREA"], ("count", "HEADS", "DEPTH")
     for name in sizes:
         total *= arguments[name]
     return 2 * total

@@ -85,7 +85,9 @@ def _start(name: str, batch: int, folder: Path, one_by_one: bool) -> Start:
         prepare(model, images, None, False)
     wall, start = time.perf_counter() - start, time.perf_counter()
     if batches:
-        in_workers(batches[0], 1, str)  # All is built, so this takes only its start.
+        # All is built, so the worker only starts, and finds one kernel in Triton's cache.
+        (workers.notes() / batches[0][0].name).unlink()
+        in_workers(batches[0], 1, str)
     return Start(wall, parts, calls, builds, time.perf_counter() - start)
 
 

@@ -93,7 +93,7 @@ def test_doctor_reports_every_check_and_fails_only_on_dali():
     failed = [line for line in report.splitlines() if "FAILED" in line]
     assert (status, len(failed)) == ((1, 2) if find_spec("nvidia.dali") else (0, 0)), report
     assert all("DALI cannot run here" in line for line in failed)
-    for line in ("GPU 1 ", "stage 4 mlp, cublas", "tiny, fused", "plain, fp16", "dp 2, graphs"):
+    for line in ("GPU 1 ", "stage 4 mlp, layers", "tiny, fused", "plain, fp16", "dp 2, graphs"):
         assert line in report
 
 

@@ -101,7 +101,6 @@ def _in_workers(todo: list[Specialised], workers: int, report: Callable[[], obje
     command, quiet = [sys.executable, "-P", "-m", __name__, str(workers)], subprocess.DEVNULL
     with subprocess.Popen(
         command,
-        bufsize=0,
         stdin=subprocess.PIPE,
         stdout=quiet,
         stderr=quiet,
@@ -112,6 +111,7 @@ def _in_workers(todo: list[Specialised], workers: int, report: Callable[[], obje
         try:
             with suppress(BrokenPipeError):
                 builds.dump(todo, server.stdin)
+                server.stdin.flush()
             while server.poll() is None:
                 time.sleep(POLL_SECONDS)
                 report()

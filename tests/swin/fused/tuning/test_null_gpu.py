@@ -4,6 +4,7 @@ import logging
 import os
 import random
 from logging.handlers import BufferingHandler
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -157,9 +158,19 @@ def _first_met_in_backward():
     assert {cases[0].recompute for cases, *_ in choice._choices} == {None, "cheap"}
 
 
+def _with_an_unusable_cache(folder):
+    """Building in advance gives up, and leaves the kernels to their launches."""
+    Path(folder, "swinmesh").touch()
+    with patch.dict(os.environ, TRITON_CACHE_DIR=folder), _bf16():
+        model = create_model("tiny", 8, 56, kernels="fused", **ONE_BLOCK).cuda()
+        plan = prepare(model, torch.zeros(4, 3, 56, 56, device=CUDA), None, False)
+    assert all(plan.stages[0].backends[:2])
+
+
 def _host_side(folder):
     os.environ.update(SWINMESH_CACHE=folder)
     _any_picks_are_built()
+    _with_an_unusable_cache(folder)
     _without_kernels()
     _timed_as_training_runs()
     candidates.on_triton = options.only(0, -1)

@@ -137,16 +137,21 @@ def _timed_as_training_runs():
 
 
 def _peaks(recompute):
-    """Of tuning, and of a pass with what it has chosen."""
-    model, peaks = create_model("tiny", recompute=recompute or "none").cuda(), []
+    """Of tuning, and of two steps with what it has chosen. None is inference."""
+    model = create_model("tiny", recompute=recompute or "none").cuda()
     images = torch.zeros(128, 3, 224, 224, device=CUDA)
-    for work in (lambda: prepare(model, images, None, False), lambda: model(images).sum()):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with _bf16(), torch.set_grad_enabled(recompute is not None):
         torch.cuda.reset_peak_memory_stats()
-        with _bf16(), torch.set_grad_enabled(recompute is not None):
-            if torch.is_tensor(loss := work()) and recompute:
+        prepare(model, images, None, False)
+        tuning = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(2):
+            if (loss := model(images).sum()).requires_grad:
                 loss.backward()
-        peaks.append(torch.cuda.max_memory_allocated())
-    return peaks
+                optimizer.step()
+                optimizer.zero_grad()
+    return tuning, torch.cuda.max_memory_allocated()
 
 
 def _first_met_in_backward():
@@ -180,7 +185,6 @@ def _host_side(folder):
 
 def test_it_builds_for_any_picks_times_what_runs_and_takes_little_memory(tmp_path):
     training, inference = nullgpu.run(_host_side, str(tmp_path), zero_reads=True)
-    # A run adds the optimizer's state, which is not there yet.
     assert training < 1.15
     # One back end keeps the hidden layer on the chip, and trying the other takes its memory.
     assert inference < 1.5

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 
-from benchmarks.simulator import instructions, sass, work
+from benchmarks.simulator import attention_work, instructions, sass, work  # noqa: F401 (it registers)
 from benchmarks.simulator.cards import GOOD, Card, Scenario
 from benchmarks.simulator.recording import Launch
 from swinmesh.swin.fused.kernels.builds import specialise

@@ -38,20 +38,6 @@ def kernels(*names: str) -> Callable[[Callable[[Any], Work]], Callable[[Any], Wo
     return register
 
 
-@kernels("attention._forward", "attention._backward")
-def _attention(a: Any) -> Work:
-    backward = hasattr(a, "d_out")
-    rows = a.ROWS * (cdiv(a.AREA, a.ROWS) if backward else 1)
-    again = a.qkv.nbytes * 2 // 3 * ((*a.grid, 1)[2] - 1)
-    return Work((5 if backward else 2) * rows * a.KEYS * a.CHANNELS * a.run, read_again=again)
-
-
-@kernels("attention._table_gradient")
-def _table_gradient(a: Any) -> Work:
-    again = 7 * a.d_bias.nbytes  # It takes one float from each sector of 32 bytes.
-    return Work(read_again=again)
-
-
 @kernels("products._linear")
 def _linear(a: Any) -> Work:
     down, across = cdiv(a.count, a.ROWS), cdiv(a.OUTPUTS, a.COLUMNS)

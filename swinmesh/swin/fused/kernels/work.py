@@ -6,11 +6,19 @@ As in torch's counts for cuBLAS and SDPA, the zeros that fill up a tile are left
 from collections.abc import Mapping
 from typing import Any
 
-from swinmesh.swin.fused.kernels import attention, attention_branch, mlp, products, weights
+from swinmesh.swin.fused.kernels import (
+    attention_branch,
+    large_attention,
+    mlp,
+    products,
+    small_attention,
+    weights,
+)
 
 _LINEAR = "count", "INPUTS", "OUTPUTS"
 _MLP = "count", "WIDTH", "HIDDEN"
 _ATTENTION = "count", "HEADS", "AREA", "AREA", "DEPTH"
+_SPAN = "count", "HEADS", "AREA", "SPAN", "DEPTH"
 
 # How many products a kernel makes, and the arguments whose product is the size of each.
 _PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
@@ -20,8 +28,11 @@ _PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
     mlp._forward: (2, _MLP),
     mlp._input_gradient: (3, _MLP),
     mlp._weight_gradients: (4, _MLP),
-    attention._forward: (2, _ATTENTION),
-    attention._backward: (5, _ATTENTION),
+    small_attention._forward: (2, _ATTENTION),
+    small_attention._backward: (5, _ATTENTION),
+    large_attention._forward: (2, _SPAN),
+    large_attention._query_gradients: (3, _SPAN),
+    large_attention._key_gradients: (4, _SPAN),
 }
 
 

@@ -103,7 +103,7 @@ def backward(
 @triton.jit
 def _pieces(SPAN: tl.constexpr, COLUMNS: tl.constexpr):
     """A tuple of the slots in each piece."""
-    pieces = ()
+    pieces = ()  # type: Any
     for start in tl.static_range(0, SPAN, COLUMNS):
         pieces += (w.slots(start, w.side(min(COLUMNS, SPAN - start)), SPAN),)
     return pieces
@@ -116,7 +116,8 @@ def _masked_bias(
 ):  # fmt: skip
     """A tuple of a tile for each piece."""
     bias += tl.program_id(0) * AREA * AREA
-    own, held = w.load_vector(regions + position * AREA, rows), ()
+    own = w.load_vector(regions + position * AREA, rows)
+    held = ()  # type: Any
     for i in tl.static_range(len(pieces)):
         theirs = w.load_vector(span_regions + position * AREA, pieces[i])
         if ROWS_ARE_KEYS:
@@ -158,7 +159,8 @@ def _forward(
             own = (window * HEADS + head) * AREA
             queries = w.operand(w.load(q + 3 * start, rows, channels, 3 * WIDTH), scale)
             if earlier is not None:
-                largest, total = w.load_vector(log_sums + own, rows), 1.0
+                largest = w.load_vector(log_sums + own, rows)
+                total = tl.full((ROWS,), 1, tl.float32)
                 mixed = w.load(earlier + start, rows, channels, WIDTH).to(tl.float32)
             for i in tl.static_range(len(pieces)):
                 keys = w.operand(w.load(k + 3 * start, pieces[i], channels, 3 * WIDTH), scale)
@@ -203,7 +205,8 @@ def _query_gradients(
     factor = DEPTH**-0.5 if scale is None else tl.load(scale + head)
     rate = factor * w.LOG2_E
     identity = tl.where(channels[1][:, None] == channels[1], 1.0, 0.0).to(q.dtype.element_ty)
-    d_held, d_factor = (), tl.zeros((ROWS, 1), tl.float32)
+    d_factor = tl.zeros((ROWS, 1), tl.float32)
+    d_held = ()  # type: Any
     for i in tl.static_range(len(pieces)):
         d_held += (tl.zeros((ROWS, pieces[i][1].shape[0]), tl.float32),)
     first, end, segments = w.run(count, windows)
@@ -227,7 +230,8 @@ def _query_gradients(
                 # The product puts the sums in the threads that hold those rows of the scores.
                 delta = tl.sum(tl.dot(d_mixed, identity, input_precision=PRECISION) * mixed, 1)
                 w.store_vector(deltas + own, delta, rows)
-            d_queries, added = tl.zeros(raw.shape, tl.float32), ()
+            d_queries = tl.zeros(raw.shape, tl.float32)
+            added = ()  # type: Any
             for i in tl.static_range(len(pieces)):
                 keys = w.operand(w.load(k + 3 * start, pieces[i], channels, 3 * WIDTH), scale)
                 logits = w.scores(queries, keys, held[i], factor, PRECISION)

@@ -95,13 +95,37 @@ def trace(code: list[Instruction], trips: list[int], multiply_adds: float) -> np
     return _repeated(len(code), loops, trips)
 
 
-def flattened(code: list[Instruction], trace: np.ndarray, period: int) -> np.ndarray:
-    """In a flattened loop, what belongs to the outer one is under an `if`, once in each period."""
-    if period == 1 or len(loops := _loops(code)) != 1:
-        return trace
-    outer = np.zeros(len(code), bool)
-    for index, to in _jumps(code):
-        multiplies = any(line.multiply_adds for line in code[index:to])
-        outer[index + 1 : to] |= index in loops[0] and not multiplies
-    trip = np.cumsum(trace == loops[0].start)
-    return trace[~outer[trace] | (trip % period == 0)]
+def nested_trace(code: list[Instruction], outer: int, multiply_adds: float) -> np.ndarray:
+    """`trace` for a loop of products inside another, which Triton may have flattened into one.
+
+    From the first product back to it, the shortest way is a trip of the inner loop, and the longest
+    also has the outer loop's own work.
+    """
+    start = next(index for index, line in enumerate(code) if line.multiply_adds)
+    jumps = dict(_jumps(code))
+
+    def ways(index: int, end: int, choose: Any, known: dict[int, Any]) -> list[int] | None:
+        """From `index` to just before `end`, without coming by `start`. None if there is none."""
+        if index not in known:
+            cuts = (i for i in range(index, len(code)) if i in jumps or i + 1 in (start, len(code)))
+            last = next(cuts)
+            targets = [jumps[last]] if last in jumps else []
+            if not targets or "P" in code[last].operands:
+                targets.append(last + 1)
+            rests = [
+                []
+                if to == end
+                else None
+                if to in (start, len(code))
+                else ways(to, end, choose, known)
+                for to in targets
+            ]
+            rest = choose((rest for rest in rests if rest is not None), key=len, default=None)
+            known[index] = None if rest is None else [*range(index, last + 1), *rest]
+        return known[index]
+
+    inner, whole = (ways(start, start, choose, {}) or [] for choose in (min, max))
+    steps = round(multiply_adds / outer / sum(code[index].multiply_adds for index in inner))
+    first, last = ways(0, start, max, {}), ways(start, len(code), max, {})
+    trips = (inner * (steps - 1) + whole) * (outer - 1) + inner * (steps - 1)
+    return np.array([*first, *trips, *last], np.int32)

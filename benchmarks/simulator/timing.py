@@ -83,8 +83,10 @@ def _simulated(launch: Launch, card: Card, scenario: Scenario) -> Time:
         card.shared * 1024 // (shared + 1024),
     )
     does = work.of(launch.name, dict(zip(kernel.arg_names, args, strict=False)) | kwargs, grid)
-    trace = sass.trace(code, list(does.trips), does.multiply_adds / warps)
-    trace = sass.flattened(code, trace, does.period)
+    if does.tiles:
+        trace = sass.nested_trace(code, does.tiles, does.multiply_adds / warps)
+    else:
+        trace = sass.trace(code, list(does.trips), does.multiply_adds / warps)
     table = np.array([instructions.row(i, card, scenario.latency, does.loads) for i in code], float)
 
     ghz = card.ghz * (scenario.rate if card.capability == 90 else 1)

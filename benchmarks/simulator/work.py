@@ -17,8 +17,8 @@ class Work(NamedTuple):
     read_again: int = 0
     """The bytes that all programs read from L2, beyond each operand once."""
     loads: Loads = Loads()
-    period: int = 1
-    """If two nested loops were flattened into one, the trips of the inner one."""
+    tiles: int = 0
+    """If a program goes from tile to tile, how many it takes. See `sass.nested_trace`."""
 
 
 def of(name: str, arguments: dict[str, Any], grid: tuple[int, ...]) -> Work:
@@ -43,7 +43,7 @@ def _linear(a: Any) -> Work:
     down, across = cdiv(a.count, a.ROWS), cdiv(a.OUTPUTS, a.COLUMNS)
     tiles, steps = cdiv(down * across, a.programs), cdiv(a.INPUTS, a.DEPTH)
     again = a.x.nbytes * (across - 1) + a.weight.nbytes * (down - 1)
-    return Work(tiles * a.ROWS * sum(a.PIECES) * steps * a.DEPTH, (tiles,), again, period=steps)
+    return Work(tiles * a.ROWS * sum(a.PIECES) * steps * a.DEPTH, (), again, tiles=tiles)
 
 
 @kernels("products._gather_linear")

@@ -40,7 +40,7 @@ class Tunable(Backend, Protocol):
 
     @property
     def options(self) -> Mapping[str, Sequence[object]]:
-        """By step: first the likely best, and last the most conservative."""
+        """By step, with the likely best first."""
 
     @property
     def picks(self) -> dict[str, int]:

@@ -4,7 +4,8 @@
 pays where the stage is narrow. All fold V1's norm into the first layer's weights.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -303,6 +304,9 @@ class OnePass(_OneForwardKernel):
 
     name = "one-pass"
 
+    def steps(self, recompute: Recompute | None) -> list[str]:
+        return super().steps(recompute) + (["first", "attention"] if recompute == "full" else [])
+
     def _forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Any:
         windows: Any = job.windows
         if windows.padding is not None:  # Of a stage's partitions, only a band's edge may have it.
@@ -332,7 +336,8 @@ class OnChip(_OneForwardKernel):
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
     ) -> Gradients:
         (inputs, rstd, y), layers = held[:3], weight_kernels.Layers(*held[3:])
-        where, d_norm = _places(job, d_out), []
+        where = _places(job, d_out)
+        d_norm: list[Tensor] = []
         if y is not None:
             d_y, *d_norm = _post_norm_backward(job, weights, y, d_out, where)
         else:
@@ -341,18 +346,19 @@ class OnChip(_OneForwardKernel):
                 rows.gather(d_out, where, d_y, None, 0.0)
         # The weights' gradients need this kernel's by-products, even if nobody needs the input's.
         ends = d_out if job.adds else None, torch.empty_like(d_out) if d_x is None else d_x
-        arguments = d_out, _input_places(job, d_out), d_y, inputs, rstd, layers, *ends
+        rows_at = _input_places(job, d_out)
+        run = partial(mlp.input_gradient, d_out, rows_at, d_y, inputs, rstd, layers, *ends)
         if not any(wanted):
-            mlp.input_gradient(*arguments, None, self._chosen[self.backward_steps[0]])
+            run(None, self._chosen[self.backward_steps[0]])
             return [None] * len(wanted)
-        d_first, d_second = self._through_layers(arguments, d_y, inputs, layers)
+        d_first, d_second = self._through_layers(run, d_y, inputs, layers)
         return [*_unfold(job, weights, d_first, d_norm), None, *d_second, None]
 
     def _through_layers(
-        self, arguments: Any, d_y: Tensor, inputs: Tensor, layers: Any
-    ) -> tuple[Pair, list[Any] | Pair]:
-        """Run `mlp.input_gradient` on `arguments`, and give the two layers' gradients."""
-        d_bias = mlp.input_gradient(*arguments, None, self._chosen["input"])
+        self, input_gradient: Callable[..., Any], d_y: Tensor, inputs: Tensor, layers: Any
+    ) -> tuple[Pair, Pair]:
+        """Call `input_gradient` with its last two arguments, and give both layers' gradients."""
+        d_bias = input_gradient(None, self._chosen["input"])
         *d_first, d_second = mlp.weight_gradients(d_y, inputs, layers, self._chosen["weights"])
         return d_first, [d_second, d_bias]
 
@@ -364,10 +370,10 @@ class Recomputed(OnChip):
     backward_steps = ("hidden", "second's weight", "first's weight")
 
     def _through_layers(
-        self, arguments: Any, d_y: Tensor, inputs: Tensor, layers: Any
+        self, input_gradient: Callable[..., Any], d_y: Tensor, inputs: Tensor, layers: Any
     ) -> tuple[Pair, Pair]:
         active, d_hidden = (d_y.new_empty(len(d_y), len(layers.first)) for _ in range(2))
-        mlp.input_gradient(*arguments, (active, d_hidden), self._chosen["hidden"])
+        input_gradient((active, d_hidden), self._chosen["hidden"])
         d_second = self._gradients("second's weight", True, d_y, active)
         return self._gradients("first's weight", True, d_hidden, inputs), d_second
 

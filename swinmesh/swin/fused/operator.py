@@ -65,8 +65,11 @@ def project_patches(conv: nn.Conv2d, images: Tensor) -> Tensor:
     rows, columns = images.shape[2] // patch, images.shape[3] // patch
     pixels = images[:, :, : rows * patch, : columns * patch]
     pixels = pixels.unflatten(3, (columns, patch)).unflatten(2, (rows, patch))
-    patches = pixels.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
-    return F.linear(patches, conv.weight.flatten(1), conv.bias)
+    # One copy both reorders and casts.
+    patches = pixels.permute(0, 2, 4, 1, 3, 5).to(
+        compute_dtype(images), memory_format=torch.contiguous_format
+    )
+    return F.linear(patches.flatten(3).flatten(1, 2), conv.weight.flatten(1), conv.bias)
 
 
 def _apply(job: Job, form: Form, x: Tensor, weights: Weights) -> Tensor:

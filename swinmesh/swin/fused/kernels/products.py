@@ -42,6 +42,7 @@ def _describe(shape: torch.Size, contiguous: bool, precision: str, tile: Tile) -
         "COLUMNS": tile.columns,
         "PIECES": tiles.halves(tile.columns),
         "DEPTH": tile.depth or tiles.halves(shape[0]),
+        "AT_ONCE": max(32, tile.columns // 4),
     }
 
 
@@ -58,10 +59,14 @@ def _weights(
 
 
 @triton.jit
-def _finish(y, out, bias, active, hidden, top, left, count, WIDTH: tl.constexpr):
-    """See `Outputs`. GELU on a whole tile would not fit in the registers, so it takes pieces."""
+def _finish(
+    y, out, bias, active, hidden, top, left, count, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr
+):
+    """See `Outputs`. GELU on a whole tile would not fit in the registers, so it takes AT_ONCE
+    columns at a time.
+    """
     ROWS: tl.constexpr = y.shape[0]
-    pieces = tiles.split(y, 64)
+    pieces = tiles.split(y, AT_ONCE)
     COLUMNS: tl.constexpr = pieces[0].shape[1]
     columns = left + tl.arange(0, COLUMNS)
     if hidden is not None:
@@ -117,6 +122,7 @@ def _linear(
     samples, order, scale, tokens, length, count,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECES: tl.constexpr, DEPTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ):  # fmt: skip
     """A program takes tile after tile, and loads the next one's operands while it finishes one.
 
@@ -138,7 +144,18 @@ def _linear(
         top, left = done // across * ROWS, done % across * COLUMNS
         if samples is None:
             for i in tl.static_range(len(y)):
-                _finish(y[i], out, bias, active, hidden, top, left + i * PIECES[0], count, OUTPUTS)
+                _finish(
+                    y[i],
+                    out,
+                    bias,
+                    active,
+                    hidden,
+                    top,
+                    left + i * PIECES[0],
+                    count,
+                    OUTPUTS,
+                    AT_ONCE,
+                )
         else:
             where = samples, order, scale, tokens, length, count
             tiles.finish_product(
@@ -168,6 +185,7 @@ def _gather_linear(
     samples, order, scale, tokens, length, count, eps,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECES: tl.constexpr, DEPTH: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ):  # fmt: skip
     top, span = tl.program_id(0) * ROWS, tiles.span(0, DEPTH)
     where = samples, order, scale, tokens, length, count
@@ -179,4 +197,4 @@ def _gather_linear(
         columns = left + tl.arange(0, COLUMNS)
         right = [_weights(weight, inputs, columns, INPUTS, OUTPUTS, TRANSPOSED) for inputs in span]
         y = tiles.dot_pieces(x, right, PRECISION)
-        _finish(y, out, bias, active, hidden, top, left, count, OUTPUTS)
+        _finish(y, out, bias, active, hidden, top, left, count, OUTPUTS, AT_ONCE)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from swinmesh.swin.fused.candidates import Tunable
+from swinmesh.swin.fused.kernels.options import CUBLAS
 from swinmesh.swin.settings import Recompute
 
 LEAST_GAIN = 0.005
@@ -40,10 +41,11 @@ def search(
 
 
 def _starts(backend: Tunable, settled: dict[str, int]) -> Iterator[Tunable]:
-    """The likely best picks, and then ever more conservative ones."""
-    last = {step: len(options) - 1 for step, options in backend.options.items()}
+    """The likely best picks, and then ever more conservative ones: cuBLAS, or else the last."""
+    lists = backend.options.items()
+    safest = {step: own.index(CUBLAS) if CUBLAS in own else len(own) - 1 for step, own in lists}
     tried = []
-    for picks in (settled, last | settled, last):
+    for picks in (settled, safest | settled, safest):
         if (start := backend.picking(picks)).picks not in tried:
             tried.append(start.picks)
             yield start

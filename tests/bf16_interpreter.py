@@ -84,6 +84,26 @@ def mend():
             setattr(owner, name, wrap(getattr(owner, name)))
     InterpreterBuilder.create_dot = dot
     InterpreterBuilder.get_bf16 = lambda self, value: narrow(np.array([value], np.float32))
+    _patch_once_a_launch()
+
+
+def _patch_once_a_launch():
+    """The interpreter patches the language again in every call of a helper: a third of its time."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run, call, patched = InterpretedFunction.run, InterpretedFunction.__call__, set()
+
+    def launch(self, *args, **kwargs):
+        patched.clear()
+        return run(self, *args, **kwargs)
+
+    def helper(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    InterpretedFunction.run, InterpretedFunction.__call__ = launch, helper
 
 
 if __name__ == "__main__":

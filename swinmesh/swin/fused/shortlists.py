@@ -53,7 +53,8 @@ class _Lists:
         small = shape.area <= 64 and not shape.padded and depth in (16, 32)
         if self.half and small and self.width <= 96:  # Past that, it is no faster.
             rows = cover(shape.area)
-            steps["forward"] = [Tile(rows, stages=1, registers=168), Tile(rows, stages=2)]
+            first = Tile(rows, stages=1, registers=168 if self.hopper else 255)
+            steps["forward"] = [first, Tile(rows, stages=2)]
         return steps
 
     def mlp(self) -> dict[str, list[Option]]:
@@ -80,7 +81,7 @@ class _Lists:
             }
         return {
             "forward": [*forward, Tile(128, 32, 0, 8, 3)],
-            "input": [Tile(64, 32, 0, 4, 3, 168 if roomy else 255), Tile(128, 32, 0, 8, 2)],
+            "input": [Tile(64, 32, 0, 4, 3, 168 if roomy else 255), Tile(128, 16, 0, 8, 3)],
             "weights": [Tile(0, 64, 16, 4, 3), Tile(0, 128, 16, 8, 2)],
         }
 
@@ -119,7 +120,8 @@ class _Lists:
         if not self.half:
             return [CUBLAS, Tile(64, whole if width <= NARROW else 64, 32, 8)]
         if width <= NARROW:
-            tiles = [Tile(64, whole, 32, 4, 3, 168 if norm else 128), Tile(128, whole, 32, 8, 4)]
+            registers = 128 if not norm else 168 if self.hopper or width <= 96 else 255
+            tiles = [Tile(64, whole, 32, 4, 3, registers), Tile(128, whole, 32, 8, 4)]
         elif width <= 192 and self.hopper:
             tiles = [Tile(64, whole, 64, 8, 3, 128), Tile(128, whole, 64, 8, 3)]
         elif width <= 192:

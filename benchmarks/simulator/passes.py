@@ -22,7 +22,7 @@ from swinmesh.swin.fused.tuning import building
 from swinmesh.swin.fused.tuning.trial import Trial
 from swinmesh.tools.bench import contenders, nullgpu_pass
 
-OTHER = "embedding and head"
+OTHER = "outside our branches"
 
 
 def report(name: str, keys: list[str], timm: bool, details: bool) -> None:

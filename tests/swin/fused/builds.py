@@ -50,7 +50,9 @@ def workloads(
 def needed(workloads, capability, only=None):
     """Each build that some option of some back end launches; with `only`, of the one so named."""
     found, card = {}, options.Card(132, capability)
-    with patch.object(options, "card", lambda _: card):
+    # No value is read, and a CPU's products in half precision are slow.
+    no_products = patch.multiple(torch, mm=lambda *_, out: out, addmm=lambda *_, out: out)
+    with patch.object(options, "card", lambda _: card), no_products:
         for workload in workloads:
             trial, case = Trial(workload, CPU), workload.case
             for backend in cuda.backends(case.shape, CPU):

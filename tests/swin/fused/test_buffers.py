@@ -79,7 +79,7 @@ def test_fp16(checked):
     assert_sound(branches(torch.float16, modes=["cheap"]), checked)
 
 
-def test_tf32(checked, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@pytest.mark.usefixtures("tf32")
+def test_tf32(checked):
     narrow = workloads("mlp", 64, torch.float32)
     assert_sound([*narrow, *branches(torch.float32, modes=["cheap"])], checked)

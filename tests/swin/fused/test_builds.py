@@ -3,7 +3,6 @@
 import re
 import subprocess
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -78,9 +77,7 @@ def test_bf16_builds_on_tensor_cores_without_spills(kind, width, window, capabil
 )
 def test_the_other_formats_fit_the_smallest_card(name, kind, width, window, request):
     if name == "tf32":
-        matmul = torch.backends.cuda.matmul
-        request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-        matmul.fp32_precision = "tf32"
+        request.getfixturevalue("tf32")
     dtype = torch.float16 if name == "fp16" else torch.float32
     cases = workloads(kind, width, dtype, window=window)
     assert_fits(cases, 89, tensor_cores=name != "fp32", spills=True)

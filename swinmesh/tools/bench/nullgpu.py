@@ -1,4 +1,4 @@
-"""Launches, bytes and modelled time of a forward and backward pass, beside timm's."""
+"""Launches, bytes and FLOPs of a forward and backward pass, beside timm's."""
 
 import logging
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "launches": ("launches", "{:,.0f}".format),
     "peak_bytes": ("peak MiB", lambda count: f"{count / 2**20:,.0f}"),
     "host_seconds": ("host ms", lambda seconds: f"{1000 * seconds:,.1f}"),
-    "modelled_seconds": ("device ms, modelled", lambda seconds: f"{1000 * seconds:,.1f}"),
+    "modelled_seconds": ("roofline ms, a lower bound", lambda seconds: f"{1000 * seconds:,.1f}"),
 }
 
 

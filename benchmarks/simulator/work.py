@@ -91,6 +91,6 @@ def _rows(a: Any) -> Work:
 
 @kernels("attention_branch._forward")
 def _attention_branch(a: Any) -> Work:
-    each = a.HEADS * a.ROWS * a.CHANNELS * (4 * sum(a.PIECES) + 2 * a.ROWS)
+    each = a.HEADS * a.ROWS * a.DEPTH * (4 * sum(a.PIECES) + 2 * a.ROWS)
     again = (a.first.nbytes + a.second.nbytes + a.bias.nbytes) * a.programs
     return Work(each, (), again, Loads(copies_from_l2=True))

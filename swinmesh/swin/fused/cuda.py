@@ -233,17 +233,18 @@ class Layers:
         d_wide, d_table, d_scale, d_filler = d_mixed, None, None, None
         if windows is not None:
             padding = windows.padding
+            # cuBLAS needs the column sums. In padded windows they would include empty slots.
+            wants_sums = padding is None and self._chosen["first's weight"] == options.CUBLAS
             attended = None if saved is None else to_slots(mixed, padding)
             d_slots, d_position, d_scale, parts = attention.backward(
                 to_slots(d_mixed, padding), wide, attended, saved, position, windows.regions,
-                weights.scale, self._chosen["attention's input"],
+                weights.scale, self._chosen["attention's input"], wants_sums,
             )  # fmt: skip
             d_wide = to_tokens(d_slots, padding)
             d_scale = None if d_scale is None else d_scale.sum(0)
             if wants.table:
                 d_table = attention.table_gradient(d_position.sum(0), windows.pairs)
-            if padding is None and self._chosen["first's weight"] == options.CUBLAS:
-                sums = None if parts is None else parts.sum(0)
+            sums = None if parts is None else parts.sum(0)
             if wants.first_bias and padding is not None:
                 d_filler = filler_gradient(d_slots, padding)
 

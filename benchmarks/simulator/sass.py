@@ -44,9 +44,9 @@ def disassemble(built: Any) -> Listing:
         Instruction(op, guard + operands, int(bits, 16) >> 41)
         for guard, op, operands, bits in _LINE.findall(text)
     ]
-    last = max(index for index, line in enumerate(code) if line.op == "EXIT")
+    end = next(index for index, to in _jumps(code) if to == index)  # Only padding follows it.
     ((registers, spilled),) = re.findall(r"REG:(\d+) STACK:(\d+)", text)
-    return Listing(code[: last + 1], int(registers), int(spilled))
+    return Listing(code[:end], int(registers), int(spilled))
 
 
 def _jumps(code: list[Instruction]) -> list[tuple[int, int]]:
@@ -57,7 +57,7 @@ def _jumps(code: list[Instruction]) -> list[tuple[int, int]]:
     ]
 
 
-def _loops(code: list[Instruction]) -> list[range]:
+def loops_in(code: list[Instruction]) -> list[range]:
     """In the order in which they end, so an inner loop comes before the one around it."""
     return [range(to, index + 1) for index, to in _jumps(code) if to <= index]
 
@@ -77,7 +77,7 @@ def trace(code: list[Instruction], trips: list[int], multiply_adds: float) -> np
     `trips` are those of the last loops. The compilers unroll as they like, so if the warp's
     `multiply_adds` are given, the first loop with a product runs as often as they need.
     """
-    loops = _loops(code)
+    loops = loops_in(code)
     trips = ([1] * len(loops) + trips)[len(trips) :]
     each = np.array([line.multiply_adds for line in code])
     first = next((i for i, loop in enumerate(loops) if each[loop].any()), None)
@@ -102,7 +102,8 @@ def nested_trace(code: list[Instruction], outer: int, multiply_adds: float) -> n
     also has the outer loop's own work.
     """
     start = next(index for index, line in enumerate(code) if line.multiply_adds)
-    jumps = dict(_jumps(code))
+    exits = {index: len(code) for index, line in enumerate(code) if line.op == "EXIT"}
+    jumps = dict(_jumps(code)) | exits
 
     def ways(index: int, end: int, choose: Any, known: dict[int, Any]) -> list[int] | None:
         """From `index` to just before `end`, without coming by `start`. None if there is none."""

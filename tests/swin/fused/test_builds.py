@@ -1,10 +1,5 @@
 """Every kernel builds for Ampere, Ada and Hopper, as the model's launches specialise it."""
 
-import re
-import subprocess
-import tempfile
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -12,9 +7,9 @@ from tests.swin.fused.interpreter import outside
 
 pytest.importorskip("triton")
 
-import triton
-
+from benchmarks.simulator import sass
 from swinmesh.swin.fused.kernels.options import Card
+from tests.ptx.builds import name_of
 from tests.swin.fused.builds import multiplies, needed, workloads
 
 pytestmark = outside
@@ -25,26 +20,30 @@ FIRST, LATER = (96, 128, 192), (256, 384, 1024)
 
 
 CAPABILITIES = 80, 89, 90
-CAPPED_SPILL = 128
+SMALL_SPILL = 128
 """The bytes that a tile may spill if its register cap is there to fit more programs."""
 
 
-def spilled(built):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(built.asm["cubin"])
-        dump = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(dump, text=True))[1])
+def assert_spills_little(build, built):
+    """Large windows fill the registers with their bias. Their loop over windows must not spill."""
+    code, _, spilled = sass.disassemble(built)
+    allowed = (build.options["maxnreg"] or 255) < 255
+    if name_of(build).startswith("large_attention") and spilled:
+        innermost = sass.loops_in(code)[0]
+        allowed |= all(code[index].op[:3] not in ("LDL", "STL") for index in innermost)
+    assert spilled <= SMALL_SPILL * allowed, (built.name, build.source.constants)
 
 
 def assert_fits(cases, capability, *, only=None, tensor_cores=True, spills=False):
     builds = needed(cases, capability, only)
     assert any(map(multiplies, builds))
     for build in builds:
-        built, capped = build.compile(), (build.options["maxnreg"] or 255) < 255
+        built = build.compile()
         what = built.name, build.source.constants
         assert built.metadata.shared <= Card(1, capability).shared, what
         assert ("mma" in built.asm["ptx"]) == (multiplies(build) and tensor_cores), what
-        assert spills or spilled(built) <= CAPPED_SPILL * capped, what
+        if not spills:
+            assert_spills_little(build, built)
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def _times(card: str, area: int, positions: int, heads: int, cosine: bool, batch
         def work() -> object:
             if backward:
                 return attention.backward(d_out, qkv, out, saved, bias, regions, scale, tile)
-            return attention.forward(qkv, bias, regions, scale, tile, True)
+            return attention.forward(qkv, bias, regions, scale, tile)
 
         with patch.object(options, "card", lambda device: facts):
             launches = [launch for launch in recording.record(work) if launch.call]

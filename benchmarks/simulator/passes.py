@@ -1,7 +1,9 @@
 """A whole pass on the null GPU. `model.kernels=auto` runs its own search, on simulated times."""
 
 import os
+import sys
 import tempfile
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -83,7 +85,11 @@ def _pretending(card: Card, details: bool) -> Iterator[None]:
     def seconds(trial: Trial, backend: Any) -> float:
         if backend is None:
             return 1e3  # A roofline would flatter the plain form.
-        milliseconds = _milliseconds(record(partial(trial.real_pass, backend)), card)
+        try:
+            milliseconds = _milliseconds(record(partial(trial.real_pass, backend)), card)
+        except Exception:
+            # The search would go on without this option, and the total would be wrong.
+            sys.exit(traceback.format_exc())
         if details:
             shape, steps = trial.case.shape, backend.steps(trial.case.recompute)
             changed = "; ".join(f"{s}: {label(backend, s)}" for s in steps if backend.picks[s])

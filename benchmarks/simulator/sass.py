@@ -53,7 +53,7 @@ def _jumps(code: list[Instruction]) -> list[tuple[int, int]]:
     return [
         (index, int(line.operands.split("0x")[-1], 16) // 16)
         for index, line in enumerate(code)
-        if line.op.startswith("BRA")
+        if line.op.startswith(("BRA", "CALL"))  # ptxas also leaves a loop by a call.
     ]
 
 

@@ -60,9 +60,7 @@ def _attention(qkv: Tensor, bias: Tensor, regions: Tensor | None) -> tuple[Tenso
 
     (tile, *_), _ = _tiles(qkv, bias)
     with torch.cuda.device_of(qkv):
-        out, saved = attention.forward(
-            qkv.contiguous(), bias.contiguous(), regions, None, tile, True
-        )
+        out, saved = attention.forward(qkv.contiguous(), bias.contiguous(), regions, None, tile)
     return out, qkv.new_empty(0, dtype=torch.float32) if saved is None else saved
 
 

@@ -195,7 +195,7 @@ class Chooser:
         choice: Choice = []
         for workload, result in zip(request.workloads, verdicts.fastest(found), strict=True):
             backends = self._backends(workload)
-            # As numbers, of which every rank has equally many. The plain form comes last.
+            # As numbers, of which like cards have equally many. The plain form comes last.
             steps = sorted({step for backend in backends for step in backend.options})
             names = [*(backend.name for backend in backends), verdicts.PLAIN]
             numbers = [names.index(result.name), *(result.picks.get(step, 0) for step in steps)]

@@ -6,7 +6,7 @@ pays where the stage is narrow. All fold V1's norm into the first layer's weight
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -27,6 +27,24 @@ if TYPE_CHECKING:
 
 Pair = list[Tensor] | tuple[None, None]
 """The gradients of a linear layer's weight and bias."""
+
+
+class _Saved(NamedTuple):
+    """What `Layers` holds for a branch's backward. What it recomputes is None."""
+
+    inputs: Any
+    rstd: Any
+    first: Any
+    first_bias: Any
+    second: Any
+    wide: Any = None
+    """The first layer's output."""
+    mixed: Any = None
+    """The second layer's input."""
+    position: Any = None
+    log_sums: Any = None
+    y: Any = None
+    """The input of V2's norm."""
 
 
 def _places(job: Job, stream: Tensor) -> Places:
@@ -103,10 +121,10 @@ class Layers:
     )
     """Each is named for the gradient that it computes."""
 
-    def __init__(self, options: Shortlists, picks: Mapping[str, int] | None = None) -> None:
-        self.options = options
-        self.picks = {step: (picks or {}).get(step, 0) for step in options}
-        self._chosen: dict[str, Any] = {step: options[step][i] for step, i in self.picks.items()}
+    def __init__(self, lists: Shortlists, picks: Mapping[str, int] | None = None) -> None:
+        self.options = lists
+        self.picks = {step: (picks or {}).get(step, 0) for step in lists}
+        self._chosen: dict[str, Any] = {step: lists[step][i] for step, i in self.picks.items()}
 
     def picking(self, picks: Mapping[str, int]) -> Self:
         return type(self)(self.options, {**self.picks, **picks})
@@ -140,7 +158,7 @@ class Layers:
         outputs = self._wide_outputs(job, first, bias, where.count, _holds(job))
         option = self._chosen["first"]
         linears.gather_linear(x, where, inputs, rstd, job.eps, first.t(), outputs, option)
-        wide, mixed, position, saved = self._mix(job, weights, outputs)
+        wide, mixed, position, log_sums = self._mix(job, weights, outputs)
         base, y = x if job.adds else None, None
         last = mixed, second.t(), weights.second_bias
         if _has_post_norm(job, weights):
@@ -148,11 +166,12 @@ class Layers:
             _post_norm(job, weights, y, base, out, _places(job, x))
         else:
             linears.linear_scatter(*last, None, None, base, out, where, self._chosen["second"])
+        saved = _Saved(inputs, rstd, first, bias, second)
         if not _holds(job):
-            wide = mixed = saved = y = None
-        elif job.windows is None and job.recompute == "cheap":
+            return saved
+        if job.windows is None and job.recompute == "cheap":
             mixed = None
-        return inputs, rstd, first, bias, second, wide, mixed, position, saved, y
+        return saved._replace(wide=wide, mixed=mixed, position=position, log_sums=log_sums, y=y)
 
     def _wide_outputs(
         self, job: Job, first: Tensor, bias: Tensor, count: int, wants_hidden: bool
@@ -169,11 +188,11 @@ class Layers:
         if (windows := job.windows) is None:
             return outputs.out, outputs.active, None, None
         qkv = to_slots(outputs.out, windows.padding, weights.first_bias)
-        position, trains = _position(windows, weights.table), job.recompute is not None
-        mixed, saved = attention.forward(
-            qkv, position, windows.regions, weights.scale, self._chosen["attention"], trains
+        position = _position(windows, weights.table)
+        mixed, log_sums = attention.forward(
+            qkv, position, windows.regions, weights.scale, self._chosen["attention"]
         )
-        return qkv, to_tokens(mixed, windows.padding), position, saved
+        return qkv, to_tokens(mixed, windows.padding), position, log_sums
 
     def backward(
         self,
@@ -204,12 +223,12 @@ class Layers:
     def _backward(
         self, job: Job, weights: Weights, held: Any, d_out: Tensor, d_x: Tensor | None, wanted: Any
     ) -> Gradients:
-        inputs, rstd, first, bias, second, wide, mixed, position, saved, y = held
+        inputs, rstd, first, bias, second, wide, mixed, position, log_sums, y = _Saved(*held)
         where, windows, wants = _places(job, d_out), job.windows, Weights(*wanted)
         if wide is None:
             outputs = self._wide_outputs(job, first, bias, where.count, True)
             linears.linear(inputs, first.t(), outputs, self._chosen["first"])
-            wide, mixed, position, saved = self._mix(job, weights, outputs)
+            wide, mixed, position, log_sums = self._mix(job, weights, outputs)
 
         d_mixed = first.new_empty(where.count, second.shape[1])
         outputs, wants_second = Outputs(d_mixed), any((wants.second, wants.second_bias))
@@ -235,9 +254,9 @@ class Layers:
             padding = windows.padding
             # cuBLAS needs the column sums. In padded windows they would include empty slots.
             wants_sums = padding is None and self._chosen["first's weight"] == options.CUBLAS
-            attended = None if saved is None else to_slots(mixed, padding)
+            attended = None if log_sums is None else to_slots(mixed, padding)
             d_slots, d_position, d_scale, parts = attention.backward(
-                to_slots(d_mixed, padding), wide, attended, saved, position, windows.regions,
+                to_slots(d_mixed, padding), wide, attended, log_sums, position, windows.regions,
                 weights.scale, self._chosen["attention's input"], wants_sums,
             )  # fmt: skip
             d_wide = to_tokens(d_slots, padding)
@@ -291,9 +310,8 @@ class _OneForwardKernel(Layers):
             inputs, rstd = _input_buffers(job, layers.first, where.count)
         if _has_post_norm(job, weights):
             y = layers.first.new_empty(where.count, x.shape[2])
-        # A split branch takes every row in order, so its output is dense already.
         base, target = x if job.adds else None, out if y is None else y
-        ends = weights.second_bias, base, target, not job.post_norm
+        ends = weights.second_bias, base, target, not job.post_norm, y is not None
         kernel(x, where, inputs, rstd, job.eps, layers, *ends, self._chosen["forward"], *more)
         if y is not None:
             _post_norm(job, weights, y, base, out, _places(job, x))
@@ -320,7 +338,10 @@ class OnePass(_OneForwardKernel):
         inputs, rstd, layers, y = self._launch(
             job, weights, x, out, attention_branch.forward, *more
         )
-        return inputs, rstd, *layers, qkv, mixed, position, None, y if _holds(job) else None
+        saved = _Saved(inputs, rstd, *layers)
+        return (
+            saved._replace(wide=qkv, mixed=mixed, position=position, y=y) if _holds(job) else saved
+        )
 
 
 class OnChip(_OneForwardKernel):

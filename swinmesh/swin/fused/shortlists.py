@@ -6,6 +6,7 @@ every user a build, so a list holds only tiles that win on some card or at some 
 
 from typing import TYPE_CHECKING
 
+from swinmesh.swin.fused.attention_op import SMALL_AREA
 from swinmesh.swin.fused.kernels import attention
 from swinmesh.swin.fused.kernels.options import CUBLAS, Card, Option, Tile
 from swinmesh.swin.fused.kernels.tiles import cover, halves
@@ -15,9 +16,9 @@ if TYPE_CHECKING:
 
 Shortlists = dict[str, tuple[Option, ...]]
 
-NARROW, MEDIUM = 128, 256
-"""Up to these widths, a tile holds whole rows: several programs' tiles, or at least one's."""
-_SQUARE, _WIDE = Tile(128, 128, 64, 8, 3, 128), Tile(128, 256, 64, 8, 4)
+NARROW, MEDIUM, WIDE = 128, 192, 256
+"""Whole rows fit a tile up to these widths: in any kernel, with a norm's gradient, or at all."""
+_SQUARE, _OBLONG = Tile(128, 128, 64, 8, 3, 128), Tile(128, 256, 64, 8, 4)
 _SMALL = Tile(128, 128, 32, 4, 3)
 """Without Hopper's asynchronous products, operands take registers too, so tiles are smaller."""
 
@@ -50,7 +51,7 @@ class _Lists:
         )
         steps = self._layers(shape.inner // 3)
         steps["attention"], steps["attention's input"] = [*forward], [*backward]
-        small = shape.area <= 64 and not shape.padded and depth in (16, 32)
+        small = shape.area <= SMALL_AREA and not shape.padded and depth in (16, 32)
         if self.half and small and self.width <= 96:  # Past that, it is no faster.
             rows = cover(shape.area)
             first = Tile(rows, stages=1, registers=168 if self.hopper else 255)
@@ -64,7 +65,7 @@ class _Lists:
             steps["weights"] = [Tile(0, 64, 16, warps=8)]
         elif self.half and self.width <= NARROW:
             steps |= self._on_chip()
-        elif self.half and self.width <= 192 and self.hopper:
+        elif self.half and self.width <= MEDIUM and self.hopper:
             steps["forward"] = [Tile(128, 32, 0, 8, 3), Tile(64, 32, 0, 4, 2)]
             steps["hidden"] = [Tile(128, 32, 0, 8, 3)]
         return steps
@@ -103,16 +104,16 @@ class _Lists:
         if not self.half:
             whole = gathers and width <= NARROW
             return [CUBLAS, Tile(64, 32, warps=8) if whole else Tile(64, 64, 32, 8)]
-        if gathers and width <= 192:
+        if gathers and width <= MEDIUM:
             return [Tile(128, 32, 0, 8, 3, 128), Tile(64, 32, 0, 4, 3, 168), CUBLAS]
         if not has_gelu:
-            return [Tile(64, 32, 0, 4, 3, 168), CUBLAS] if gathers and width <= MEDIUM else [CUBLAS]
+            return [Tile(64, 32, 0, 4, 3, 168), CUBLAS] if gathers and width <= WIDE else [CUBLAS]
         if not self.hopper:
             return [_SMALL._replace(warps=8, stages=4) if backward else _SMALL, CUBLAS]
-        largest = Tile(256, 128, 64, 16, 4, 128) if backward else _WIDE
+        largest = Tile(256, 128, 64, 16, 4, 128) if backward else _OBLONG
         if width > 768:
             return [CUBLAS, largest]
-        return [_SQUARE, largest, CUBLAS] if width <= MEDIUM else [largest, _SQUARE, CUBLAS]
+        return [_SQUARE, largest, CUBLAS] if width <= WIDE else [largest, _SQUARE, CUBLAS]
 
     def _contracting(self, inputs: int, *, norm: bool) -> list[Option]:
         """A product whose output has the stream's width. A norm's gradient needs whole rows."""
@@ -122,14 +123,14 @@ class _Lists:
         if width <= NARROW:
             registers = 128 if not norm else 168 if self.hopper or width <= 96 else 255
             tiles = [Tile(64, whole, 32, 4, 3, registers), Tile(128, whole, 32, 8, 4)]
-        elif width <= 192 and self.hopper:
+        elif width <= MEDIUM and self.hopper:
             tiles = [Tile(64, whole, 64, 8, 3, 128), Tile(128, whole, 64, 8, 3)]
-        elif width <= 192:
+        elif width <= MEDIUM:
             tiles = [Tile(64, whole, 32, 4, 3)]
         elif norm:
             tiles = []
         elif self.hopper:
-            tiles = [_SQUARE] if width % 256 else [_WIDE, _SQUARE]
+            tiles = [_SQUARE] if width % 256 else [_OBLONG, _SQUARE]
         else:
             tiles = [_SMALL]
         # The longer the product, the less a fused addition saves, and the more cuBLAS is ahead.
@@ -140,7 +141,7 @@ class _Lists:
         if not self.half:
             return [CUBLAS, Tile(min(64, cover(outputs)), min(64, cover(inputs)), 32, 4, 3)]
         # In wide stages, ours wins only where cuBLAS needs a long pass for the bias.
-        if self.width > (512 if outputs == 4 * inputs else MEDIUM):
+        if self.width > (512 if outputs == 4 * inputs else WIDE):
             return [CUBLAS]
         widest = 256 if self.hopper else 128
         columns = widest * 3 // 4 if inputs % widest else widest

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from collections import defaultdict
 from unittest.mock import patch
 
 import torch
@@ -30,15 +31,25 @@ def every_kernel():
 
 
 def multiplies(build):
-    return work.multiplies(build.source.fn)
+    return work.flops(build.source.fn, defaultdict(lambda: 1)) > 0
 
 
 def workloads(
-    kind, width, dtype, *, window=7, depth=32, stream=None, version=1, tp=1, modes=("cheap", None)
+    kind,
+    width,
+    dtype,
+    *,
+    window=7,
+    depth=32,
+    stream=None,
+    version=1,
+    tp=1,
+    modes=("cheap", None),
+    device=CPU,
 ):
     """A branch of a stage of `width` channels, for each setting of `recompute` in `modes`."""
     grids, tables = ((window, 2 * window), (window, window)), ((window, window),) * 2
-    where = geometry.build(grids, tables, CPU, pretrained=tables).stages[0]
+    where = geometry.build(grids, tables, device, pretrained=tables).stages[0]
     sizes = {"attention": (1, 3), "mlp": (1, 4), "merge": (4, 2)}[kind]
     shape = Shape(kind, sizes[0] * width, sizes[1] * width // tp, dtype, version == 2)
     if kind == "attention":

@@ -60,7 +60,7 @@ def errors(
 
     qkv, d_out = qkv.flatten(3), d_out.flatten(3)
     rest = bias, labels if positions > 1 else None, scale if cosine else None
-    out, saved = attention.forward(qkv, *rest, tiles[0], True)
+    out, saved = attention.forward(qkv, *rest, tiles[0])
     assert (saved is None) == (area <= 64)
     d_qkv, *parts = attention.backward(d_out, qkv, out, saved, *rest, tiles[1], sums=True)
     if area <= 64 and not cosine:

@@ -5,6 +5,8 @@ import re
 
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from tests import jobs
 from tests.swin.fused import interpreter
@@ -14,8 +16,12 @@ from tests.swin.test_model import masks, nano, outcome
 
 triton = pytest.importorskip("triton")
 
+from swinmesh.swin.fused import shortlists  # noqa: E402
+from swinmesh.swin.fused.candidates import Shape, on_triton  # noqa: E402
 from swinmesh.swin.fused.kernels import options  # noqa: E402
+from swinmesh.swin.fused.tuning.trial import Trial  # noqa: E402
 from tests.swin.fused.branches import Branch  # noqa: E402
+from tests.swin.fused.builds import workloads  # noqa: E402
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 DTYPES = list(TOLERANCE)
@@ -24,7 +30,7 @@ DTYPES = list(TOLERANCE)
 @outside
 @pytest.mark.slow
 def test_under_the_interpreter():
-    assert interpreter.passed_when_interpreted(__file__) == 123
+    assert interpreter.passed_when_interpreted(__file__) == 127
 
 
 @pytest.mark.exhaustive
@@ -91,6 +97,36 @@ def test_a_branch_matches_plain(backend, kind, dtype, keep):
 )
 def test_a_v2_branch_matches_plain(backend, kind, dtype, options):
     compare(backend, kind, dtype, version=2, width=24, grid=(4, 5), window=3, **options)
+
+
+@runs_kernels
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("kind", ["attention", "mlp"])
+def test_every_back_end_takes_a_branch_that_tensor_parallel_has_split(kind, version):
+    shape = {"window": 3, "depth": 16, "version": version, "tp": 2, "device": DEVICE}
+    (workload,) = workloads(kind, 32, torch.float16, modes=["cheap"], **shape)
+    trial, backends = Trial(workload, DEVICE), on_triton(workload.case.shape, DEVICE)
+    assert len(backends) == 2
+    assert all(trial.gap(backend) <= trial.limit for backend in backends)
+
+
+@outside
+@given(
+    kind=st.sampled_from(["attention", "mlp", "merge"]),
+    heads=st.integers(1, 48),
+    depth=st.sampled_from([8, 16, 24, 32, 64]),
+    window=st.integers(1, 32),
+    dtype=st.sampled_from(DTYPES),
+    post_norm=st.booleans(),
+)
+@example(kind="attention", heads=4, depth=32, window=16, dtype=torch.bfloat16, post_norm=True)
+def test_every_card_has_options_for_any_shape(kind, heads, depth, window, dtype, post_norm):
+    width = heads * depth
+    shape = Shape(kind, width, 3 * width, dtype, post_norm, heads, window**2)
+    for capability in (80, 86, 89, 90, 100, 120):
+        lists = shortlists.of(shape, options.Card(100, capability))
+        assert {"first", "first's input", "first's weight"} <= lists.keys()
+        assert all(0 < len(own) == len(set(own)) <= 4 for own in lists.values())
 
 
 @runs_kernels

@@ -27,8 +27,8 @@ def _from_tail(x):
 
 @triton.jit
 def _from_tanh(x):
-    """Half the instructions. The value is within 4e-5 and the slope within 1e-4, while fp16 rounds
-    1 by 5e-4.
+    """Half the instructions. The fit is within 4e-5 of the value and 1e-4 of the slope.
+    `tanh.approx` may add a relative error of 2 ** -11, which is what fp16 rounds by.
 
     The polynomial is a minimax fit, with one term more than the usual tanh form of GELU, whose
     error is 5e-4. Past 6, where it would turn, tanh is 1 already.

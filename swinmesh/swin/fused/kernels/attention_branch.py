@@ -47,6 +47,7 @@ def forward(
     base: Tensor | None,
     out: Tensor,
     pre_norm: bool,
+    dense: bool,
     tile: Tile,
     bias: Tensor,
     regions: Tensor | None,
@@ -65,7 +66,7 @@ def forward(
     windows = 0 if regions is None else regions.shape[0]
     _forward[(places.count // shape["AREA"],)](
         x, normed, rstd, qkv, mixed, *layers, bias, regions, scale, last_bias, base, out,
-        *places, eps, windows, pre_norm, **shape,
+        *places, eps, windows, pre_norm, dense, **shape,
     )  # fmt: skip
 
 
@@ -91,8 +92,9 @@ def _save(matrix, values, top, left, slots, WIDTH: tl.constexpr):
 def _forward(
     stream, normed, rstd, qkv, mixed, first, first_bias, second, bias, regions, head_scales,
     last_bias, base, out, samples, order, scale, tokens, length, count, eps, windows,
-    NORM: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, AREA: tl.constexpr,
-    DEPTH: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, ROWS: tl.constexpr,
+    NORM: tl.constexpr, DENSE: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr,
+    AREA: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    ROWS: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = first.dtype.element_ty
     INNER: tl.constexpr = HEADS * DEPTH
@@ -112,10 +114,10 @@ def _forward(
         if regions is not None:
             labels = w.load_vector(regions + tl.program_id(0) % windows * AREA, slots)
             position = w.add_mask(position, labels, labels)
-        weights, total = w.softmax_weights(q, k, position, None, factor, PRECISION)
+        weights, total = w.softmax_weights(q, k, position, factor, PRECISION)
         attended = tl.dot(weights.to(dtype), v, input_precision=PRECISION)
         attended = (attended * (1 / total)[:, None]).to(dtype)
         _save(mixed, attended, top, head * DEPTH, slots, INNER)
         columns = tiles.load_tall(second, span, WIDTH, head * DEPTH + tl.arange(0, DEPTH), INNER)
         y = tiles.dot_into(y, attended, tiles.transposed(columns), PRECISION)
-    tiles.finish_product(y, top, 0, last_bias, None, None, base, out, where, WIDTH, PIECES, NORM)
+    tiles.finish_product(y, top, 0, last_bias, None, None, base, out, where, WIDTH, PIECES, DENSE)

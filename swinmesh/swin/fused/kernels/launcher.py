@@ -18,7 +18,7 @@ import triton
 from swinmesh.swin.fused.kernels import options
 from swinmesh.swin.fused.kernels.builds import Specialised, specialise
 
-SCALARS = ["tokens", "length", "count", "run", "windows", "eps", "masked"]
+SCALARS = ["tokens", "length", "count", "run", "windows", "eps"]
 """The numeric arguments. They vary with drop path and image size, so none is specialised on."""
 ALIGNMENT = 16
 """Triton specialises a build for addresses that are multiples of this."""

@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
     @property
     def launch(self) -> dict[str, int]:
-        """Triton's own options."""
+        """Triton's own options. ROCm, where `model.attention=triton` runs, has no register cap."""
         cap = {} if torch.version.hip else {"maxnreg": self.registers}
         return {"num_warps": self.warps, "num_stages": self.stages} | cap
 

@@ -88,7 +88,7 @@ def _forward(
             q = w.operand(w.load(qkv + 3 * start, slots, channels, 3 * WIDTH), scale)
             k = w.operand(w.load(qkv + 3 * start + DEPTH, slots, channels, 3 * WIDTH), scale)
             v = w.load(qkv + 3 * start + 2 * DEPTH, slots, channels, 3 * WIDTH)
-            weights, total = w.softmax_weights(q, k, held, None, factor, PRECISION)
+            weights, total = w.softmax_weights(q, k, held, factor, PRECISION)
             mixed = tl.dot(weights.to(v.dtype), v, input_precision=PRECISION)
             w.store(out + start, mixed * (1 / total)[:, None], slots, channels, WIDTH)
 
@@ -121,7 +121,7 @@ def _backward(
             raw_q = w.load(at, slots, channels, 3 * WIDTH)
             raw_k = w.load(at + DEPTH, slots, channels, 3 * WIDTH)
             q, k = w.operand(raw_q, scale), w.operand(raw_k, scale)
-            weights, total = w.softmax_weights(q, k, held, None, factor, PRECISION)
+            weights, total = w.softmax_weights(q, k, held, factor, PRECISION)
             weights *= (1 / total)[:, None]
             d_mixed = w.load(d_out + start, slots, channels, WIDTH)
             d_v = tl.dot(tl.trans(weights.to(q.dtype)), d_mixed, input_precision=PRECISION)

@@ -146,13 +146,8 @@ def scores(a, b, bias, factor, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def softmax_weights(q, k, bias, regions, factor, PRECISION: tl.constexpr):
-    """The unnormalised weights of a window that fits one tile, and their row sums.
-
-    `bias` is from `load_bias`, and `regions` has each slot's, or is None to add no mask.
-    """
-    if regions is not None:
-        bias = add_mask(bias, regions, regions)
+def softmax_weights(q, k, bias, factor, PRECISION: tl.constexpr):
+    """The unnormalised weights of a window that fits one tile, and their row sums."""
     logits, rate = scores(q, k, bias, factor, PRECISION), factor * LOG2_E
     weights = tl.exp2(logits * rate - (tl.max(logits, 1) * rate)[:, None])
     return weights, tl.sum(weights, 1)

@@ -36,10 +36,6 @@ _PRODUCTS: dict[Any, tuple[int, tuple[str, ...]]] = {
 }
 
 
-def multiplies(kernel: Any) -> bool:
-    return any(known.jit is kernel for known in (*_PRODUCTS, attention_branch._forward))
-
-
 def flops(kernel: Any, arguments: Mapping[str, Any]) -> int:
     """The FLOPs of one launch of a Triton function, from its arguments by name."""
     total, sizes = next((work for k, work in _PRODUCTS.items() if k.jit is kernel), (0, ()))

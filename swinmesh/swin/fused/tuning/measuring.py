@@ -27,7 +27,7 @@ _logged: set[str] = set()
 
 
 def stored_or_measured(workloads: Sequence[Workload], device: torch.device) -> list[Verdict]:
-    """Ranks that share the cache divide the measuring, and so all get the same verdicts."""
+    """Ranks that share the cache divide the measuring, and all get the verdicts that it stores."""
     by_case = {workload.case: workload for workload in workloads}
     found = {case: one for case, w in by_case.items() if (one := verdicts.read(w, device))}
     if missing := [workload for case, workload in by_case.items() if case not in found]:

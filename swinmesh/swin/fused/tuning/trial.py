@@ -143,7 +143,7 @@ class Trial:
     """A small batch shows errors at the edges of tiles. The real one shows races, and is timed."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
-        case, where, samples = self.workload = workload
+        case, where, samples = workload
         self.case, self.device, self.random = case, device, torch.Generator(device).manual_seed(0)
         self.limit = LIMITS[torch.float16 if case.tf32 else case.shape.dtype]
         self.merge = where.merge if case.shape.kind == "merge" else None

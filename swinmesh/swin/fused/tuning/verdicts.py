@@ -83,7 +83,7 @@ def _entries(case: Case, device: torch.device) -> list[tuple[int, Verdict]]:
     try:
         stored = json.loads(path(case, device).read_text())["verdicts"]
         return [(int(entry["rows"]), _verdict(entry["results"], options)) for entry in stored]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return []
 
 
@@ -91,6 +91,7 @@ def _verdict(stored: list[dict[str, Any]], options: dict[str, Any]) -> Verdict:
     verdict = [Result(**result)._replace(faults=tuple(result["faults"])) for result in stored]
     if [result.name for result in verdict] != [*options, PLAIN] or not all(
         isinstance(result.seconds, float | int | None)
+        and all(type(pick) is int for pick in result.picks.values())
         and all(i in range(len(options[result.name][step])) for step, i in result.picks.items())
         for result in verdict
     ):

@@ -57,8 +57,9 @@ def build_all(wanted: Iterable[Specialised]) -> None:
             """Also reports progress, which includes the builds of a rank that we wait for."""
             nonlocal files
             done = set(os.listdir(folder))
-            if files != (files := len(done)):
+            if len(done) != files:
                 heartbeat.beat()
+            files = len(done)
             bar.update(task, completed=len(missing & done))
             return [build for name, build in by_name.items() if name not in done]
 
@@ -74,7 +75,7 @@ def build_all(wanted: Iterable[Specialised]) -> None:
             time.sleep(POLL_SECONDS)
 
 
-def _build_each(todo: list[Specialised], report: Callable[[], object] = str) -> None:
+def _build_each(todo: list[Specialised], report: Callable[[], object] = lambda: None) -> None:
     def once(build: Specialised) -> None:
         if not (note := notes() / build.name).exists():
             # The launch raises the error again, where its caller can say what has failed.

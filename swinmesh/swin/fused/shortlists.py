@@ -42,7 +42,10 @@ class _Lists:
         self.hopper = card.capability == 90
 
     def merge(self) -> dict[str, list[Option]]:
-        return {step: [CUBLAS] for step in ("first", "first's input", "first's weight")}
+        """Its norm is over four rows, so no product takes that in."""
+        ours = Tile(64, 64, 32, 8) if not self.half else _SQUARE if self.hopper else _SMALL
+        weights = self._weights(self.shape.inner, self.width)
+        return {"first": [CUBLAS, ours], "first's input": [CUBLAS, ours], "first's weight": weights}
 
     def attention(self) -> dict[str, list[Option]]:
         shape, depth = self.shape, self.shape.inner // (3 * self.shape.heads)
@@ -141,7 +144,7 @@ class _Lists:
         if not self.half:
             return [CUBLAS, Tile(min(64, cover(outputs)), min(64, cover(inputs)), 32, 4, 3)]
         # In wide stages, ours wins only where cuBLAS needs a long pass for the bias.
-        if self.width > (512 if outputs == 4 * inputs else WIDE):
+        if self.width > (512 if outputs == 4 * inputs or self.shape.kind == "merge" else WIDE):
             return [CUBLAS]
         widest = 256 if self.hopper else 128
         columns = widest * 3 // 4 if inputs % widest else widest

@@ -41,11 +41,12 @@ def search(
 
 
 def _starts(backend: Tunable, settled: dict[str, int]) -> Iterator[Tunable]:
-    """The likely best picks, and then ever more conservative ones: cuBLAS, or else the last."""
+    """The likely best picks; then cuBLAS wherever it applies; then each step's last option."""
     lists = backend.options.items()
-    safest = {step: own.index(CUBLAS) if CUBLAS in own else len(own) - 1 for step, own in lists}
+    last = {step: len(own) - 1 for step, own in lists}
+    safest = last | {step: own.index(CUBLAS) for step, own in lists if CUBLAS in own}
     tried = []
-    for picks in (settled, safest | settled, safest):
+    for picks in (settled, safest | settled, safest, last):
         if (start := backend.picking(picks)).picks not in tried:
             tried.append(start.picks)
             yield start

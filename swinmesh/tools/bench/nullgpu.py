@@ -46,7 +46,7 @@ def show(rows: list[Row]) -> None:
     log.info(f"Batch {ours['batch_size']}, {ours['precision']}. Ratios are ours over timm's.")
     log.info(NOTE)
     log.info(
-        f"Bytes are those of each kernel's operands. The device is modelled at "
+        f"Bytes are those of each kernel's operands. The roofline is for "
         f"{traffic.BANDWIDTH / 1e12:g} TB/s and {traffic.PRODUCT_RATE / 1e12:g} TFLOP/s. "
         "Host time is this CPU's, without the time that a real driver takes."
     )

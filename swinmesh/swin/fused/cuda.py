@@ -17,7 +17,7 @@ from swinmesh.swin.fused.interface import NEIGHBOURS, Gradients, Held, Job, Weig
 from swinmesh.swin.fused.kernels import attention, attention_branch, mlp, options, post_norm, rows
 from swinmesh.swin.fused.kernels import weights as weight_kernels
 from swinmesh.swin.fused.kernels.products import Outputs
-from swinmesh.swin.fused.kernels.tiles import Places, places
+from swinmesh.swin.fused.kernels.stream import Places, places
 from swinmesh.swin.fused.padding import filler_gradient, to_slots, to_tokens
 from swinmesh.swin.fused.shortlists import Shortlists
 from swinmesh.swin.settings import Recompute

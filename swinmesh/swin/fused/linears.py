@@ -12,7 +12,7 @@ from torch import Tensor
 from swinmesh.swin.fused.kernels import products, rows, weights
 from swinmesh.swin.fused.kernels.options import Option, Tile
 from swinmesh.swin.fused.kernels.products import Outputs
-from swinmesh.swin.fused.kernels.tiles import Places
+from swinmesh.swin.fused.kernels.stream import Places
 
 
 def linear(x: Tensor, weight: Tensor, outputs: Outputs, option: Option) -> Tensor | None:

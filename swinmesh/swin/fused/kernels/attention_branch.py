@@ -18,7 +18,7 @@ from swinmesh.swin.fused.kernels import tiles
 from swinmesh.swin.fused.kernels import windows as w
 from swinmesh.swin.fused.kernels.launcher import Kernel
 from swinmesh.swin.fused.kernels.options import Tile
-from swinmesh.swin.fused.kernels.tiles import Places
+from swinmesh.swin.fused.kernels.stream import Places, finish_product, take_operand
 from swinmesh.swin.fused.kernels.weights import Layers
 
 
@@ -100,7 +100,7 @@ def _forward(
     INNER: tl.constexpr = HEADS * DEPTH
     top, span, slots = tl.program_id(0) * AREA, tiles.span(0, PIECES), w.slots(0, ROWS, AREA)
     where = samples, order, scale, tokens, length, top + AREA
-    x = tiles.take_operand(stream, normed, rstd, top, where, eps, dtype, ROWS, WIDTH, PIECES, NORM)
+    x = take_operand(stream, normed, rstd, top, where, eps, dtype, ROWS, WIDTH, PIECES, NORM)
     y = tiles.zeros(ROWS, span)
     for head in range(HEADS):
         start = 3 * head * DEPTH
@@ -120,4 +120,4 @@ def _forward(
         _save(mixed, attended, top, head * DEPTH, slots, INNER)
         columns = tiles.load_tall(second, span, WIDTH, head * DEPTH + tl.arange(0, DEPTH), INNER)
         y = tiles.dot_into(y, attended, tiles.transposed(columns), PRECISION)
-    tiles.finish_product(y, top, 0, last_bias, None, None, base, out, where, WIDTH, PIECES, DENSE)
+    finish_product(y, top, 0, last_bias, None, None, base, out, where, WIDTH, PIECES, DENSE)

@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from swinmesh.swin.fused.kernels import options, tiles
+from swinmesh.swin.fused.kernels import norm, options, tiles
 from swinmesh.swin.fused.kernels.launcher import Kernel
 from swinmesh.swin.fused.kernels.rows import whole_rows
-from swinmesh.swin.fused.kernels.tiles import Places, cdiv
+from swinmesh.swin.fused.kernels.stream import Places, finish_rows, take_rows
+from swinmesh.swin.fused.kernels.tiles import cdiv
 
 PROGRAMS = 8
 """Programs per multiprocessor in backward, where each writes its own partial sums."""
@@ -32,7 +33,7 @@ def forward(
 @triton.jit
 def _normalised(y, top, count, span, eps, ROWS: tl.constexpr, WIDTH: tl.constexpr):
     values = [piece.to(tl.float32) for piece in tiles.load_pieces(y, top, count, span, ROWS, WIDTH)]
-    return tiles.normalise(values, span, eps, WIDTH, 1)
+    return norm.normalise(values, span, eps, WIDTH, 1)
 
 
 @Kernel
@@ -44,7 +45,7 @@ def _forward(
     where = samples, order, scale, tokens, length, count
     normed, _ = _normalised(y, top, count, span, eps, ROWS, WIDTH)
     values = tiles.times(normed, [tiles.load_vector(gain, c, WIDTH)[None, :] for c in span])
-    tiles.finish_rows(values, top, span, shift, None, None, base, out, where, WIDTH, 1)
+    finish_rows(values, top, span, shift, None, None, base, out, where, WIDTH, 1)
 
 
 def backward(
@@ -70,14 +71,14 @@ def _backward(
     d_gain, d_shift = tiles.zeros(ROWS, span), tiles.zeros(ROWS, span)
     for step in range(run):
         top = (tl.program_id(0) * run + step) * ROWS
-        d_rows = tiles.take_rows(d_out, None, None, top, span, where, eps, ROWS, WIDTH, 1, False)
+        d_rows = take_rows(d_out, None, None, top, span, where, eps, ROWS, WIDTH, 1, False)
         normed, rstd = _normalised(y, top, count, span, eps, ROWS, WIDTH)
         d_gain = tiles.plus(d_gain, tiles.times(d_rows, normed))
         d_shift = tiles.plus(d_shift, d_rows)
         d_normed = tiles.times(d_rows, gains)
-        means = tiles.gradient_means(d_normed, normed, WIDTH, 1)
+        means = norm.gradient_means(d_normed, normed, WIDTH, 1)
         for i in tl.static_range(len(span)):
-            d_values = tiles.through_norm(d_normed[i], normed[i], means, rstd)
+            d_values = norm.through_norm(d_normed[i], normed[i], means, rstd)
             tiles.store(d_y, d_values, top, count, span[i], WIDTH)
     sums += tl.program_id(0) * 2 * WIDTH
     for i in tl.static_range(len(span)):

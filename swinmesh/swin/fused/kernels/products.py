@@ -12,7 +12,8 @@ from torch import Tensor
 from swinmesh.swin.fused.kernels import activation, options, tiles
 from swinmesh.swin.fused.kernels.launcher import Kernel
 from swinmesh.swin.fused.kernels.options import Tile
-from swinmesh.swin.fused.kernels.tiles import Places, cdiv
+from swinmesh.swin.fused.kernels.stream import Places, finish_product, take_operand
+from swinmesh.swin.fused.kernels.tiles import cdiv
 
 
 class Outputs(NamedTuple):
@@ -158,9 +159,7 @@ def _linear(
                 )
         else:
             where = samples, order, scale, tokens, length, count
-            tiles.finish_product(
-                y, top, left, bias, normed, rstd, base, out, where, OUTPUTS, PIECES
-            )
+            finish_product(y, top, left, bias, normed, rstd, base, out, where, OUTPUTS, PIECES)
 
 
 def gather_linear(
@@ -189,7 +188,7 @@ def _gather_linear(
 ):  # fmt: skip
     top, span = tl.program_id(0) * ROWS, tiles.span(0, DEPTH)
     where = samples, order, scale, tokens, length, count
-    x = tiles.take_operand(
+    x = take_operand(
         stream, dense, rstd, top, where, eps, weight.dtype.element_ty,
         ROWS, INPUTS, DEPTH, rstd is not None,
     )  # fmt: skip

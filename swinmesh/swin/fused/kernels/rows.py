@@ -10,7 +10,8 @@ from torch import Tensor
 
 from swinmesh.swin.fused.kernels import activation, options, tiles
 from swinmesh.swin.fused.kernels.launcher import Kernel
-from swinmesh.swin.fused.kernels.tiles import Places, cdiv, cover
+from swinmesh.swin.fused.kernels.stream import Places, finish_rows, take_rows
+from swinmesh.swin.fused.kernels.tiles import cdiv, cover
 
 
 @lru_cache
@@ -38,9 +39,7 @@ def _gather(
 ):  # fmt: skip
     top, span = tl.program_id(0) * ROWS, tiles.span(0, PIECES)
     where = samples, order, scale, tokens, length, count
-    tiles.take_rows(
-        stream, dense, rstd, top, span, where, eps, ROWS, WIDTH, GROUP, rstd is not None
-    )
+    take_rows(stream, dense, rstd, top, span, where, eps, ROWS, WIDTH, GROUP, rstd is not None)
 
 
 def scatter(
@@ -71,7 +70,7 @@ def _scatter(
     top, span = tl.program_id(0) * ROWS, tiles.span(0, PIECES)
     where = samples, order, scale, tokens, length, count
     values = [p.to(tl.float32) for p in tiles.load_pieces(dense, top, count, span, ROWS, WIDTH)]
-    tiles.finish_rows(values, top, span, bias, normed, rstd, base, out, where, WIDTH, GROUP)
+    finish_rows(values, top, span, bias, normed, rstd, base, out, where, WIDTH, GROUP)
 
 
 def gelu_backward(d_active: Tensor, hidden: Tensor, active: Tensor | None) -> Tensor:

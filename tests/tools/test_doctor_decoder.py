@@ -50,7 +50,7 @@ def test_it_tells_a_sound_decoder_from_a_faulty_one(small, monkeypatch, tmp_path
 
     monkeypatch.setattr(Runner, "finish", faulty)
     findings = list(decoder.compare(CPU, tmp_path))
-    assert [gap <= limit for _, gap, limit in findings] == passes
+    assert [finding.gap <= finding.limit for finding in findings] == passes
     assert re.search(r"has one.*hardware: [\d,]+ images/s.*software: ", findings[0].what)
 
 
@@ -61,4 +61,4 @@ def test_it_passes_on_a_card(tmp_path):
         findings = list(decoder.check(torch.device("cuda:0"), tmp_path))
     except Skipped as reason:
         pytest.skip(str(reason))
-    assert all(gap <= limit for _, gap, limit in findings), findings
+    assert all(finding.gap <= finding.limit for finding in findings), findings

@@ -13,7 +13,7 @@ from swinmesh import randomness
 from swinmesh.data.formats import builtin, cifar, imagenet
 from swinmesh.data.formats.refusals import NoImages
 from swinmesh.data.formats.splits import find_splits, starting_point
-from swinmesh.data.loading.pixel_checks import warn_about_pixels
+from swinmesh.data.loading.pixel_checks import check_pixels
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image, read_entry
 from swinmesh.data.storage.index import indexed
@@ -92,6 +92,8 @@ def open_dataset(
         found = _find(data, (*wanted, "test") if test else wanted)
     else:
         found = _from_python(data, train, train_data, val_data)
+    if scored == "val" and found.val is None:
+        found = found._replace(val=found.test, test=None, has_test=False)
     format, training, validation = found[:3]
     if scored == "test" and (validation := found.test) is None:
         raise UserError(
@@ -196,7 +198,7 @@ def _in_files(root: Path, data: DataSettings, wanted: tuple[str, ...]) -> Splits
     folder, file = starting_point(root)
     may_be_cifar = file is None and not data.names_splits
     if may_be_cifar and (found := cifar.find_cifar(folder, data.kind, "train" in wanted)):
-        return found if "val" in wanted else found._replace(test=found.val)
+        return found
     find = partial(find_splits, given=root, file=file, data=data, wanted=wanted)
     try:
         found = indexed(
@@ -207,7 +209,7 @@ def _in_files(root: Path, data: DataSettings, wanted: tuple[str, ...]) -> Splits
             raise
         download = _download_advice(data) if isinstance(error, NoImages) else ""
         raise UserError(f"{error} {_KEYS}{download}") from error
-    warn_about_pixels([split.source for split in found.present()], data)
+    check_pixels([split.source for split in found.present()], data)
     return found
 
 

@@ -61,9 +61,10 @@ class DataSettings(Settings):
     """The training split, from data.root: class folders, an archive, a list, a Parquet file, or a
     pattern such as train-*.tar."""
     val: _Path = None
-    """The validation split, likewise."""
+    """The validation split, likewise. The word test lets the test split choose checkpoints."""
     test: _Path = None
-    """The test split, likewise. Only check-data and eval.split=test read it."""
+    """The test split, likewise. It chooses nothing. Training scores it only if there is no
+    validation split."""
     train_images: _Path = None
     """The folder or archive that the training list's paths start from. By default it is sought."""
     val_images: _Path = None
@@ -75,7 +76,7 @@ class DataSettings(Settings):
     label_column: _Column = None
     """The column that has the labels, likewise."""
     encoding: Annotated[str | None, AfterValidator(_known_encoding), Role.EXECUTION] = None
-    """The lists' encoding, such as shift_jis or gbk. By default, UTF or Windows-1252."""
+    """The lists' encoding, such as shift_jis or gbk. By default, UTF-8."""
     image_size: Annotated[Side | tuple[Side, Side] | None, Role.FIXED, ReadBy("plan", "export")] = (
         None
     )
@@ -98,7 +99,19 @@ class DataSettings(Settings):
     """How many bits the images in 16- and 32-bit files use, such as 12. By default 16, and floats
     go from 0 to 1 or to 255."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The share of each class that is held out, by the seed, if there is no validation split."""
+    """The share of each class that is held out of the training split, for validation."""
+    holdout_when: Annotated[Literal["unsplit", "no_val", "always"], Role.EXECUTION] = "unsplit"
+    """When images are held out: if there is neither a validation nor a test split, if there is no
+    validation split, or always. Setting data.holdout makes it always, and choosing a checkpoint or
+    a trial by its score makes it no_val."""
+    holdout_seed: Annotated[NonNegativeInt | None, Role.EXECUTION] = None
+    """The seed that picks the held-out images. By default, that of the initial weights' run if it
+    had this dataset, or else `seed`."""
+    copies: Annotated[Literal["drop", "keep"], Role.EXECUTION] = "drop"
+    """Whether byte-identical copies of training images are left out of scores. keep scores a split
+    as it was published, copies included."""
+    unseen: Annotated[bool, Role.EXECUTION] = False
+    """Vouch that model.weights trained on none of these images, where that cannot be checked."""
     sampler: Literal["uniform", "balanced"] = "uniform"
     """How training draws images: each once an epoch (uniform), or each class equally often
     (balanced). An epoch has the same length either way."""

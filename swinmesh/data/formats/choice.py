@@ -16,6 +16,7 @@ class Choice:
         self._reader, self._description, self._scan = reader, description, reader.scan
         self._origins: dict[str, Origin] = {}
         words = {split: (split,) for split in SPLITS} if reader.data.names_splits else WORDS
+        words = words | {"val": tuple(word for word in words["val"] if word not in TEST)}
         self._words = {s: [w for w in words[s] if w in description.splits] for s in SPLITS}
         """For each split, the names (such as "val" or "test") that are still candidates."""
         for first, *others in description.splits.values():
@@ -28,17 +29,10 @@ class Choice:
         wanted = self._reader.wanted
         if "val" in wanted:
             self._choose("val")
-        elif self._words["val"] and self._words["val"] == self._words["test"]:
-            self._words["val"] = []
-            if self._words["train"]:
-                self._scan.warnings.append(
-                    "The dataset has no validation split, so its training runs are scored on this "
-                    "test split too, and choose their best checkpoint by it."
-                )
+        if "test" in wanted or ("val" in wanted and not self.listings):
+            self._choose("test")
         if "train" in wanted or ("val" in wanted and not self.listings):
             self._choose("train")
-        if "test" in wanted:
-            self._choose("test")
 
     def origins(self) -> dict[str, Origin]:
         """The origins that were read, and the most likely one for each other split."""
@@ -58,9 +52,7 @@ class Choice:
     def _choose(self, split: str) -> None:
         words = self._words[split]
         while words:
-            word, origins = words[0], self._description.splits[words[0]]
-            if split == "val" and word in self._words["test"]:
-                self._words["test"].remove(word)
+            origins = self._description.splits[words[0]]
             try:
                 return self._take_first(split, origins)
             except NoImages as error:
@@ -68,21 +60,23 @@ class Choice:
                     raise
                 self._scan.warnings.append(str(error))
             except UserError as error:
-                if not self._can_go_without(split, word, error):
+                if not self._can_go_without(split, error):
                     raise
                 self._scan.warnings.append(f"The test split is not used. {error}")
                 self._description.understood.update(p for o in origins for p in o.paths)
             words.pop(0)
 
-    def _can_go_without(self, split: str, word: str, error: UserError) -> bool:
+    def _can_go_without(self, split: str, error: UserError) -> bool:
         """Whether an unreadable test split only deserves a warning.
 
         It does if it is not the split being scored, or if it has no labels, as in competitions, and
         validation images can be held out of the training split.
         """
-        if word not in TEST or "val" not in self._reader.wanted or isinstance(error, InputFailed):
+        if split != "test" or "val" not in self._reader.wanted or isinstance(error, InputFailed):
             return False
-        return split == "test" or (isinstance(error, Unlabelled) and bool(self._words["train"]))
+        return "val" in self.listings or (
+            isinstance(error, Unlabelled) and bool(self._words["train"])
+        )
 
     def _take_first(self, split: str, origins: list[Origin]) -> None:
         for number, origin in enumerate(origins, 1):

@@ -128,6 +128,7 @@ def find_cifar(root: Path, kind: str, train: bool) -> Splits | None:
         return Splits(
             f"the official {name} batches",
             _split(folder, release, "train", release.train) if train else None,
+            None,
             _split(folder, release, "test", (release.test,)),
         )
     return None

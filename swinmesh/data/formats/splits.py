@@ -39,7 +39,7 @@ def starting_point(root: Path) -> tuple[Path, Path | None]:
 def find_splits(
     scan: Scan, given: Path, *, file: Path | None, data: DataSettings, wanted: tuple[str, ...]
 ) -> Listings:
-    """List the wanted splits, and the training split if it must stand in for validation."""
+    """List the wanted splits. A missing `val` brings in `test`, and failing that `train`."""
     if file and is_archive(file.name):
         description = Description(file, file)
     else:

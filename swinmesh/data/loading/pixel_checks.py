@@ -20,7 +20,7 @@ _LOW_RANGE = 1 / 4
 """Images that use at most this share of their range get a warning, as 14 bits in 16 do."""
 
 
-def warn_about_pixels(sources: list[Source], data: DataSettings) -> None:
+def check_pixels(sources: list[Source], data: DataSettings) -> None:
     if ranks.rank():
         return
     deep: dict[str, tuple[float, float, float]] = {}

@@ -109,6 +109,8 @@ class Scan:
         self._tick = tick
         self.stamps: dict[str, list[int] | None] = {}
         self.warnings: list[str] = []
+        self.notes: list[str] = []
+        """What the scan decided on the user's behalf, logged at each launch as plain lines."""
 
     def tick(self) -> None:
         heartbeat.beat()

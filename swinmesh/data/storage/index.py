@@ -29,7 +29,7 @@ from swinmesh.text import as_unicode, one_line
 
 log = logging.getLogger(__name__)
 
-_FORMAT = "4"
+_FORMAT = "5"
 MOST_CLASSES = 1_000_000
 _COLUMNS = {
     "container": np.int32,
@@ -160,7 +160,7 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
             try:
                 listings = find(scan)
             except UserError:
-                _warn(scan.warnings)  # They may say why a file that would have helped was not used.
+                _report(scan.warnings, [])  # They may say why a useful file was not used.
                 raise
         for stale in home.glob("*"):
             if time.time() - stale.stat().st_mtime > _KEEP_STALE_SECONDS:
@@ -169,7 +169,7 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
         with heartbeat.Wait("the index to be written", is_progress=True):
             fill(version, lambda folder: _write(folder, scan, listings))
         record = json.loads((version / "scan.json").read_text())
-        _warn(record["warnings"])
+        _report(record["warnings"], record["notes"])
         return _open(root, version, record)
 
 
@@ -188,7 +188,7 @@ def _load(root: Path, home: Path) -> Splits | None:
         sources = [cast(FileSource, split.source) for split in splits.present()]
         if (version / "stale").exists() or not all(source.is_current() for source in sources):
             return None
-    _warn(record["warnings"])
+    _report(record["warnings"], record["notes"])
     if os.access(version, os.W_OK):
         os.utime(version)
     return splits
@@ -211,10 +211,12 @@ def _open(root: Path, version: Path, record: dict[str, Any]) -> Splits:
     )
 
 
-def _warn(warnings: list[str]) -> None:
+def _report(warnings: list[str], notes: list[str]) -> None:
     if ranks.rank() == 0:  # Every rank has the same ones.
         for warning in dict.fromkeys(warnings):
             log.warning("%s", warning)
+        for note in dict.fromkeys(notes):
+            log.info("%s", note)
 
 
 def _write(folder: Path, scan: Scan, listings: Listings) -> None:
@@ -228,6 +230,7 @@ def _write(folder: Path, scan: Scan, listings: Listings) -> None:
         "splits": list(splits),
         "stamps": scan.stamps,
         "warnings": scan.warnings,
+        "notes": scan.notes,
     }
     record |= {"keys": listings.keys, "has_test": listings.has_test}
     (folder / "scan.json").write_text(json.dumps(record))

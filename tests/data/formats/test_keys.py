@@ -196,17 +196,6 @@ def test_a_faulty_test_split_stops_only_its_own_scoring(tmp_path, caplog, fault)
         open_dataset(settings(root), seed=0, train=False, scored="test")
 
 
-def test_a_test_split_that_also_serves_for_validation_is_said_to(tmp_path, caplog):
-    root = write(tmp_path, images("{s}/{c}/{n}.jpg", ["train", "test"]))
-    assert not described(root).has_test
-    assert found(open_dataset(settings(root), seed=0, train=False, scored="test"), "val") == truth(
-        "test"
-    )
-    assert "choose their best checkpoint by it" in caplog.text
-    with pytest.raises(UserError, match=r"no test split\. Name one with data\.test"):
-        open_dataset(settings(root / "train"), seed=0, train=False, scored="test")
-
-
 def test_a_pattern_takes_in_a_folder_that_is_added(tmp_path):
     root = write(tmp_path, under("a/site1", TRAIN_ONLY) | images("val/{c}/{n}.jpg", ["val"]))
     keys = {"train": "a/site*/train", "val": "val"}

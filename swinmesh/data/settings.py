@@ -83,8 +83,11 @@ class DataSettings(Settings):
     """The model's input: a number or [height, width]. By default, the model's own."""
     crop_pct: Annotated[Portion, _PREPROCESSES] = 0.875
     """Evaluation resizes to image_size / crop_pct, and keeps the centre."""
-    crop_mode: Annotated[Literal["center", "squash"], _PREPROCESSES] = "center"
-    """Whether that resize keeps the aspect ratio (center) or not (squash)."""
+    crop_mode: Annotated[Literal["center", "squash", "border"], _PREPROCESSES] = "center"
+    """That resize fits the shorter side (center), both sides (squash), or the longer side, with
+    the rest padded in the colour data.mean (border)."""
+    interpolation: Annotated[Literal["bicubic", "bilinear"], _PREPROCESSES] = "bicubic"
+    """The filter that resizes images, in training and in evaluation."""
     mean: Annotated[tuple[Fraction, Fraction, Fraction], _PREPROCESSES] = (0.485, 0.456, 0.406)
     """Subtracted from each channel, on a scale of 0 to 1."""
     std: Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], _PREPROCESSES] = (

@@ -63,6 +63,10 @@ class Plan(NamedTuple):
     ops: Steps = ()
     jitter: Steps = ()
 
+    def has_border(self, data: DataSettings) -> bool:
+        """Whether the image may be padded to the model's size, which a Frame cannot express."""
+        return self.crop is None and data.crop_mode == "border"
+
     def frame(self, height: int, width: int, data: DataSettings) -> Frame:
         if self.crop is None:
             (w, h), (left, top, right, bottom) = centre_crop(height, width, data)
@@ -75,16 +79,19 @@ class Plan(NamedTuple):
 def centre_crop(height: int, width: int, data: DataSettings) -> tuple[tuple[int, int], Box]:
     """The (width, height) that evaluation resizes an image to, and the box that it then keeps.
 
-    Everything rounds as in timm, since half a pixel shows in the score.
+    With `crop_mode=border`, the box may reach outside the image. Everything rounds as in timm,
+    since half a pixel shows in the score.
     """
     out_h, out_w = data.size
     h, w = math.floor(out_h / data.crop_pct), math.floor(out_w / data.crop_pct)
     if data.crop_mode == "center" and h == w:
         h, w = (int(h * height / width), w) if width <= height else (h, int(w * width / height))
-    elif data.crop_mode == "center":
-        shrink = min(height / h, width / w)
-        h, w = round(height / shrink), round(width / shrink)
-    top, left = round((h - out_h) / 2), round((w - out_w) / 2)
+    elif data.crop_mode != "squash":
+        shrink = (min if data.crop_mode == "center" else max)(height / h, width / w)
+        h, w = max(1, round(height / shrink)), max(1, round(width / shrink))
+    top, left = (
+        round(spare / 2) if spare >= 0 else math.ceil(spare / 2) for spare in (h - out_h, w - out_w)
+    )
     return (w, h), (left, top, left + out_w, top + out_h)
 
 

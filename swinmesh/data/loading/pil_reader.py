@@ -12,7 +12,7 @@ from swinmesh.data.loading.readers import Reader
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Pixels
 
-_BICUBIC = Image.Resampling.BICUBIC
+_FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
 _MOST_WASTE = 32
 _LEVELS = np.arange(256)
 _ENHANCERS = {
@@ -35,7 +35,7 @@ class PilReader(Reader):
             x, y = plan.shift
             image = image.crop((x, y, x + width, y + height))
         for op, value in plan.ops + plan.jitter:
-            image = apply_op(image, Op(op), value, fill_colour(self.data.mean))
+            image = apply_op(image, Op(op), value, self.data)
         return image.tobytes()
 
     def collate(self, prepared: list[bytes]) -> Pixels:
@@ -47,7 +47,7 @@ def decode_and_frame(
     content: bytes | Pixels, plan: Plan, data: DataSettings, shrinks: bool
 ) -> Image.Image:
     """With `shrinks`, libjpeg decodes at 1/2, 1/4 or 1/8 of the size, if that is still enough."""
-    if not (shrinks and isinstance(content, bytes)):
+    if not (shrinks and isinstance(content, bytes)) or plan.has_border(data):
         return framed(as_picture(content, data), plan, data)
     image = read_header(content, data)
     if not oddity(image, content, data):
@@ -58,28 +58,34 @@ def decode_and_frame(
         if spare >= 2 and (draft := image.draft(None, least)):
             scale = draft[1][2] / full_width
             box = (x + left) * scale, (y + top) * scale, (x + right) * scale, (y + bottom) * scale
-            return decode(image, data).resize((width, height), _BICUBIC, box)
+            return decode(image, data).resize((width, height), _FILTERS[data.interpolation], box)
     return framed(decode(image, data), plan, data)
 
 
 def framed(image: Image.Image, plan: Plan, data: DataSettings) -> Image.Image:
     """The image cropped and resized to the model's size."""
+    resample = _FILTERS[data.interpolation]
     if plan.crop is None:
         size, box = centre_crop(image.height, image.width, data)
+        if plan.has_border(data):
+            padded = Image.new("RGB", data.size[::-1], fill_colour(data.mean))
+            padded.paste(image.resize(size, resample), (-box[0], -box[1]))
+            return padded
         # Resize then crop matches timm bit for bit, but a very elongated image would become huge.
         if math.prod(size) <= _MOST_WASTE * math.prod(data.size):
-            return image.resize(size, _BICUBIC).crop(box)
+            return image.resize(size, resample).crop(box)
     frame = plan.frame(image.height, image.width, data)
     if frame.box != (0, 0, *image.size):
         with pixel_limit(data):
             image = image.crop(frame.box)
-    return image.resize(data.size[::-1], _BICUBIC, frame.region)
+    return image.resize(data.size[::-1], resample, frame.region)
 
 
-def apply_op(image: Image.Image, op: Op, value: float, fill: tuple[int, ...]) -> Image.Image:
+def apply_op(image: Image.Image, op: Op, value: float, data: DataSettings) -> Image.Image:
     if op in WARPS:
         matrix = affine(op, value, image.height, image.width)
-        return image.transform(image.size, Image.Transform.AFFINE, matrix, _BICUBIC, fillcolor=fill)
+        resample, fill = _FILTERS[data.interpolation], fill_colour(data.mean)
+        return image.transform(image.size, Image.Transform.AFFINE, matrix, resample, fillcolor=fill)
     if op in _ENHANCERS:
         return _ENHANCERS[op](image).enhance(value)
     if op == Op.AUTO_CONTRAST:

@@ -143,7 +143,7 @@ def test_the_lookup_table_is_pillows_at_every_level_and_strength(monkeypatch):
     levels = np.arange(768).astype(np.uint8).reshape(16, 16, 3)
     source = ArraySource("", np.stack([levels] * len(cases)), np.zeros(len(cases)))
     job = DaliReader(source, settings(image_size=16, crop_pct=1.0), AugmentSettings(rand_ops=1))
-    expected = [apply_op(Image.fromarray(levels), *case, (0, 0, 0)) for case in cases]
+    expected = [apply_op(Image.fromarray(levels), *case, settings()) for case in cases]
     np.testing.assert_array_equal(run(job, Request(np.arange(len(cases)))), np.stack(expected))
 
 

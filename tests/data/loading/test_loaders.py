@@ -80,21 +80,32 @@ def gap(ours, theirs):
 
 @each_target
 @pytest.mark.parametrize(
-    ("size", "crop_pct", "crop_mode"),
-    [((224, 224), 0.875, "center"), ((224, 224), 0.9, "center"), ((96, 96), 1.0, "squash"),
-     ((100, 132), 0.875, "center"), ((64, 48), 0.9, "squash")],
+    ("size", "crop_pct", "crop_mode", "interpolation"),
+    [((224, 224), 0.875, "center", "bicubic"), ((224, 224), 0.9, "center", "bicubic"),
+     ((96, 96), 1.0, "squash", "bicubic"), ((100, 132), 0.875, "center", "bicubic"),
+     ((64, 48), 0.9, "squash", "bicubic"), ((96, 96), 0.875, "center", "bilinear"),
+     ((96, 96), 1.0, "border", "bicubic"), ((65, 48), 0.9, "border", "bilinear")],
 )  # fmt: skip
-def test_evaluation_is_timms(photos, loader, device, size, crop_pct, crop_mode):
-    keys = {"crop_pct": crop_pct, "crop_mode": crop_mode}
-    transform = timm.data.create_transform((3, *size), interpolation="bicubic", **keys)
+def test_evaluation_is_timms(photos, loader, device, size, crop_pct, crop_mode, interpolation):
+    keys = {"crop_pct": crop_pct, "crop_mode": crop_mode, "interpolation": interpolation}
+    transform = timm.data.create_transform((3, *size), **keys)
     if isinstance(resize := transform.transforms[0], timm.data.transforms.ResizeKeepRatio):
         # Older releases of timm do not pass the interpolation on to this one.
-        resize.interpolation = timm.data.str_to_interp_mode("bicubic")
+        resize.interpolation = timm.data.str_to_interp_mode(interpolation)
     theirs = torch.stack([transform(Image.open(photos.name(n))) for n in range(len(photos))])
     data = settings(image_size=size, loader=loader, **keys)
     ours, _ = evaluated(photos, data, device=torch.device(device))
     levels = (ours.cpu() - theirs).abs() * 255 * torch.tensor(data.std).view(3, 1, 1)
     assert levels.mean() < (0.3 if loader == "dali" else 1e-4)
+
+
+@each_loader
+def test_a_border_surrounds_an_array_that_is_thinner_than_a_pixel_once_resized(loader):
+    source = ArraySource("", np.full((1, 1, 200, 3), 9, np.uint8), np.zeros(1, dtype=int))
+    (image,) = load(source, settings(loader=loader, crop_mode="border", crop_pct=1), None)
+    expected = np.full((32, 32, 3), (124, 116, 104))
+    expected[15] = 9
+    np.testing.assert_array_equal(image, expected)
 
 
 @each_target
@@ -131,15 +142,17 @@ def test_two_operations_run_in_order_and_flat_images_survive(loader, monkeypatch
 
 
 @each_target
-def test_crop_and_flip_are_torchvisions(photos, loader, device):
-    augment = AugmentSettings(rand_ops=0)
-    images = load(photos, settings(image_size=(96, 128), loader=loader), augment, device)
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
+def test_crop_and_flip_are_torchvisions(photos, loader, device, interpolation):
+    augment, resample = AugmentSettings(rand_ops=0), timm.data.str_to_interp_mode(interpolation)
+    keys = {"interpolation": interpolation, "crop_mode": "border"}  # A random crop has no border.
+    images = load(photos, settings(image_size=(96, 128), loader=loader, **keys), augment, device)
     plans = draw_plans(augment, 0, 0, np.arange(len(photos)))
     assert {plan.flip for plan in plans} == {True, False}
     for n, plan in enumerate(plans):
         image = Image.open(io.BytesIO(photos.read(n)))
         x0, y0, x1, y1 = plan.crop.box(image.height, image.width)
-        theirs = functional.resized_crop(image, y0, x0, y1 - y0, x1 - x0, [96, 128], BICUBIC)
+        theirs = functional.resized_crop(image, y0, x0, y1 - y0, x1 - x0, [96, 128], resample)
         theirs = functional.hflip(theirs) if plan.flip else theirs
         assert gap(images[n], theirs) <= (0.5 if loader == "dali" else 0)
 

@@ -13,6 +13,7 @@ from swinmesh.data.loading.dali.operations import FLOOR, LUMA, Branch, lookup_ta
 from swinmesh.data.loading.dali.reader import DaliReader
 
 _UINT8, _INT32, _FLOAT = DALIDataType.UINT8, DALIDataType.INT32, DALIDataType.FLOAT
+_FILTERS = {"bicubic": DALIInterpType.INTERP_CUBIC, "bilinear": DALIInterpType.INTERP_LINEAR}
 # In older releases these two are experimental.
 _filter, _equalize = (
     getattr(fn if hasattr(fn, name) else fn.experimental, name) for name in ("filter", "equalize")
@@ -60,7 +61,7 @@ def _framed(reader: DaliReader, on_gpu: bool) -> DataNode:
         size=[height, width],
         roi_start=fn.external_source(name="region_start", dtype=_FLOAT, ndim=1),
         roi_end=fn.external_source(name="region_end", dtype=_FLOAT, ndim=1),
-        interp_type=DALIInterpType.INTERP_CUBIC,
+        interp_type=_FILTERS[reader.data.interpolation],
         antialias=True,
     )
     if reader.augment is not None and reader.augment.padding > 0:

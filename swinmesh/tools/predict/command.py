@@ -13,7 +13,7 @@ import torch
 from swinmesh.configs.schema import Config
 from swinmesh.data.batches import EvalFeed
 from swinmesh.data.dataset import image_files
-from swinmesh.data.loading.pixel_checks import warn_about_pixels
+from swinmesh.data.loading.pixel_checks import check_pixels
 from swinmesh.data.storage.source import Source
 from swinmesh.engine import run_dir
 from swinmesh.engine.precision import Precision
@@ -59,7 +59,7 @@ def run(config: Config) -> int:
                 "embeddings nor heat maps."
             )
         if (given := Path(config.images).expanduser()).is_dir() or given.is_file():  # Not a pipe.
-            warn_about_pixels([source], restored.config.data)
+            check_pixels([source], restored.config.data)
         upright = config.data.exif if "data.exif" in config.given else True
         count = 0
         for record in _classify(restored, source, world.device, upright, group):

@@ -1,7 +1,5 @@
 """The run directory: claiming it, writing to it safely, and finding where to resume."""
 
-import errno
-import fcntl
 import json
 import logging
 import math
@@ -13,6 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from swinmesh.checkpoint_format import Damaged, saved, verify
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.world import World
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 REPLACED = ".replaced"
 """The suffix of a checkpoint while another of the same step takes its place."""
+
+_LOCK = ".lock"
 
 # Long enough for a killed run's processes to go, and for a network disk to show a new file.
 _PATIENCE_SECONDS = 3.0
@@ -74,7 +76,7 @@ def make(folder: Path) -> Path:
 def claim(folder: Path, world: World) -> Iterator[None]:
     """Hold `folder` for this job alone, once it has proved writable and shared by all ranks."""
     with ExitStack() as held:
-        probe = folder / world.on_main(lambda: _lock(folder, held)).name
+        probe = folder / world.on_main(lambda: _take(folder, held)).name
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not probe.exists() and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -92,29 +94,20 @@ def claim(folder: Path, world: World) -> Iterator[None]:
 
 
 def is_claimed(folder: Path) -> bool:
-    """Whether another process holds `folder`."""
+    """Whether a launch holds `folder`."""
     try:
-        with (folder / ".lock").open("a") as lock:
-            os.lockf(lock.fileno(), os.F_TEST, 0)
-    except OSError as error:
-        return error.errno in (errno.EACCES, errno.EAGAIN)
+        if (folder / _LOCK).exists():
+            FileLock(folder / _LOCK).acquire(timeout=0).lock.release()
+    except (OSError, NotImplementedError) as error:
+        return isinstance(error, Timeout)
     return False
 
 
-def _lock(folder: Path, held: ExitStack) -> Path:
+def _take(folder: Path, held: ExitStack) -> Path:
     """Lock `folder`, and leave a file in it for the other ranks to look for."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # The system drops a POSIX lock when its process dies, and loader workers never inherit it.
-        lock = held.enter_context((folder / ".lock").open("a"))
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not _try_lock(lock.fileno(), folder):
-            if time.monotonic() > deadline:
-                raise UserError(
-                    f"run.dir={folder} is in use by another launch that is still running. "
-                    "Wait for it or stop it, or choose another run.dir."
-                )
-            time.sleep(0.1)
+        _lock(folder, held)
         for stale in folder.glob(".probe-*"):
             stale.unlink()
         probe = folder / f".probe-{uuid.uuid4().hex}"
@@ -127,14 +120,29 @@ def _lock(folder: Path, held: ExitStack) -> Path:
     return probe
 
 
-def _try_lock(descriptor: int, folder: Path) -> bool:
+def _lock(folder: Path, held: ExitStack) -> None:
+    """This is `flock`, which ends with its process, and which NFS and Lustre share between hosts.
+
+    A POSIX lock would also end when the process closes the file elsewhere, as a backup does.
+    """
+    file = folder / _LOCK
     try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        log.warning(f"{folder} cannot be locked ({error.strerror}): start only one run in it.")
-    return True
+        held.enter_context(FileLock(file, timeout=_PATIENCE_SECONDS))
+    except Timeout:
+        # Without flock, filelock writes its holder into the file, which outlasts a kill.
+        is_marker = file.exists() and file.stat().st_size
+        raise UserError(
+            f"run.dir={folder} is in use by another launch that is still running. "
+            "Wait for it or stop it, or choose another run.dir."
+            + (f" If that launch was killed, delete {file}." if is_marker else "")
+        ) from None
+    except (OSError, NotImplementedError) as error:
+        if not os.access(file if file.exists() else folder, os.W_OK):
+            raise
+        raise UserError(
+            f"run.dir={folder} cannot be locked ({error}), so a second launch could write into "
+            "this run. Choose a run.dir on a file system that has locks."
+        ) from None
 
 
 def newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:

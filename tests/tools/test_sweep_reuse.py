@@ -3,13 +3,13 @@
 import json
 import shlex
 import shutil
-import sys
 import tarfile
 from pathlib import Path
-from subprocess import PIPE, Popen
 
 import pytest
 
+from swinmesh.engine import run_dir
+from swinmesh.parallel.world import World
 from swinmesh.tools.cli import main
 from swinmesh.tools.sweep import plots
 from tests import jobs, sweeps
@@ -88,11 +88,8 @@ def test_the_default_folders_share_their_runs(trains):
 def test_an_unfinished_run_is_taken_over_unless_its_sweep_is_running(trains):
     trains("train.max_steps=2", "train.stop_at=1", "seed=0,1", folder=None)
     (first,) = Path("runs").iterdir()
-    hold = "import fcntl; fcntl.lockf(lock := open('.lock', 'a'), fcntl.LOCK_EX); print(); input()"
-    with Popen([sys.executable, "-uc", hold], cwd=first, stdin=PIPE, stdout=PIPE) as sweep:
-        sweep.stdout.readline()
+    with run_dir.claim(first, World()):
         trains("train.max_steps=2", "seed=1", folder=None)
-        sweep.communicate(b"\n")
     trains("train.max_steps=2", "seed=0", folder=None)
     assert [file.parent.name for file in first.glob("*/result.json")] == ["seed=0"]
 

@@ -1,12 +1,15 @@
 """What all ranks must have in common, compared before they begin to work together."""
 
+import ast
 import hashlib
 import inspect
 import json
 import logging
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 Facts = Mapping[str, str]
 
 _LIBRARIES = "torch", "numpy", "pillow"
+_NOT_THE_USERS = {"swinmesh", "torch", "torchvision", "numpy", "PIL", *sys.stdlib_module_names}
 
 
 def check_launch(config: Config, command: str, world: World) -> None:
@@ -43,7 +47,9 @@ def check_launch(config: Config, command: str, world: World) -> None:
         world,
         "Use one kind of device, and set a train.precision that all have.",
     )
-    _prefer({name: version(name) for name in _LIBRARIES}, world, "Their rounding may differ.")
+    libraries = {name: version(name) for name in _LIBRARIES}
+    if (difference := _difference(libraries, world)) and world.is_main:
+        log.warning(f"{difference} Their rounding may differ.")
 
 
 def check_keys(config: Config, command: str, world: World) -> None:
@@ -90,15 +96,32 @@ def check_model(module: nn.Module, teacher: str | None, world: World) -> None:
 
 
 def check_own_code(parts: Mapping[str, object], world: World) -> None:
-    """Warn if the user's code differs between ranks. The difference may be harmless."""
+    """Check that all ranks have the same code in the files that define the user's `parts`."""
     if world.size == 1:
         return
     facts = {}
     for name, part in parts.items():
-        with suppress(TypeError, OSError):  # It has no file.
-            named = part if inspect.isroutine(part) or inspect.isclass(part) else type(part)
-            facts[f"the checksum of the file of {name}"] = _checksum(Path(inspect.getfile(named)))
-    _prefer(facts, world, "If that changes what it computes, the run is wrong.")
+        while isinstance(part, partial):
+            part = part.func
+        named = part if inspect.isroutine(part) or inspect.isclass(part) else type(part)
+        for source in getattr(named, "__mro__", [named]):
+            if (module := source.__module__ or "builtins").partition(".")[0] in _NOT_THE_USERS:
+                continue
+            with suppress(TypeError, OSError, SyntaxError, ValueError):  # It has no source file.
+                file = Path(inspect.getfile(source))
+                facts[f"the checksum of {name}'s code in {module}"] = _code_checksum(file)
+    _require(facts, world, "They could compute different things. Give every host the same file.")
+
+
+def _code_checksum(file: Path) -> str:
+    """Comments, docstrings and formatting do not count."""
+    tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:12]
 
 
 def _checksum(*files: Path) -> str:
@@ -108,11 +131,6 @@ def _checksum(*files: Path) -> str:
 def _require(facts: Facts, world: World, advice: str) -> None:
     if difference := _difference(facts, world):
         raise UserError(f"{difference} {advice}")
-
-
-def _prefer(facts: Facts, world: World, risk: str) -> None:
-    if (difference := _difference(facts, world)) and world.is_main:
-        log.warning(f"{difference} {risk}")
 
 
 def _difference(own: Facts, world: World) -> str | None:

@@ -3,6 +3,8 @@
 import os
 import shutil
 import socket
+import sys
+from functools import partial
 
 import pytest
 import torch
@@ -93,3 +95,48 @@ def test_paths_and_keys_that_suit_a_machine_may_differ(outcomes):
     root, messages = outcomes
     assert messages["harmless"] is None
     assert jobs.result(root / "runs/harmless")["count"] == 6
+
+
+OWN_CODE = """
+from swinmesh.engine import Classify
+
+class Base(Classify):
+    def loss(self, logits, targets, images):
+        return 1 * super().loss(logits, targets, images)
+
+def keep(model, rate):
+    return model
+"""
+
+
+def _with_own_code(root):
+    """Each case's error, where rank 1 has an edited copy of the user's module."""
+    rank, messages = dist.get_rank(), {}
+    edits = {
+        "reworded": ("    return model", '    """A docstring."""\n    return (model)  # as it is'),
+        "task": ("1 * ", "2 * "),
+        "modify": ("return model", "return None"),
+    }
+    for case, edit in edits.items():
+        code = OWN_CODE.replace(*edit) if rank else OWN_CODE
+        sys.path.insert(0, str(write(root / f"{case}{rank}", {f"own_{case}.py": code})))
+        own, objects = __import__(f"own_{case}"), {}
+        if case != "modify":
+            objects["task"] = type("Derived", (own.Base,), {})()
+        if case != "task":
+            objects["model"] = partial(own.keep, rate=1)
+        try:
+            swinmesh.train(*jobs.SMALL, "train.max_steps=1", f"run.dir={root}/{case}", **objects)
+        except swinmesh.UserError as error:
+            messages[case] = str(error)
+    return messages
+
+
+@pytest.mark.slow
+def test_the_users_code_must_be_the_same_but_for_comments_and_formatting(tmp_path):
+    first, second = jobs.on_ranks(2, _with_own_code, tmp_path)
+    assert first == second
+    assert first.keys() == {"task", "modify"}
+    assert "task's code in own_task" in first["task"]
+    assert "model.modify's code in own_modify" in first["modify"]
+    assert jobs.result(tmp_path / "reworded")["step"] == 1

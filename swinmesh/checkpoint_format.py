@@ -6,11 +6,11 @@ A checkpoint is a folder: the tensors in torch's Distributed Checkpoint files, e
 
 import hashlib
 import json
-import logging
 import os
 import pickle
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -22,8 +22,6 @@ from torch import Tensor
 from swinmesh import heartbeat
 from swinmesh.errors import UserError
 from swinmesh.stored_config import upgrade
-
-log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST, STATE, METADATA = "manifest.json", "state.json", ".metadata"
@@ -87,7 +85,7 @@ def split(tree: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     )
 
 
-def _join(tree: Any, tensor_at: Callable[[str], Tensor]) -> Any:
+def _join(tree: Any, tensor_at: Callable[[str], object]) -> Any:
     match tree:
         case {"$tensor": path}:
             return tensor_at(path)
@@ -224,6 +222,12 @@ class Checkpoint:
             raise Damaged(f"{error} {way_out}") from None
         return cls(path)
 
+    def overwritten(self, hook: str) -> list[str]:
+        """The paths under which an early release saved two of a hook's tensors, and kept one."""
+        paths: list[str] = []
+        _join(self._state["state"]["hooks"][hook], paths.append)
+        return [path for path, count in Counter(paths).items() if count > 1]
+
     def tensors(self, part: str, like: Callable[[str], Tensor | None] | None = None) -> Any:
         """The saved state under a path such as "model", or {} if there is none.
 
@@ -238,7 +242,6 @@ class Checkpoint:
 
         def allocate(path: str) -> Tensor:
             if path in wanted:
-                log.warning(f"In {self.path}, two tensors were saved as {path}, and one is lost.")
                 return wanted[path]
             entry = reader.metadata.state_dict_metadata[path]
             template = like(path) if like else None

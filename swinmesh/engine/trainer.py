@@ -85,6 +85,8 @@ class Trainer:
         self._slow = True
         self._finish_vote: Vote | None = None
         self._model_state = ModelState(self.model, self.optimizer)
+        self._absent_hooks: dict[str, Any] = {}
+        """The saved state of the hooks that this launch does not have."""
 
     @property
     def finished(self) -> bool:
@@ -257,7 +259,7 @@ class Trainer:
             "finished_early": self.finished_early,
             "optimizer": optimizer_state(self.optimizer, self.model.parameters),
             "guard": self.train_step.scaler.state_dict(),
-            "hooks": {name: hook.state_dict() for name, hook in self.hooks.items()},
+            "hooks": self._absent_hooks | {n: hook.state_dict() for n, hook in self.hooks.items()},
         } | ({"compute": self.timeline.compute(self.step)} if self.timeline.has_curriculum else {})
 
     def restore(self, checkpoint: Checkpoint, *, reopen: bool = False) -> None:
@@ -282,13 +284,24 @@ class Trainer:
         self.finished_early = state.get("finished_early", False) and not reopen
         load_optimizer_state(self.optimizer, parameters, state["optimizer"])
         self.train_step.scaler.load_state_dict(state["guard"])
-        for name, hook in self.hooks.items():
-            if name in state["hooks"]:
-                hook.load_state_dict(state["hooks"][name])
-        saved_hooks = (name for name, held in state["hooks"].items() if held)
-        if lost := [name for name in saved_hooks if name not in self.hooks]:
-            log.warning(f"The run goes on without these hooks, and their state: {first_few(lost)}.")
+        self._restore_hooks(checkpoint, state["hooks"])
         self.step = checkpoint.step
+
+    def _restore_hooks(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+        for name, state in saved.items():
+            lost = checkpoint.overwritten(name)
+            if name in self.hooks and lost:
+                raise UserError(
+                    f"{checkpoint.path} has two tensors of the hook {name} under one name, "
+                    f"{first_few(lost)}, and only one was kept. To resume, give the hook another "
+                    "name. It then starts without its state."
+                )
+            if name in self.hooks:
+                self.hooks[name].load_state_dict(state)
+            # An average that has stopped would be scored as that of later checkpoints.
+            elif state and not lost and name != "ema":
+                self._absent_hooks[name] = state
+                log.info(f"The run goes on without the hook {name}. Checkpoints keep its state.")
 
 
 def _plain(record: Record) -> Record:

@@ -1,5 +1,6 @@
 """Checks that a user's model or loss meets the same contracts as the built-in ones."""
 
+import io
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,11 +80,13 @@ class Watch:
         for generator in self._generators:
             generator.manual_seed(seed)
         before = [tensor.clone() for tensor in self._watched()] if self._is_first else None
+        extra = self._extra_states() if self._is_first else {}
         try:
             yield
             if before is not None:
                 self._is_first = False
-                self._check(unchanged=all(map(torch.equal, before, self._watched())))
+                self._check(extra, unchanged=all(map(torch.equal, before, self._watched())))
+            self._model.share_buffers()
         finally:
             for generator, state in zip(self._generators, theirs, strict=True):
                 generator.set_state(state)
@@ -94,7 +97,22 @@ class Watch:
     def _watched(self) -> list[Tensor]:
         return [*self._states(), *self._model.module.buffers()]
 
-    def _check(self, *, unchanged: bool) -> None:
+    def _extra_states(self) -> dict[str, bytes]:
+        """What each layer's `get_extra_state` returns, in a form that can be compared."""
+        found = {}
+        for name, layer in self._model.module.named_modules():
+            if type(layer).get_extra_state is not nn.Module.get_extra_state:
+                torch.save(layer.get_extra_state(), content := io.BytesIO())
+                found[name or type(layer).__name__] = content.getvalue()
+        return found
+
+    def _check(self, extra: dict[str, bytes], *, unchanged: bool) -> None:
+        if unsaved := [n for n, now in self._extra_states().items() if now != extra.get(n)]:
+            raise UserError(
+                f"The extra state of {first_few(unsaved, 3)} changes in training, and checkpoints "
+                "do not hold it, so a resume and eval would have another model. Keep it in a "
+                "tensor, with register_buffer."
+            )
         if unused := self._model.unused():
             raise UserError(
                 f"The loss does not depend on {first_few(unused, 3)}, which would never train. "

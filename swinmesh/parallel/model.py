@@ -99,6 +99,7 @@ class ParallelModel:
         """If set, it takes the place of DDP's buckets. A rank can then stop using CUDA graphs and
         still match the others' collectives."""
         shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+        self._buffers = set(edits.saved_buffers(module))
 
         module.to(device)
         if layout.dp * layout.tp > 1:
@@ -175,12 +176,13 @@ class ParallelModel:
         return edits.name_in_swin(name, self._prefix)
 
     def late_edits(self) -> edits.Structure:
-        """The layers changed since sharding. New trainable weights or hooks on bands are errors."""
+        """The layers changed since sharding. New weights, or hooks on bands, are errors."""
         own, named = set(self._own.values()), self.module.named_parameters()
-        if new := [name for name, weight in named if weight.requires_grad and weight not in own]:
+        if new := [name for name, weight in named if weight not in own]:
             raise UserError(
                 f"{first_few(new, 3)} joined the model after it was sharded and given its "
-                "optimizer, and would never train. Add layers in model.modify, not in a hook."
+                "optimizer, and would never train or be saved. Add layers in model.modify, not in "
+                "a hook."
             )
         if hooked := [name for name in self._hooked_on_bands() if name not in self._hooked]:
             raise UserError(
@@ -303,6 +305,15 @@ class ParallelModel:
             dist.all_reduce(flat, group=self.mesh.get_group("tp"))
             sums = flat.split([grad.numel() for grad in shared])
             torch._foreach_copy_(shared, [s.view_as(g) for s, g in zip(sums, shared, strict=True)])
+
+    @torch.no_grad()
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, so that all score and save the same model."""
+        if self._buffers and self.layout.dp * self.layout.tp > 1:
+            for name, buffer in self.module.named_buffers():
+                if name in self._buffers:
+                    buffer.data = buffer.contiguous()
+                    dist.broadcast(buffer, 0)
 
     def zero_grad(self) -> None:
         for parameters in (self._own, self.parameters):

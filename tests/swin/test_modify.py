@@ -163,6 +163,33 @@ class AddLayer(Hook):
         trainer.model.module.head = nn.Sequential(trainer.model.module.head, nn.Linear(3, 3))
 
 
+class SwapHead(Hook):
+    def on_start(self, trainer):
+        trainer.model.module.head = nn.Linear(32, 3).requires_grad_(False)
+
+
+class Counting(nn.Module):
+    """Its state is no tensor. It adds `stride` in each pass."""
+
+    def __init__(self, stride):
+        super().__init__()
+        self.stride, self.passes = stride, 0
+
+    def forward(self, logits):
+        self.passes += self.stride
+        return logits / (1 + self.passes)
+
+    def get_extra_state(self):
+        return {"passes": self.passes, "table": torch.ones(2)}
+
+    def set_extra_state(self, state):
+        self.passes = state["passes"]
+
+
+def counting(model, stride):
+    model.head = nn.Sequential(model.head, Counting(stride))
+
+
 def unused(model):
     model.extra = nn.Linear(2, 2)
 
@@ -187,6 +214,8 @@ def dropout(model):
             {"model": research.adapt, "hooks": {"thaw": Unfreeze()}},
             "has unfrozen stages.0.blocks.0",
         ),
+        ({"hooks": {"swap": SwapHead()}}, r"head.weight, head.bias joined .* or be saved"),
+        ({"model": partial(counting, stride=1)}, r"extra state of head.1 changes in training"),
         ({"model": TwoViews}, "call the Swin once for each"),
         ({"model": unused}, r"does not depend on extra.weight, extra.bias"),
         ({"model": other_head}, r"gives \[6, 5\] for 6 images, and the data has 3 classes"),
@@ -209,6 +238,40 @@ def test_buffers_and_random_draws_come_back_after_a_resume(tmp_path, modify):
     train(tmp_path / "cut", model=modify)
     jobs.assert_same_run(tmp_path / "cut", tmp_path / "whole", 0)
     assert "only on the same layout" in (tmp_path / "cut/train.log").read_text()
+
+
+def test_extra_state_that_stays_the_same_trains(tmp_path):
+    assert train(tmp_path, "train.max_steps=1", model=partial(counting, stride=0))["step"] == 1
+
+
+class Centred(nn.Module):
+    """Subtracts a running mean of what this rank has seen."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, features):
+        if self.training:
+            self.mean.lerp_(features.detach().mean(0), 0.5)
+        return features - self.mean
+
+
+def centred(model):
+    model.head = nn.Sequential(Centred(model.head.in_features), model.head)
+
+
+@pytest.mark.slow
+def test_the_score_of_a_run_on_ranks_is_that_of_the_buffers_that_it_saves(tmp_path):
+    keys = [*SHORT, f"model.modify._target_={__name__}.centred"]
+    layouts = {
+        tmp_path / "ddp": keys,
+        tmp_path / "fsdp": [*keys, "parallel.dp_mode=fsdp", "optim.freeze_stages=1"],
+        tmp_path / "tp": [*keys, "parallel.tp=2", "optim.freeze_stages=1"],
+    }
+    jobs.train_all(layouts, 2)
+    for run in layouts:
+        assert score(run) == pytest.approx(jobs.result(run)["loss"], abs=1e-12)
 
 
 def frozen_batch_norm(model):

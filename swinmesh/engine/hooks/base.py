@@ -34,7 +34,7 @@ class Hook:
         """Last of all, also after a failure. Other ranks may be gone by now."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps, the same on every rank: tensors and plain Python values."""
+        """What a checkpoint keeps, from rank 0: tensors and plain Python values."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
 
 from swinmesh import __version__, checkpoint_format
 from swinmesh.engine.hooks.base import BuiltIn
@@ -124,6 +125,13 @@ class Checkpoints(BuiltIn):
             )
         tensors: dict[str, torch.Tensor] = {}
         rest = checkpoint_format.split(trainer.state_dict(), tensors)
+        if not trainer.world.is_main:
+            # torch takes each unsharded tensor from any rank that has it, and a hook's may differ.
+            tensors = {
+                path: tensor
+                for path, tensor in tensors.items()
+                if isinstance(tensor, DTensor) or not path.startswith("hooks/")
+            }
         state = json.dumps({"step": trainer.step, "info": self.info, "state": rest})
         final = self.folder / checkpoint_format.folder_name(trainer.step)
         draft = final.with_name(f".{final.name}")
@@ -198,7 +206,7 @@ class Checkpoints(BuiltIn):
             if link.is_dir() and not link.is_symlink():
                 # A copy of the run that followed the links has made it a folder.
                 aside = link.rename(self.folder / f"{name}-copy-{time.time_ns()}")
-                log.warning(f"{link} should be a link. The folder is now {aside.name}.")
+                log.info(f"{link} should be a link. The folder is now {aside.name}.")
             if not (self.folder / target).is_dir():
                 link.unlink(missing_ok=True)
                 continue
@@ -206,6 +214,7 @@ class Checkpoints(BuiltIn):
             try:
                 draft.symlink_to(target, target_is_directory=True)
             except OSError as error:
+                link.unlink(missing_ok=True)  # It may lead to another checkpoint.
                 log.warning(f"{link} cannot be a link ({error.strerror}). It would be {target}.")
             else:
                 os.replace(draft, link)

@@ -1,6 +1,7 @@
 """Checkpoints under damage, full disks and kills."""
 
 import errno
+import json
 import os
 import re
 import resource
@@ -24,6 +25,7 @@ from swinmesh.engine.hooks import checkpoints
 from swinmesh.tools import train
 from swinmesh.tools.cli import main
 from tests import jobs
+from tests.plugins import Tally
 
 KEYS = ["train.max_steps=6", "train.checkpoint_every=2"]
 
@@ -228,10 +230,11 @@ def test_a_file_system_without_links_only_warns(runs, tmp_path, capsys, monkeypa
     def refuse(*args, **kwargs):
         raise OSError(errno.EOPNOTSUPP, "Operation not supported")
 
-    monkeypatch.setattr(os, "symlink", refuse)
     jobs.train(tmp_path, *KEYS, "train.stop_at=3")
+    monkeypatch.setattr(os, "symlink", refuse)
     jobs.assert_same_run(jobs.train(tmp_path, *KEYS), runs / "whole", 0)
     assert "It would be step-00000006" in capsys.readouterr().err
+    assert not (tmp_path / "checkpoints/latest").is_symlink()
 
 
 class Scores(Classify):
@@ -281,6 +284,47 @@ def test_hook_state_under_keys_that_look_alike_comes_back_whole(tmp_path):
     for stop in (1, 2):
         swinmesh.train(*keys, f"train.stop_at={stop}", hooks={"mine": hook})
     assert hook.loaded == hook.state_dict()
+
+
+def test_a_hook_is_not_given_one_tensor_in_place_of_two(tmp_path):
+    keys = [*jobs.SMALL, "train.max_steps=2", f"run.dir={tmp_path}"]
+    swinmesh.train(*keys, "train.stop_at=1", hooks={"mine": Alike()})
+    # As an early release wrote the keys 3 and "3".
+    (folder,) = saved(tmp_path)
+    state = folder / "state.json"
+    state.write_text(state.read_text().replace("hooks/mine/3/%", "hooks/mine/3"))
+    (folder / "manifest.json").unlink()
+    (folder / "manifest.json").write_text(json.dumps(checkpoint_format.manifest(folder)))
+    assert Checkpoint.open(folder).tensors("hooks/mine")["a/b"] == 1
+    with pytest.raises(UserError, match=r"hooks/mine/3, and only one was kept.*another name"):
+        swinmesh.train(*keys, hooks={"mine": Alike()})
+    assert swinmesh.train(*keys, hooks={"renamed": Alike()})["step"] == 2
+    assert not Checkpoint.open(tmp_path).tensors("hooks/mine")
+
+
+def test_a_launch_without_a_hook_keeps_its_state_but_not_a_stopped_average(tmp_path):
+    keys = [*jobs.SMALL, "train.max_steps=4", "train.keep_checkpoints=1", f"run.dir={tmp_path}"]
+    swinmesh.train(*keys, "train.stop_at=2", "ema.enabled=true", hooks={"mine": Tally()})
+    swinmesh.train(*keys, "train.stop_at=3", "run.accept=[ema.enabled]")
+    assert not Checkpoint.open(tmp_path).tensors("hooks/ema")
+    swinmesh.train(*keys, hooks={"mine": (hook := Tally())})
+    assert hook.state["steps"] == [1, 2, 4]
+    assert hook.state["sum"].tolist() == [7, 7]
+
+
+class OwnRank(Hook):
+    def on_start(self, trainer):
+        self.rank = trainer.world.rank
+
+    def state_dict(self):
+        return {str(size): torch.full([size], self.rank) for size in range(1, 20)}
+
+
+@pytest.mark.slow
+def test_a_hooks_tensors_are_all_rank_0s(tmp_path):
+    jobs.train(tmp_path, "train.max_steps=1", f"hooks.own._target_={__name__}.OwnRank", ranks=2)
+    state = Checkpoint.open(tmp_path).tensors("hooks/own")
+    assert torch.cat(list(state.values())).tolist() == [0] * 190
 
 
 @pytest.mark.slow

@@ -1,21 +1,24 @@
 """Finding what a `_target_` names, and naming an object as a `_target_` would."""
 
+import hashlib
 import inspect
-import logging
+import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
+from logging import Logger
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
-from swinmesh.errors import UserError, first_few, suggest
+from swinmesh.errors import UserError, suggest
 from swinmesh.settings import Plugin
-
-log = logging.getLogger(__name__)
 
 _OPAQUE = "<from Python: "
 _CONSTANTS = bool, int, float, str, tuple
+_DEEPEST, _LARGEST_ARRAY = 24, 2**16
+"""How deep `_content` looks into an object, and the largest array whose values it reads."""
 
 
 def resolve(plugin: Plugin, section: str) -> Callable[..., Any]:
@@ -55,6 +58,7 @@ def describe(thing: Any) -> dict[str, Any]:
     """The keys that stand for a function or an object in a run's config.
 
     An object's arguments are the attributes that are named after its constructors' parameters.
+    An argument without such an attribute is recorded as a digest of all its attributes.
     A value that a config cannot store is recorded as a placeholder, which `resolve` refuses.
     """
     if isinstance(thing, partial):
@@ -84,12 +88,50 @@ def _arguments(thing: object) -> dict[str, Any]:
                 found[name] = _as_key(value)
             elif parameter.default is not None:
                 found[name] = None
-    if missing:
-        log.warning(
-            f"{type(thing).__name__} keeps no attribute named {first_few(missing)}, so the run "
-            "cannot record that argument, and a resume will not notice another value."
-        )
-    return found | {name: _opaque("unknown") for name in missing}
+    if not missing:
+        return found
+    # A task that has been used once must still resume, so what only `setup` sets does not count.
+    own = _names_in(thing, "__init__")
+    state = _attributes(thing) | {name: held[name] for name in held.keys() & own}
+    later = _names_in(thing, "setup") - own
+    content = _content({k: value for k, value in state.items() if k not in later}, (thing,))
+    digest = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
+    return found | dict.fromkeys(missing, _opaque(digest))
+
+
+def _names_in(thing: object, method: str) -> set[str]:
+    """The names that a method's code mentions, in any of the object's classes."""
+    functions = (vars(kind).get(method) for kind in type(thing).__mro__)
+    return {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    """A module's layers and buffers count. Its parameters, its mode and torch's fields do not."""
+    if hasattr(type(thing), "named_children"):
+        plain = {k: v for k, v in vars(thing).items() if k[0] != "_" and k != "training"}
+        return plain | dict(thing.named_children()) | dict(thing.named_buffers(recurse=False))
+    return dict(getattr(thing, "__dict__", {}))
+
+
+def _content(value: Any, parents: tuple[object, ...]) -> Any:
+    """As `_as_key`, but it also looks inside objects. `parents` are those that hold `value`."""
+    is_too_deep = len(parents) > _DEEPEST or any(value is parent for parent in parents)
+    if is_too_deep or isinstance(value, type | ModuleType | Logger):
+        return getattr(value, "__name__", None)
+    if hasattr(value, "tolist") and hasattr(value, "shape"):
+        return _as_key(value if math.prod(value.shape) <= _LARGEST_ARRAY else value.shape)
+    if inspect.isfunction(value):
+        return describe(value)
+    inside = partial(_content, parents=(*parents, value))
+    if isinstance(value, Set | Mapping):
+        items = value.items() if isinstance(value, Mapping) else value
+        return sorted(map(inside, items), key=json.dumps)
+    if isinstance(value, list | tuple):
+        return list(map(inside, value))
+    if isinstance(value, partial):
+        return inside([value.func, value.args, value.keywords])
+    attributes = _attributes(value)
+    return [_as_key(value), inside(attributes)] if attributes else _as_key(value)
 
 
 def _as_key(value: Any) -> Any:

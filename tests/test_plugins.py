@@ -9,9 +9,11 @@ import pytest
 from omegaconf import OmegaConf
 from torch import nn
 
+import swinmesh
 from swinmesh import UserError, plugins
 from swinmesh.engine import Classify, Distill
 from swinmesh.settings import Plugin
+from tests import jobs
 
 
 class Blend(Distill):
@@ -26,6 +28,22 @@ class Blend(Distill):
 class Forgetful:
     def __init__(self, gamma):
         self.power = gamma
+
+
+class Nested(Classify):
+    def __init__(self, smoothing):
+        self.inner = nn.Sequential(nn.Linear(2, 2), nn.CrossEntropyLoss(label_smoothing=smoothing))
+        self.inner.requires_grad_(False)
+        self.again = partial(self.loss, self)
+
+    def setup(self, run):
+        self.counts = run.counts
+
+
+class Closing(nn.Module):
+    def __init__(self, gamma):
+        super().__init__()
+        self._power = lambda x: x**gamma
 
 
 def scale(factor, model=None, kind=None):
@@ -45,6 +63,11 @@ def scale(factor, model=None, kind=None):
         lambda n: partial(scale, factor={"inner": {0: n}}),
         lambda n: partial(scale, kind=[nn.ReLU, nn.Tanh][n - 1]),
         scale,
+        Forgetful,
+        lambda n: Forgetful({n, "a"}),
+        lambda n: Forgetful(np.array([1, n])),
+        lambda n: Nested(n / 10),
+        Closing,
     ],
 )
 def test_other_arguments_give_other_keys_and_the_same_ones_the_same(make):
@@ -52,8 +75,15 @@ def test_other_arguments_give_other_keys_and_the_same_ones_the_same(make):
     assert first == again != other
 
 
-def test_keys_that_lack_an_argument_are_not_built_again(caplog):
+def test_keys_that_lack_an_argument_are_not_built_again():
     for thing in (Forgetful(2), partial(scale, kind=nn.ReLU), partial(scale, 2)):
         with pytest.raises(UserError, match="stands for a Python object"):
             plugins.resolve(Plugin(**plugins.describe(thing)), "task")
-    assert "Forgetful keeps no attribute named gamma" in caplog.text
+
+
+def test_a_run_is_not_reused_for_another_argument_that_is_kept_under_another_name(tmp_path):
+    keys, task = [*jobs.SMALL, "train.max_steps=2", f"run.dir={tmp_path}"], Nested(0.1)
+    swinmesh.train(*keys, "train.stop_at=1", task=task)
+    with pytest.raises(UserError, match=r"holds another run: task\.smoothing was"):
+        swinmesh.train(*keys, task=Nested(0.2))
+    assert swinmesh.train(*keys, task=task)["step"] == 2

@@ -412,3 +412,12 @@ def test_trials_side_by_side_get_cores_of_their_own_and_the_same_numbers(tmp_pat
     assert jobs.finish(jobs.start(alone, env=environment))[0] == 0
     assert jobs.lines(tmp_path / "alone", "cores")[0]["cores"][2] == notes[0][2]
     jobs.assert_same_run(tmp_path / "sweep/seed=0", tmp_path / "alone", tolerance=0)
+
+
+@pytest.mark.parametrize(("metric", "best"), [("top1", 90), (None, 60)])
+def test_scores_that_chose_no_checkpoint_give_no_best_top1_either(tmp_path, metric, best):
+    scores = {"top5": 100, "val_loss": 1, "count": 10}
+    lines = [scores | {"step": 1, "top1": 90}, scores | {"step": 2, "top1": 60}]
+    (tmp_path / "metrics.jsonl").write_text("".join(map(run_dir.to_json, lines)))
+    (tmp_path / "result.json").write_text(run_dir.to_json(lines[-1] | {"best_metric": metric}))
+    assert read_scores(tmp_path)["best_top1"] == best

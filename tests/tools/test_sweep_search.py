@@ -14,6 +14,7 @@ from swinmesh.tools.cli import main
 from tests import jobs, sweeps
 from tests.jobs import wait_until
 from tests.sweeps import PAUSES, TINY, rows, sweep, words
+from tests.tools.test_sweep_reuse import photos
 
 SEARCH = ["hydra/sweeper=optuna", "optim.lr=tag(log,interval(1e-4,1e-1))"]
 
@@ -56,6 +57,26 @@ def test_a_search_grows_reuses_and_never_mixes_recipes(tmp_path, monkeypatch, ca
     assert "a new one starts beside it" in capsys.readouterr().err
     assert sorted(len(study.trials) for study in studies(tmp_path)) == [1, 4]
     assert rows(tmp_path / "earlier-reports/1") == table
+
+
+@pytest.mark.slow
+def test_trials_on_different_data_are_not_ranked(tmp_path, monkeypatch, capsys):
+    sweeps.in_this_process(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    keys = [*TINY, *SEARCH, *photos(), "hydra.sweeper.n_trials=2"]
+    ended = sweeps.processes.Processes.poll
+
+    def poll(self):
+        Path("d/val/0/0.jpg").unlink(missing_ok=True)
+        return ended(self)
+
+    monkeypatch.setattr(sweeps.processes.Processes, "poll", poll)
+    assert sweep("s", *keys) == 1
+    assert "differ in dataset, which changed during the search" in capsys.readouterr().err
+    assert len({row["dataset"] for row in rows(Path("s"))}) == 2
+    assert not Path("s/optimization_results.yaml").exists()
+    assert sweep("another", *keys) == 0
+    assert Path("another/optimization_results.yaml").exists()
 
 
 @pytest.mark.slow

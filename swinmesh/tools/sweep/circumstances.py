@@ -11,13 +11,14 @@ from swinmesh.tools.wiring import identity
 
 Facts = dict[str, str]
 
-_DIGESTS = {
+DIGESTS = {
     "dataset": "dataset",
     "image_content": "spot_check",
     "task": "task",
     "module": "module",
     "initial_weights": "initial_weights",
 }
+"""The columns for a run's inputs, and where its identity records each."""
 _DATA = "dataset", "image_content"
 _NOT_ALWAYS_RECORDED = *_DATA, "initial_weights"
 _STAND_INS = "data.root", "data.train", "data.val", "data.loader", "train.precision"
@@ -27,7 +28,7 @@ def _facts(recorded: Mapping[str, Any]) -> Facts:
     """A run's identity as the values of columns. What the run has not recorded is left out."""
     if not recorded:
         return {}
-    facts = {name: recorded[key][:6] for name, key in _DIGESTS.items() if key in recorded}
+    facts = {name: recorded[key][:6] for name, key in DIGESTS.items() if key in recorded}
     facts |= {name: recorded[name] for name in ARITHMETIC if name in recorded}
     was = [pair for change in recorded.get("changes", []) for pair in change["was"].items()]
     return facts | {"changed": ", ".join(f"{k} was {json.dumps(v):.40}" for k, v in was) or "no"}

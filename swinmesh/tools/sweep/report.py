@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 EARLIER = "earlier-reports"
 
 SUMMARY = (
-    "Scores on the validation split at the end, and the best top-1 along the way: mean ± standard "
-    "deviation over the seeds."
+    "Scores at the end, and the best top-1 along the way, which a test split does not choose: "
+    "mean ± standard deviation over the seeds."
 )
 RANKING = "The finished trials, by their last {} on the validation split."
 UNFINISHED = "Trials that have not finished, and are left out of the figures above."

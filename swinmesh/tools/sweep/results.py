@@ -50,6 +50,8 @@ def read_scores(folder: Path) -> dict[str, float]:
         last, count = scores["top1"], int(found["count"])
     except (OSError, ValueError, TypeError, AttributeError, KeyError):
         return {}
+    if found.get("best_metric", "top1") is None:  # It was scored on a split that may not choose.
+        return scores | {"best_top1": last, "count": count}
     # Scores on a part of the split, or at a curriculum's smaller size, do not compete.
     alike = (
         record["top1"]

@@ -73,9 +73,17 @@ class Trials:
     def report(self, command: str, search: Ranking | None = None) -> None:
         if not (rows := self.rows()):
             return
+        others = rows[0].values.keys() - self.results[rows[0].folder].values.keys()
+        if search and (inputs := others & circumstances.DIGESTS.keys()):
+            report.write_csv(self.root, rows)
+            raise UserError(
+                f"The trials differ in {first_few(sorted(inputs))}, which changed during the "
+                f"search, so they cannot be ranked. {self.root / 'results.csv'} has their scores. "
+                "To search on what is there now, choose another run.dir."
+            )
         report.write(self.root, rows, command, search=search)
         report.show(rows, search=search)
-        if others := rows[0].values.keys() - self.results[rows[0].folder].values.keys():
+        if others:
             effect = "The search has ranked them all the same" if search else "No pairs cross it"
             log.warning(
                 f"The trials also differ in {first_few(sorted(others))}, which no swept key "

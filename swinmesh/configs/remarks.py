@@ -1,17 +1,26 @@
-"""Warnings about what the user has set in vain."""
+"""What the user has set in vain: an error where it would be taken for part of the result."""
 
+import json
 from collections.abc import Collection, Iterator, Sequence
 
 from swinmesh.configs.hydra_keys import is_sweep_key
 from swinmesh.configs.overrides import Override, is_literal
-from swinmesh.configs.schema import fields, read_by, sections
-from swinmesh.errors import first_few
+from swinmesh.configs.schema import Config, fields, flatten, read_by, sections
+from swinmesh.errors import UserError, first_few
 from swinmesh.stored_config import RENAMED
 from swinmesh.text import shell
+
+_CHANGE_SCORES = {"eval.split": "test", "eval.ema": "true", "eval.restrict_classes": "true"}
+_WINS_OVER = {
+    "train.max_steps": ("train.epochs",),
+    "schedule.warmup_steps": ("schedule.warmup_epochs", "schedule.warmup_fraction"),
+    "schedule.warmup_epochs": ("schedule.warmup_fraction",),
+}
 
 
 def about(typed: Sequence[Override], from_files: Collection[str], command: str) -> Iterator[str]:
     """A recipe's file is bound to have keys that only training reads, so those pass."""
+    _check_scoring_keys(typed, command)
     keys = [RENAMED.get(override.key, override.key) for override in typed]
     of_hydra = {key for key in [*keys, *from_files] if key.startswith(("hydra.", "hydra/"))}
     of_hydra -= {"hydra.run.dir"} | ({"hydra.searchpath"} & set(keys))
@@ -31,6 +40,34 @@ def about(typed: Sequence[Override], from_files: Collection[str], command: str) 
     for _, key, value in filter(is_literal, typed):
         quoted = shell(f'{key}="{value}"')
         yield f"{key}={value} is taken as typed. For Hydra to fill it in, write {quoted}."
+
+
+def _check_scoring_keys(typed: Sequence[Override], command: str) -> None:
+    """The command would print other scores than those that the user has asked for."""
+    if command not in ("train", "sweep", "predict"):
+        return
+    for _, key, value in typed:
+        if _CHANGE_SCORES.get(key) == str(value).lower() and _is_unread(key, command):
+            own = " To score the EMA weights in training, set ema.enabled=true."
+            raise UserError(
+                f"{command} does not read {key}, so its results would not be those of "
+                f"{key}={value}. Leave it out here, and give it to `swinmesh eval`."
+                + (own if key == "eval.ema" else "")
+            )
+
+
+def check_precedence(typed: Sequence[Override], config: Config, command: str) -> None:
+    """Refuse a typed key that loses to one from a file, which the user may never have seen."""
+    values, keys = dict(flatten(config.plain())), {override.key for override in typed}
+    for key in sorted(key for key in keys if values.get(key) is not None):
+        winners = [k for k, over in _WINS_OVER.items() if key in over and values[k] is not None]
+        if winners and keys.isdisjoint(winners) and command in read_by(key):
+            stated = f"{winners[0]}={json.dumps(values[winners[0]])}"
+            raise UserError(
+                f"{key} would have no effect: the recipe has {stated}, which wins over it. To use "
+                f"{key}, add {' '.join(f'{winner}=null' for winner in winners)}. To keep the "
+                f"recipe's, add {stated}."
+            )
 
 
 def _is_unread(key: str, command: str) -> bool:

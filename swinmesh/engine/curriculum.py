@@ -134,7 +134,8 @@ class Timeline:
             if ended and after.start + unit < after.schedule.warmup:
                 log.warning(
                     f"The warm-up is so long for this budget that it comes back at step "
-                    f"{after.steps.start + 1}. Shorten it, or set it by schedule.warmup_fraction."
+                    f"{after.steps.start + 1}. Shorten it, or set it by schedule.warmup_fraction, "
+                    "with schedule.warmup_steps=null schedule.warmup_epochs=null."
                 )
 
     def span(self, step: int) -> Span:

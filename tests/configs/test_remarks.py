@@ -1,9 +1,15 @@
-"""What the user sets is followed, or else named in a warning."""
+"""What the user sets is followed, or else named in a warning or an error."""
+
+import re
 
 import pytest
 
+from swinmesh import UserError
+from swinmesh.configs import remarks
 from swinmesh.configs.compose import load
+from swinmesh.configs.overrides import split
 from swinmesh.tools.cli import main
+from swinmesh.tools.wiring import build
 from tests import jobs
 from tests.data.samples import write
 
@@ -36,7 +42,8 @@ def test_hydras_keys_in_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("command", "key"),
     [
-        ("train", "eval.ema=true"),
+        ("train", "eval.ema=false"),
+        ("train", "eval.per_class=true"),
         ("train", "out=a.jsonl"),
         ("eval", "optim.lr=0.1"),
         ("eval", "optim=sgd"),
@@ -53,3 +60,29 @@ def test_a_key_that_the_command_does_not_read_is_named(command, key):
 def test_keys_that_are_read_and_a_whole_recipe_pass_in_silence(command):
     keys = ["experiment=imagenet_tiny", "model=small", "train.batch_size=8", "data.image_size=64"]
     assert load(keys, command=command).remarks == ()
+
+
+@pytest.mark.parametrize(
+    ("command", "key"),
+    [
+        ("train", "eval.ema=true"),
+        ("sweep", "eval.split=test"),
+        ("predict", "eval.restrict_classes=true"),
+    ],
+)
+def test_a_key_that_would_be_taken_for_part_of_the_scores_is_refused(command, key):
+    with pytest.raises(UserError, match=rf"not be those of {key}\. .* `swinmesh eval`"):
+        load([key], command=command)
+    assert load([key], command="eval").remarks == ()
+
+
+def test_a_typed_key_that_loses_to_the_recipes_is_refused_with_keys_for_both_readings():
+    def warm_up(*keys):
+        remarks.check_precedence(list(map(split, keys)), config := load(keys), "train")
+        return build.schedule(config, 10).warmup
+
+    keys = "experiment=imagenet_tiny", "schedule.warmup_fraction=0.5"
+    with pytest.raises(UserError, match="warmup_fraction would have no effect") as refusal:
+        warm_up(*keys)
+    typed, recipes = re.findall(r"add (\S+)\.(?: |$)", str(refusal.value))
+    assert (warm_up(*keys, typed), warm_up(*keys, recipes)) == (1500, 200)

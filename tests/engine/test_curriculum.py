@@ -116,6 +116,10 @@ def test_a_warm_up_that_comes_back_is_named(caplog):
     assert not caplog.text
     timeline(EPOCH, "experiment=imagenet_tiny_fast", "train.epochs=25")
     assert "comes back" in caplog.text
+    advised = [word.rstrip(".") for word in caplog.text.split() if "=null" in word]
+    caplog.clear()
+    timeline(EPOCH, "experiment=imagenet_tiny_fast", "train.epochs=25", *advised)
+    assert not caplog.text
 
 
 def test_padding_can_make_a_smaller_phase_the_largest():

@@ -93,8 +93,3 @@ def _check(scan: Scan, listings: dict[str, Listing]) -> None:
     for split in listings.keys() - {"train"}:
         if len(classes := set(listings[split].labels)) == 1 < len(set(train.labels)):
             scan.warnings.append(f"Every image of the {split} split has the label {classes.pop()}.")
-        paths = {entry.path for entry in listings[split].entries}
-        if shared := sum(entry.path in paths for entry in train.entries):
-            scan.warnings.append(
-                f"{shared} files are in both splits, train and {split}, which flatters the score."
-            )

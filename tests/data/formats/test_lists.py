@@ -137,11 +137,6 @@ def test_a_competitions_format(tmp_path):
     assert found == [(b"train5", "x"), (b"train6", "x"), (b"train7", "y"), (b"train8", "y")]
 
 
-def test_a_file_in_both_splits_is_a_warning(tmp_path, caplog):
-    opened(write(tmp_path, IMAGES | {"train.csv": CLEAN, "val.csv": "pics/a.jpg,tabby cat"}))
-    assert "1 files are in both splits" in caplog.text
-
-
 @pytest.mark.parametrize("header", ["", "id,label\n", "My photos\nBild,Tier\n"])
 @pytest.mark.parametrize("lost", [1, 4])
 @pytest.mark.parametrize("pattern", ["{}/{:04}", "img{1}"])

@@ -8,7 +8,7 @@ from tests.data.samples import jpeg, opened, tar, write
 
 @pytest.mark.parametrize("pattern", ["x-val-{:04}.tar", "val/{:04}.tar"])
 def test_a_missing_shard_is_named_on_every_launch(tmp_path, caplog, pattern):
-    shards = {pattern.format(n): tar({f"{n}.jpg": jpeg(n), f"{n}.cls": b"0"}) for n in (0, 3)}
+    shards = {pattern.format(n): tar({f"{n}.jpg": jpeg(n), f"{n}.cls": b"%d" % n}) for n in (0, 3)}
     for _ in range(2):
         assert len(opened(write(tmp_path, shards if not _ else {}), train=False).val) == 2
     assert caplog.text.count("lack the numbers 1 to 2.") == 2

@@ -39,6 +39,21 @@ def _known_encoding(name: str | None) -> str | None:
     return name
 
 
+def _rising(limits: tuple[float, float]) -> tuple[float, float]:
+    if limits[0] >= limits[1]:
+        raise ValueError("data.value_range is [black, white], with the smaller value first")
+    return limits
+
+
+def _one_or_three(bands: tuple[int, ...]) -> tuple[int, ...]:
+    if len(bands) not in (1, 3) or min(bands) < 1:
+        raise ValueError(
+            "data.bands takes three bands or one, counted from 1: write [1,2,3] for the first "
+            "three, or [1] for the first"
+        )
+    return bands
+
+
 _Path = Annotated[str | None, Role.EXECUTION, Mark.PATH]
 _Column = Annotated[
     str | None, BeforeValidator(lambda v: str(v) if type(v) is int else v), Role.EXECUTION
@@ -99,8 +114,17 @@ class DataSettings(Settings):
     exif: bool = False
     """Turn each photo upright by its EXIF orientation. The published recipe does not."""
     bit_depth: Annotated[int, Field(ge=1, le=32)] | None = None
-    """How many bits the images in 16- and 32-bit files use, such as 12. By default 16, and floats
-    go from 0 to 1 or to 255."""
+    """How many bits the images in 16- and 32-bit files use, such as 12. By default what the file
+    states, or else 16; floats go from 0 to 1. An image with values outside that is refused."""
+    value_range: Annotated[tuple[float, float], AfterValidator(_rising)] | None = None
+    """The values that are black and white in 16- and 32-bit files, such as [-1000,400]. Values
+    outside are clipped. It overrules data.bit_depth."""
+    bands: Annotated[tuple[int, ...], AfterValidator(_one_or_three)] | None = None
+    """Which of a file's bands are used, counted from 1: three as red, green and blue, such as
+    [4,3,2], or one as grey. The pages of a TIFF count as bands."""
+    alpha: bool = False
+    """Take the band after an image's grey or RGB bands for transparency, even if the file does not
+    say so, if it looks like data, or if data.bands is set."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of each class that is held out of the training split, for validation."""
     holdout_when: Annotated[Literal["unsplit", "no_val", "always"], Role.EXECUTION] = "unsplit"
@@ -122,17 +146,18 @@ class DataSettings(Settings):
     """What decodes and augments. auto takes DALI on CUDA when it is installed and works."""
     hardware_decoder: Annotated[Literal["auto"] | bool, Role.ARITHMETIC] = "auto"
     """Whether DALI uses the GPU's hardware JPEG decoder, if it has one. Its pixels differ a little
-    from the software decoder's. auto is on in bf16 and fp16, and off otherwise."""
+    from the software decoder's. auto is on only for training batches in bf16 and fp16."""
     workers: Annotated[NonNegativeInt | None, Field(le=1024), Role.EXECUTION, Mark.PER_HOST] = None
     """Loader processes per rank; 0 loads in the main process. By default, 0 on a CPU, and on a GPU
     the rank's share of the cores, up to 16."""
-    bad_files: Annotated[Literal["skip", "error"], Role.EXECUTION] = "skip"
-    """A damaged file is replaced in training and left out of evaluation (skip), or is an error."""
+    bad_files: Annotated[Literal["skip", "skip_all", "error"], Role.EXECUTION] = "skip"
+    """A damaged file is replaced in training and left out of evaluation (skip), or is an error.
+    skip_all also skips files that are over data.max_pixels, or that you may not read."""
     max_bad_share: Annotated[Fraction | None, Role.EXECUTION] = None
     """Training and scoring stop once more than this share of a split is damaged. By default 0.1,
     but a small split may have 20 damaged files, if they are no more than a third of it."""
     max_pixels: PositiveInt = 100_000_000
-    """An image with more pixels counts as damaged, and is never decoded."""
+    """An image with more pixels is refused, and is never decoded."""
     synthetic_train: _Samples = 2048
     """The number of training images of data=synthetic."""
     synthetic_val: _Samples = 128
@@ -158,11 +183,23 @@ class DataSettings(Settings):
             return self.image_size, self.image_size
         return self.image_size
 
+    @property
+    def changes_rgb(self) -> bool:
+        """Whether `bands` changes an ordinary colour image."""
+        return self.bands not in (None, (1, 2, 3))
+
     def for_precision(self, precision: str) -> Self:
-        """With `hardware_decoder=auto` resolved. A loader takes one that is left as off."""
+        """With `hardware_decoder=auto` resolved for training batches in this precision."""
+        return self._with_decoder(precision in ("bf16", "fp16"))
+
+    def for_scoring(self) -> Self:
+        """With `hardware_decoder=auto` resolved to off, so that a score depends on no GPU model."""
+        return self._with_decoder(False)
+
+    def _with_decoder(self, auto: bool) -> Self:
         if self.hardware_decoder != "auto":
             return self
-        return self.model_copy(update={"hardware_decoder": precision in ("bf16", "fp16")})
+        return self.model_copy(update={"hardware_decoder": auto})
 
 
 class AugmentSettings(Settings):

@@ -1,11 +1,15 @@
 """A user's own transform of each training image."""
 
-from collections.abc import Callable
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from swinmesh import randomness
 from swinmesh.data.loading.convert import as_pixels, checked_image
 from swinmesh.data.loading.decode import as_picture
 from swinmesh.data.settings import DataSettings
@@ -19,15 +23,18 @@ Transform = Callable[[Image.Image, np.random.Generator], Any]
 def apply_transform(
     transform: Transform,
     content: bytes | Pixels,
-    rng: np.random.Generator,
     data: DataSettings,
     name: str,
+    seed: int,
+    *counters: int,
 ) -> Pixels:
     """Raises BadImage if the content is damaged. `name` is the sample's, for messages."""
-    image = as_picture(content, data)
+    image, had_torch = as_picture(content, data), "torch" in sys.modules
+    rng = randomness.generator(seed, "transform", *counters)
     origin = f"The transform of {name}"
     try:
-        result = transform(image, rng)
+        with global_seed(int(randomness.bits(seed, "global generators", *counters))):
+            result = transform(image, rng)
     except MemoryError:
         raise
     except Exception as error:
@@ -35,4 +42,22 @@ def apply_transform(
             f"{origin} raised {type(error).__name__}: {error}. It is called as "
             "transform(image, rng), with a PIL image in RGB and a numpy Generator."
         ) from error
-    return as_pixels(checked_image(result, origin), data)
+    if not had_torch and "torch" in sys.modules:  # The transform imported it, so it was not seeded.
+        return apply_transform(transform, content, data, name, seed, *counters)
+    # The bands are already chosen, so a fourth one can only be transparency.
+    as_returned = data.model_copy(update={"bands": None, "alpha": True})
+    return as_pixels(checked_image(result, origin), as_returned)
+
+
+@contextmanager
+def global_seed(seed: int) -> Iterator[None]:
+    """Seed Python's, NumPy's and torch's global generators, and restore them afterwards."""
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        random.seed(seed)
+        restore.callback(np.random.set_state, np.random.get_state())
+        np.random.seed(seed % 2**32)
+        if torch := sys.modules.get("torch"):  # Workers import it only for a user's code.
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield

@@ -9,7 +9,17 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from swinmesh.data.loading.decode import BadImage, decode, oddity, orientation, read_header
+from swinmesh.data.loading.decode import (
+    HEIF_SUFFIXES,
+    BadImage,
+    Header,
+    as_raster,
+    decode,
+    oddity,
+    orientation,
+    read_header,
+)
+from swinmesh.data.loading.raster import AmbiguousImage, Raster, span_of
 from swinmesh.data.loading.readers import read
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.files import patiently
@@ -45,26 +55,36 @@ class Auditor:
             content = read(self.source, sample)
             if isinstance(content, bytes):
                 image = read_header(content, self.data)
+                raster = as_raster(image, self.data)
                 # Decode first: reading a PNG's EXIF also decodes it, and swallows any error.
                 decode(image, self.data)
                 remarks = tuple(self._remarks(self.source.name(sample), image, content))
+                span = raster and span_of(raster, self.data)
+                if span and span.is_dim and not self.data.value_range:
+                    remarks += (f"nearly black, where {span.white} is white",)
             else:
                 content = content.tobytes()
+        except AmbiguousImage as error:
+            raise error.named(self.source.name(sample)) from None
         except BadImage as error:
             return Finding(None, (str(error),))
         return Finding(hashlib.blake2b(content, digest_size=16).digest(), remarks)
 
-    def _remarks(self, name: str, image: Image.Image, content: bytes) -> Iterator[str]:
+    def _remarks(self, name: str, image: Header, content: bytes) -> Iterator[str]:
         suffix = os.path.splitext(name)[1]
-        kind = "JPEG" if image.format == "MPO" else image.format
-        if Image.registered_extensions().get(suffix.lower()) != kind:
+        kind = "TIFF" if isinstance(image, Raster) else image.format
+        kind = "JPEG" if kind == "MPO" else kind
+        kinds = Image.registered_extensions() | dict.fromkeys(HEIF_SUFFIXES, "HEIF")
+        if kinds.get(suffix.lower()) != kind:
             yield f"{kind} named {suffix}"
-        if image.format == "JPEG":
+        if isinstance(image, Raster):
+            yield "TIFF with more than an 8-bit picture"
+        elif image.format == "JPEG":
             if reason := oddity(image, content, self.data):
                 yield reason
         elif image.mode not in ("RGB", "L"):
             yield f"{kind} in mode {image.mode}"
-        if image.mode == "L":
+        if isinstance(image, Image.Image) and image.mode == "L":
             yield "greyscale"
         if not self.data.exif and orientation(image) != 1:
             yield "has an EXIF orientation, which data.exif=false ignores"

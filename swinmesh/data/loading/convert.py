@@ -4,8 +4,17 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.TiffImagePlugin import TiffImageFile
 
-from swinmesh.data.loading.decode import check_size, decode
+from swinmesh.data.loading.decode import (
+    Header,
+    as_bad_image,
+    check_size,
+    decode,
+    read_header,
+    unread_content,
+)
+from swinmesh.data.loading.raster import Raster
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Pixels
 from swinmesh.errors import UserError
@@ -49,11 +58,19 @@ def checked_image(image: Any, origin: str) -> Image.Image | Pixels:
 
 
 def as_pixels(image: Image.Image | Pixels, data: DataSettings) -> Pixels:
-    """A checked image in RGB, converted as a file's would be. Raises BadImage."""
-    if isinstance(image, np.ndarray):
-        if image.shape[2] == 3:
-            check_size(image.shape[1], image.shape[0], data)
-            return image
-        image = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-    check_size(image.width, image.height, data)
-    return np.asarray(decode(image, data))
+    """A checked image in RGB, converted as a file's would be. Raises as `decode`."""
+    if isinstance(image, np.ndarray) and image.shape[2] == 3 and not data.changes_rgb:
+        check_size(image.shape[1], image.shape[0], data)
+        return image
+    return np.asarray(decode(as_header(image, data), data))
+
+
+def as_header(image: Image.Image | Pixels, data: DataSettings) -> Header:
+    header = Raster.of(image) if isinstance(image, np.ndarray) else image
+    check_size(*header.size, data)
+    # Pillow may be about to drop a TIFF's bands or bits. Among pages, the user has chosen one.
+    if isinstance(image, TiffImageFile) and not image.is_animated:
+        with as_bad_image():
+            content = unread_content(image)
+        return read_header(content, data) if content else image
+    return header

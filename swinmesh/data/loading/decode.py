@@ -1,21 +1,22 @@
 """From a file's bytes to 8-bit RGB, whatever the file turns out to hold."""
 
 import io
-import re
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from swinmesh.data.loading.png import deep_png
+from swinmesh.data.loading.raster import Alpha, Raster, to_picture
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.files import may_pass
 from swinmesh.data.storage.source import Pixels
+from swinmesh.errors import UserError
 
+HEIF_SUFFIXES = ".heic", ".heif", ".hif"
 SUFFIXES = frozenset(
     [
         ".jpg",
@@ -32,11 +33,18 @@ SUFFIXES = frozenset(
         ".pgm",
         ".pbm",
         ".avif",
+        *HEIF_SUFFIXES,
     ]
 )
 # Pillow also reads formats such as EPS, for which it starts other programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF")
-_DEEP_COLOUR = re.compile(r"\b(RGB[AX]?|[RGBA]);16[BLN]\b")
+_TIFF_STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+_ALPHA_MODES: dict[str, Alpha] = {
+    "RGBA": "straight",
+    "LA": "straight",
+    "RGBa": "premultiplied",
+    "La": "premultiplied",
+}
 _TURNED = range(2, 9)
 _limit_lock = threading.RLock()
 
@@ -44,20 +52,38 @@ _limit_lock = threading.RLock()
 warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
 
 
+Header = Image.Image | Raster
+"""An image that knows its size, and is not yet decoded. Only a TIFF is opened as a Raster."""
+
+
 class BadImage(Exception):
     """A file that gives no picture. The message is the reason, without the file's name."""
 
 
+class BlockedImage(BadImage):
+    """A file that may be whole, but that a limit or a permission keeps from being read."""
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+
 @contextmanager
-def _as_bad_image() -> Iterator[None]:
+def as_bad_image() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
         raise BadImage("it is not an image") from None
     except Image.DecompressionBombError:
-        raise BadImage("it has more pixels than data.max_pixels") from None
-    except MemoryError:
+        reason = "it has more pixels than data.max_pixels"
+        raise BlockedImage(reason, "Raise data.max_pixels to read it") from None
+    except (MemoryError, BadImage, UserError):
         raise
+    except ImportError as error:
+        raise UserError(
+            f"A library that decodes images cannot be imported ({error}). In your clone of "
+            "swinmesh, run: pip install ."
+        ) from error
     except Exception as error:  # Pillow's parsers raise many types for damaged input.
         if may_pass(error):
             raise
@@ -81,21 +107,42 @@ def check_size(width: int, height: int, data: DataSettings) -> None:
     if not width * height:
         raise BadImage("it is empty")
     if width * height > data.max_pixels:
-        raise BadImage(f"its {width} x {height} pixels are more than data.max_pixels")
+        raise BlockedImage(
+            f"its {width} x {height} pixels are more than data.max_pixels",
+            f"Set data.max_pixels={width * height} or more to read it",
+        )
 
 
-def read_header(content: bytes, data: DataSettings) -> Image.Image:
-    """An image that knows its format, mode and size, and is not yet decoded."""
+def read_header(content: bytes, data: DataSettings) -> Header:
     if not content:
         raise BadImage("it is empty")
-    with pixel_limit(data), _as_bad_image():
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    check_size(image.width, image.height, data)
+    with pixel_limit(data), as_bad_image():
+        image = _open(content)
+    check_size(*image.size, data)
     return image
 
 
-def orientation(image: Image.Image) -> int:
+def _open(content: bytes) -> Header:
+    """The libraries for TIFF and HEIC are imported only once such a file is met."""
+    if content.startswith(_TIFF_STARTS):
+        from swinmesh.data.loading.tiff import open_tiff
+
+        if raster := open_tiff(content):
+            return raster
+    try:
+        return Image.open(io.BytesIO(content), formats=_FORMATS)
+    except UnidentifiedImageError:
+        if content[4:8] != b"ftyp":
+            raise
+    from pillow_heif import HeifImageFile
+
+    return HeifImageFile(io.BytesIO(content))
+
+
+def orientation(image: Header) -> int:
     """The EXIF orientation, where 1 is upright. Broken metadata does not spoil the picture."""
+    if isinstance(image, Raster):
+        return 1
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:
@@ -103,77 +150,62 @@ def orientation(image: Image.Image) -> int:
     return int(value) if value is not None and value in _TURNED else 1
 
 
-def loaded(image: Image.Image, data: DataSettings) -> Image.Image:
-    with pixel_limit(data), _as_bad_image():
-        image.load()
-    return image
-
-
-def deep_values(image: Image.Image, data: DataSettings) -> np.ndarray | None:
-    """The pixel values of an image with more than 8 bits per channel, or else None.
-
-    A colour image must not be loaded yet, because Pillow reduces it to 8 bits as it loads.
-    """
-    if image.mode.startswith(("I", "F")):
-        return np.nan_to_num(np.asarray(loaded(image, data), dtype=np.float32))
+def unread_content(image: Image.Image) -> bytes | None:
+    """The file of an image that Pillow has opened, but not yet decoded."""
     if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None:
         return None
-    if not all(_DEEP_COLOUR.search(str(tile.args)) for tile in image.tile):
-        return None
-    # Pillow keeps only the high byte of 16-bit colour. Decoding the file again with the byte order
-    # swapped gives the low byte.
     image.fp.seek(0)
-    low: Any = read_header(image.fp.read(), data)
-    low.tile = [tile._replace(args=_swapped(tile.args)) for tile in low.tile]
-    return 256 * np.asarray(loaded(image, data), dtype=np.float32) + np.asarray(loaded(low, data))
+    return image.fp.read()
 
 
-def _swapped(arguments: Any) -> Any:
-    if not isinstance(arguments, str):
-        return _swapped(arguments[0]), *arguments[1:]
-    is_big = arguments.endswith("B") or (arguments.endswith("N") and sys.byteorder == "big")
-    return arguments[:-1] + ("L" if is_big else "B")
+def as_raster(image: Header, data: DataSettings) -> Raster | None:
+    """The bands of an image with more than 8 bits, or with alpha. None for a plain picture."""
+    if isinstance(image, Raster):
+        return image
+    with pixel_limit(data), as_bad_image():
+        content = unread_content(image) if image.format == "PNG" and not image.tell() else None
+        if content and (raster := deep_png(content)):
+            return raster
+        if image.mode in _ALPHA_MODES:
+            return Raster.of(np.asarray(image), _ALPHA_MODES[image.mode])
+        return Raster.of(np.asarray(image)) if image.mode.startswith(("I", "F")) else None
 
 
-def white_level(image: Image.Image, values: np.ndarray, data: DataSettings) -> float:
-    if data.bit_depth:
-        return 2**data.bit_depth - 1
-    return 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-
-
-def decode(image: Image.Image, data: DataSettings) -> Image.Image:
-    """Decode to RGB: scale high bit depths to 8 bits, and composite transparency over white."""
-    with pixel_limit(data), _as_bad_image():
-        is_deep = data.bit_depth or image.mode.startswith(("I", "F"))
-        values = deep_values(image, data) if is_deep else None
-        image.load()
-        turn = orientation(image) if data.exif else 1
-        if values is not None:
-            scale = 255 / white_level(image, values, data)
-            image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
-        if turn != 1:
+def decode(image: Header, data: DataSettings) -> Image.Image:
+    """Decode to 8-bit RGB, with transparency on white. Raises BadImage or AmbiguousImage."""
+    with pixel_limit(data), as_bad_image():
+        if raster := as_raster(image, data):
+            picture = to_picture(raster, data)
+        else:
+            assert isinstance(image, Image.Image)
+            image.load()
+            picture = image
+        if data.exif and (turn := orientation(image)) != 1:
             # Pillow rewrites the metadata as it turns an image, which fails if any of it is broken.
-            image = image.copy()
-            image.info = {k: v for k, v in image.info.items() if k == "transparency"}
-            image.getexif()[ExifTags.Base.Orientation] = turn
-            image = ImageOps.exif_transpose(image)
-        if image.mode == "La":  # Pillow converts premultiplied grey only to LA.
-            image = image.convert("LA")
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+            picture = picture.copy()
+            picture.info = {k: v for k, v in picture.info.items() if k == "transparency"}
+            picture.getexif()[ExifTags.Base.Orientation] = turn
+            picture = ImageOps.exif_transpose(picture)
+        if picture.has_transparency_data:
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+        if raster is None and data.changes_rgb:
+            return to_picture(Raster.of(np.asarray(picture)), data).convert("RGB")
+        return picture
 
 
 def as_picture(content: bytes | Pixels, data: DataSettings) -> Image.Image:
-    """A source's content in RGB. It shares no memory with the content. Raises BadImage."""
+    """A source's content in RGB. It shares no memory with the content. Raises as `decode`."""
     if isinstance(content, bytes):
         return decode(read_header(content, data), data)
     return Image.fromarray(content)
 
 
-def oddity(image: Image.Image, content: bytes, data: DataSettings) -> str | None:
+def oddity(image: Header, content: bytes, data: DataSettings) -> str | None:
     """Why a file is not a plain, whole JPEG, judged by its header and its last bytes alone."""
+    if isinstance(image, Raster):
+        return "TIFF"
     if image.format != "JPEG":
         return f"{image.format}, mode {image.mode}"
     if image.mode not in ("RGB", "L"):

@@ -50,7 +50,7 @@ def decode_and_frame(
     if not (shrinks and isinstance(content, bytes)) or plan.has_border(data):
         return framed(as_picture(content, data), plan, data)
     image = read_header(content, data)
-    if not oddity(image, content, data):
+    if isinstance(image, Image.Image) and not oddity(image, content, data):
         (height, width), (full_width, full_height) = data.size, image.size
         (x, y, _, _), (left, top, right, bottom) = plan.frame(full_height, full_width, data)
         spare = min((right - left) / width, (bottom - top) / height)

@@ -1,82 +1,134 @@
-"""Warnings about pixels that would be misread, from a sample of a dataset's files."""
+"""What only several of a dataset's images show: the range of their values, and their shape.
+
+Each rank reads the same sample of the images, so all come to the same result.
+"""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import TypeVar
 
 import numpy as np
 
-from swinmesh import heartbeat, ranks
-from swinmesh.data.loading.decode import BadImage, deep_values, loaded, read_header, white_level
+from swinmesh import heartbeat
+from swinmesh.data.loading.convert import as_header
+from swinmesh.data.loading.decode import (
+    BadImage,
+    Header,
+    as_bad_image,
+    as_raster,
+    orientation,
+    read_header,
+)
+from swinmesh.data.loading.raster import AmbiguousImage, Span, span_of, to_picture
 from swinmesh.data.settings import DataSettings
-from swinmesh.data.storage.source import Source
-from swinmesh.errors import first_few
+from swinmesh.data.storage.files import patiently, read_file
+from swinmesh.data.storage.python_source import PythonSource, read_item
+from swinmesh.data.storage.source import Source, View
+from swinmesh.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
-_SAMPLE = 16
-"""The number of files checked in each split."""
-_LOW_RANGE = 1 / 4
-"""Images that use at most this share of their range get a warning, as 14 bits in 16 do."""
+T = TypeVar("T")
+
+_DECODED, _MEASURED = 16, 64
+"""How many images of a source are checked for their values, and for their shape."""
+_LEAST_KEPT = 0.6
+"""Of an image, by the largest crop of the input's shape. A square keeps more of 4:3 and 3:2 photos,
+which are what the published centre crop is meant for, and less of 16:9 ones."""
 
 
 def check_pixels(sources: list[Source], data: DataSettings) -> None:
-    if ranks.rank():
+    """Refuse images that would be nearly black, and refuse early what decoding would refuse."""
+    arrays = [_base(source, 0)[0] for source in sources if len(source) and not source.encoded]
+    if data.changes_rgb and not all(isinstance(source, PythonSource) for source in arrays):
+        raise UserError("data.bands does not apply to this format of dataset. Leave it out.")
+    samples = [_sample(source, _DECODED, partial(_span, data=data), data) for source in sources]
+    spans = {name: span for sample in samples for name, span in sample.items() if span}
+    if not spans or data.value_range:
         return
-    deep: dict[str, tuple[float, float, float]] = {}
-    translucent = []
+    # The advice has to suit the whole sample, and not only the image that is named.
+    least, most = min(s.least for s in spans.values()), max(s.most for s in spans.values())
+    for name, span in spans.items():
+        if not span.fits:
+            raise span._replace(least=least, most=most).refusal().named(name)
+    if data.bit_depth:
+        return
+    for sample in samples:
+        lit = {name: span for name, span in sample.items() if span and span.most > 0}
+        dim = {name: span for name, span in lit.items() if span.is_dim}
+        if len(dim) > len(lit) / 2:
+            white = max(span.white for span in dim.values())
+            raise UserError(
+                f"{first_few(dim, 3)} would be nearly black, with no value above "
+                f"{max(span.most for span in dim.values()):g} where white is {white}. "
+                f"{Span(least, most, white).advice()} If they are meant to be that dark, set "
+                f"data.value_range=[0,{white}]."
+            )
+    whites = sorted({span.white for span in spans.values()})
+    log.info("In the images of more than 8 bits, 0 is black and %s is white.", first_few(whites))
+
+
+def framing(source: Source, data: DataSettings) -> dict[str, object]:
+    """The keys that evaluate whole images if a centre crop loses much of most of them, or none."""
+    shares = _sample(source, _MEASURED, partial(_kept_share, data=data), data).values()
+    if not shares or median(shares) >= _LEAST_KEPT:
+        return {}
+    return {"crop_mode": "squash", "crop_pct": 1.0}
+
+
+def _span(image: Header, data: DataSettings) -> Span | None:
+    if (raster := as_raster(image, data)) is None:
+        return None
+    with as_bad_image():
+        span = span_of(raster, data)
+        if span is None or span.fits:
+            to_picture(raster, data)
+    return span
+
+
+def _kept_share(image: Header, data: DataSettings) -> float:
+    (width, height), (input_height, input_width) = image.size, data.size
+    # A turn does not matter to a square input, and finding a PNG's orientation decodes it.
+    if data.exif and input_height != input_width and orientation(image) > 4:
+        width, height = height, width
+    ratio = (width / height) / (input_width / input_height)
+    return min(ratio, 1 / ratio)
+
+
+def _sample(
+    source: Source, count: int, look: Callable[[Header], T], data: DataSettings
+) -> dict[str, T]:
+    """What `look` finds in evenly spaced images, by their names."""
+    found = {}
     with heartbeat.Wait("a sample of the images", heartbeat.last_read):
-        for source in sources:
-            for index in np.unique(np.linspace(0, len(source) - 1, _SAMPLE, dtype=int)).tolist():
-                with suppress(BadImage, OSError):  # The loader deals with those.
-                    content = source.read(index)
-                    assert isinstance(content, bytes)
-                    image = read_header(content, data)
-                    has_alpha = image.mode == "RGBA"
-                    if (values := deep_values(image, data)) is not None:
-                        values = values[..., :3] if values.ndim == 3 else values
-                        extremes = float(values.min()), float(values.max())
-                        deep[source.name(index)] = *extremes, white_level(image, values, data)
-                    # Bins 769 to 1022 count the alpha values from 1 to 254.
-                    if (
-                        has_alpha
-                        and sum(loaded(image, data).histogram()[769:1023])
-                        > image.width * image.height / 2
-                    ):
-                        translucent.append(source.name(index))
-    for warning in _about_range(deep, data):
-        log.warning("%s", warning)
-    if translucent:
-        log.warning(
-            "The fourth band of %s is taken for alpha, which fades the picture into white, though "
-            "it is neither clear nor opaque in most pixels. If it is data, such as infrared, save "
-            "the three bands that you want as RGB.",
-            first_few(translucent, 3),
-        )
+        for index in np.linspace(0, len(source) - 1, min(count, len(source)), dtype=int).tolist():
+            name = partial(source.name, index)
+            try:
+                with suppress(BadImage):  # The loader deals with those.
+                    found[name()] = look(patiently(partial(_header, source, index, data), name))
+            except AmbiguousImage as error:
+                raise error.named(name()) from None
+    return found
 
 
-def _about_range(deep: dict[str, tuple[float, float, float]], data: DataSettings) -> Iterator[str]:
-    if not deep:
-        return
-    top = max(high for _, high, _ in deep.values())
-    bits = max(int(top).bit_length(), 1)
-    dark = [name for name, (_, high, white) in deep.items() if white == 1 and high > 0]
-    if dark and any(white == 255 for *_, white in deep.values()):
-        yield (
-            f"{first_few(dark, 3)} have no value above 1, so 1 is taken for white in them, but 255 "
-            "in other float images. If all range up to 255, set data.bit_depth=8."
-        )
-    if clipped := [name for name, (low, high, white) in deep.items() if low < 0 or high > white]:
-        low, _, white = min(deep[name] for name in clipped)
-        advice = f"Set data.bit_depth={bits}." if low >= 0 else "Shift them to start at 0."
-        yield (
-            f"{first_few(clipped, 3)} have values from {low:g} to {top:g}, and those outside 0 to "
-            f"{white:g} are clipped. {advice}"
-        )
-    elif 0 < max(high / white for _, high, white in deep.values()) <= _LOW_RANGE:
-        white = max(white for *_, white in deep.values())
-        yield (
-            f"{first_few(deep, 3)} use little of their range: {top:g} at most, where white is "
-            f"{white:g}, so they come out nearly black. If they have {bits} bits, set "
-            f"data.bit_depth={bits}."
-        )
+def _header(source: Source, index: int, data: DataSettings) -> Header:
+    """A user's dataset is asked directly, because its source converts an image to 8 bits."""
+    source, index = _base(source, index)
+    with as_bad_image():
+        if isinstance(source, PythonSource):
+            image = read_item(source.dataset, source.title, index).image
+        else:
+            image = source.read(index)
+        image = read_file(image) if isinstance(image, Path) else image
+    return read_header(image, data) if isinstance(image, bytes) else as_header(image, data)
+
+
+def _base(source: Source, index: int) -> tuple[Source, int]:
+    while isinstance(source, View):
+        index = index if source.rows is None else int(source.rows[index])
+        source = source.base
+    return source, index

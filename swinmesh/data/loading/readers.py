@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from swinmesh import randomness
 from swinmesh.data.augment.draws import Plan, draw_plans
 from swinmesh.data.augment.transform import Transform, apply_transform
-from swinmesh.data.loading.decode import BadImage
+from swinmesh.data.loading.decode import BadImage, BlockedImage
+from swinmesh.data.loading.raster import AmbiguousImage
 from swinmesh.data.loading.sampler import ClassIndex, substitute
 from swinmesh.data.settings import AugmentSettings, DataSettings
 from swinmesh.data.storage.files import may_pass, patiently
@@ -94,13 +94,11 @@ class Reader(ABC):
                         prepared.append(patiently(work, partial(self.source.name, sample)))
                         loaded.append(sample)
                         break
+                except AmbiguousImage as error:
+                    raise error.named(self.source.name(sample)) from None
                 except BadImage as error:
+                    self._check_skippable(sample, error)
                     bad[sample] = str(error)
-                if self.data.bad_files == "error":
-                    raise UserError(
-                        f"Cannot use {one_line(self.source.name(sample))}: {bad[sample]}. "
-                        "Mend or remove the file, or set data.bad_files=skip to go on without it."
-                    )
                 if self.augment is None:
                     break
                 sample = self._substitute(wanted, epoch, key, attempt)
@@ -112,6 +110,16 @@ class Reader(ABC):
                 )
         return Batch(request, np.array(loaded, dtype=np.int64), bad, self.collate(prepared))
 
+    def _check_skippable(self, sample: int, error: BadImage) -> None:
+        remedy, key = "Mend or remove the file", "skip"
+        if isinstance(error, BlockedImage):
+            remedy, key = error.remedy, "skip_all"
+        if self.data.bad_files not in (key, "skip_all"):
+            raise UserError(
+                f"Cannot use {one_line(self.source.name(sample))}: {error}. {remedy}, or set "
+                f"data.bad_files={key} to go on without it."
+            ) from None
+
     def _prepared(self, sample: int, epoch: int, key: int, plan: Plan) -> Any:
         return self.prepare(sample, self._read(sample, epoch, key), plan)
 
@@ -119,8 +127,8 @@ class Reader(ABC):
         content = read(self.source, sample)
         if self.transform is None:
             return content
-        rng = randomness.generator(self.seed, "transform", epoch, key)
-        return apply_transform(self.transform, content, rng, self.data, self.source.name(sample))
+        name = self.source.name(sample)
+        return apply_transform(self.transform, content, self.data, name, self.seed, epoch, key)
 
     def _substitute(self, wanted: int, epoch: int, key: int, attempt: int) -> int:
         # A substitute from the same class keeps the balance. Later attempts draw from all classes,
@@ -141,6 +149,9 @@ def read(source: Source, sample: int) -> bytes | Pixels:
         return source.read(sample)
     except FileNotFoundError:
         raise BadImage("it is missing") from None
+    except PermissionError as error:
+        reason = f"it cannot be read ({error.strerror or error})"
+        raise BlockedImage(reason, "Mend its permissions") from error
     except OSError as error:
         if may_pass(error):
             raise

@@ -10,6 +10,7 @@ from PIL import Image
 
 from swinmesh import heartbeat
 from swinmesh.data.loading.convert import as_pixels, checked_image
+from swinmesh.data.loading.raster import AmbiguousImage
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.files import patiently, read_file
 from swinmesh.data.storage.source import Integers, Pixels, Source
@@ -30,12 +31,16 @@ class MapDataset(Protocol):
 class Item(NamedTuple):
     image: Image.Image | Pixels | bytes | Path
     label: Label
+    name: str
 
     def content(self, data: DataSettings) -> bytes | Pixels:
         """Raises OSError or BadImage if the image is damaged."""
         if isinstance(self.image, Path):
             return read_file(self.image)
-        return self.image if isinstance(self.image, bytes) else as_pixels(self.image, data)
+        try:
+            return self.image if isinstance(self.image, bytes) else as_pixels(self.image, data)
+        except AmbiguousImage as error:
+            raise error.named(self.name) from None
 
 
 def as_label(value: Any) -> Label | None:
@@ -84,7 +89,7 @@ def read_item(dataset: MapDataset, title: str, index: int) -> Item:
             f"{name} has the label {' '.join(repr(item[1]).split())[:60]}. Return (image, label) "
             "with one int or one class name as the label, not a float or a one-hot vector."
         )
-    return Item(image, label)
+    return Item(image, label, name)
 
 
 @dataclass(eq=False)

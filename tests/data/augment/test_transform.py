@@ -1,10 +1,13 @@
 """A user's own transform."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
 
+from swinmesh.data.augment.transform import global_seed
 from swinmesh.data.dataset import open_dataset
 from swinmesh.data.settings import AugmentSettings, MixupSettings
 from swinmesh.errors import UserError
@@ -56,6 +59,36 @@ def test_its_generator_is_keyed_by_the_seed_the_epoch_and_the_sample():
     two_epochs = colours(steps=4)
     assert len(set(two_epochs + colours(seed=1))) == 24
     assert colours(steps=1, start=3, workers=1) == two_epochs[12:]
+
+
+def test_the_global_generators_are_keyed_too_and_are_left_as_they_were():
+    def draws(image=None, rng=None):
+        colour = random.randrange(256), np.random.randint(256), int(torch.randint(256, ()))
+        return Image.new("RGB", (5, 7), colour)
+
+    with global_seed(1):
+        expected = draws()
+    with global_seed(1):
+        two_epochs = colours(draws, steps=4)
+        assert draws() == expected
+    assert all(len(set(channel)) > 12 for channel in zip(*two_epochs, strict=True))
+    assert colours(draws, steps=1, start=3) == two_epochs[12:]
+
+
+@pytest.mark.slow
+def test_torch_is_seeded_in_a_worker_where_the_transform_imports_it():
+    def late(image, rng):
+        import torch
+
+        return Image.new("RGB", (5, 7), tuple(torch.randint(256, (3,)).tolist()))
+
+    assert colours(late, steps=1, workers=1) == colours(late, steps=1)
+
+
+def test_the_bands_are_chosen_once(tmp_path):
+    data = settings(write(tmp_path, class_folders()), bands=(2, 3, 1))
+    images, _ = train_batches(data, 1, transform=lambda image, rng: image)
+    assert torch.equal(images, train_batches(data, 1)[0])
 
 
 def test_the_key_names_it_and_an_object_wins_over_the_key():

@@ -99,6 +99,11 @@ def test_the_hardware_decoder_that_is_recorded(works, monkeypatch, keys, device,
     assert build.arithmetic(load(keys.split()), device)["hardware_decoder"] == expected
 
 
+@pytest.mark.parametrize(("key", "expected"), [("auto", False), (True, True), (False, False)])
+def test_scoring_gets_the_hardware_decoder_only_if_asked(key, expected):
+    assert settings(hardware_decoder=key).for_scoring().hardware_decoder is expected
+
+
 @needs_dali
 @pytest.mark.parametrize("make", [build.train_feed, build.eval_feed])
 def test_a_runs_feeds_ask_the_other_ranks(works, monkeypatch, make):

@@ -1,10 +1,13 @@
 """Odd images give the picture that they show, and damaged ones never end a run."""
 
+import errno
+import io
 import json
 import subprocess
 import sys
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from PIL import ExifTags, Image, ImageFile, JpegImagePlugin
@@ -80,7 +83,7 @@ DAMAGED = {
     "huge.png": (encode(Image.new("1", (2500, 2001)), "PNG"), "data.max_pixels"),
     "gone.jpg": (WHOLE, "missing"),
 }
-LIMITS = {"max_pixels": 5 * 10**6, "max_bad_share": 0.5}
+LIMITS = {"max_pixels": 5 * 10**6, "max_bad_share": 0.5, "bad_files": "skip_all"}
 
 
 def pixels(image):
@@ -147,6 +150,37 @@ def test_exif_orientation_is_one_setting(tmp_path, loader, exif):
     found = squashed(write(tmp_path, files), loader=loader, exif=exif)
     for name, image in expected.items():
         assert (found[name] - pixels(image)).abs().mean() < 1.0, name
+
+
+@each_loader
+@pytest.mark.parametrize("exif", [True, False])
+def test_a_heic_photo_is_upright(tmp_path, loader, exif):
+    tags, file = Image.Exif(), io.BytesIO()
+    tags[ExifTags.Base.Orientation] = 6
+    stored = pillow_heif.from_pillow(COLOUR.transpose(Image.Transpose.ROTATE_90))
+    stored.save(file, exif=tags.tobytes(), quality=95, enc_params={"preset": "ultrafast"})
+    content = file.getvalue()
+    # Some cameras name the general brand first, which AVIF files may too.
+    files = {"IMG.HEIC": content, "general.heif": content[:8] + b"mif1" + content[12:]}
+    found = squashed(write(tmp_path, files), loader=loader, exif=exif)
+    for name in files:
+        assert (found[name] - pixels(COLOUR)).abs().mean() < 3
+    assert Auditor(image_files(tmp_path), settings())(range(1))[0].remarks == ()
+
+
+def test_a_file_that_may_be_whole_is_not_left_out_unasked(tmp_path, monkeypatch):
+    source = image_files(write(tmp_path, {"large.jpg": WHOLE}))
+    with pytest.raises(UserError, match=r"large\.jpg.*max_pixels=30000 .*bad_files=skip_all"):
+        evaluated(source, settings(max_pixels=29999))
+    assert not evaluated(source, settings(max_pixels=30000))[1]
+
+    def denied(self, index):  # The tests may run as root, who can read any file.
+        raise OSError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(type(source), "read", denied)
+    with pytest.raises(UserError, match=r"large\.jpg.*permissions.*bad_files=skip_all"):
+        evaluated(source, settings())
+    assert evaluated(source, settings(bad_files="skip_all"))[1] == [source.name(0)]
 
 
 @needs_dali
@@ -291,6 +325,7 @@ def test_two_ranks_train_through_every_kind_of_file(tmp_path, loader):
         run = tmp_path / f"run{ranks}"
         keys = f"model=micro data=folder data.root={data.root} data.loader={loader} nproc={ranks}"
         keys += " data.max_pixels=5000000 data.max_bad_share=0.5 train.precision=fp64"
+        keys += " data.bad_files=skip_all"
         keys += f" train.batch_size=12 train.max_steps=8 train.log_every=1 run.dir={run}"
         command = [sys.executable, "-m", "swinmesh", "train", *keys.split()]
         done = subprocess.run(command, capture_output=True, text=True)

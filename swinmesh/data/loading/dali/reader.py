@@ -48,7 +48,7 @@ class DaliReader(Reader):
 
     def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> Prepared:
         """Pass on a plain JPEG or an array if the graph takes it. Pillow resizes the rest."""
-        if plan.has_border(self.data):
+        if plan.has_border(self.data) or self.data.changes_rgb:
             return self._framed(content, plan)
         if self.source.encoded and isinstance(content, bytes):
             if sample not in self.refused and (size := self._plain_size(content)):
@@ -109,7 +109,7 @@ class DaliReader(Reader):
         if size and size[0] * size[1] <= self.data.max_pixels:
             return size
         image = read_header(content, self.data)
-        return None if oddity(image, content, self.data) else (image.height, image.width)
+        return None if oddity(image, content, self.data) else image.size[::-1]
 
 
 def _fits(box: Box) -> bool:

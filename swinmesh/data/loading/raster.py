@@ -13,7 +13,7 @@ from PIL import Image
 
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Pixels
-from swinmesh.errors import UserError
+from swinmesh.errors import InputFailed, UserError
 from swinmesh.text import one_line
 
 Alpha = Literal["straight", "premultiplied"]
@@ -25,8 +25,9 @@ _NEARLY_OPAQUE = 248
 class AmbiguousImage(UserError):
     """An image with two readings. The message gives the keys for each, but not the image's name."""
 
-    def named(self, name: str) -> UserError:
-        return UserError(f"{one_line(name)} {self}")
+    def named(self, name: str) -> InputFailed:
+        """The error to show. A run that meets the image late keeps the steps before it."""
+        return InputFailed(f"{one_line(name)} {self}")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from swinmesh.data.loading.sampler import ClassIndex, substitute
 from swinmesh.data.settings import AugmentSettings, DataSettings
 from swinmesh.data.storage.files import may_pass, patiently
 from swinmesh.data.storage.source import Pixels, Source
-from swinmesh.errors import UserError, needing_memory
+from swinmesh.errors import InputFailed, UserError, needing_memory
 from swinmesh.text import one_line
 
 _SUBSTITUTES = 200
@@ -111,11 +111,11 @@ class Reader(ABC):
         return Batch(request, np.array(loaded, dtype=np.int64), bad, self.collate(prepared))
 
     def _check_skippable(self, sample: int, error: BadImage) -> None:
-        remedy, key = "Mend or remove the file", "skip"
+        remedy, key, refusal = "Mend or remove the file", "skip", UserError
         if isinstance(error, BlockedImage):
-            remedy, key = error.remedy, "skip_all"
+            remedy, key, refusal = error.remedy, "skip_all", InputFailed
         if self.data.bad_files not in (key, "skip_all"):
-            raise UserError(
+            raise refusal(
                 f"Cannot use {one_line(self.source.name(sample))}: {error}. {remedy}, or set "
                 f"data.bad_files={key} to go on without it."
             ) from None

@@ -16,7 +16,7 @@ from swinmesh.data.dataset import image_files, open_dataset
 from swinmesh.data.loading.audit import Auditor
 from swinmesh.data.loading.decode import BadImage, as_picture
 from swinmesh.data.loading.pixel_checks import check_pixels
-from swinmesh.errors import UserError
+from swinmesh.errors import InputFailed, UserError
 from tests.data.samples import RAW, each_loader, encode, evaluated, jpeg, settings, write
 
 RAMP = np.linspace(0, 1, 24 * 32).reshape(24, 32)
@@ -266,7 +266,7 @@ def test_a_file_outside_the_sample_is_refused_when_it_is_decoded(tmp_path, loade
     source = folder(tmp_path, png(RGB), odd, *[png(RGB)] * 32)
     check_pixels([source], data := settings(loader=loader))
     for read in (lambda: evaluated(source, data), lambda: Auditor(source, data)(range(2))):
-        with pytest.raises(UserError, match=r"01\.png has .*data\.\w+="):
+        with pytest.raises(InputFailed, match=r"01\.png has .*data\.\w+="):
             read()
 
 

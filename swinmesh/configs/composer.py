@@ -24,7 +24,7 @@ from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from swinmesh.configs import yaml_files
+from swinmesh.configs import published, yaml_files
 from swinmesh.configs.overrides import quote
 from swinmesh.configs.schema import fields, flatten, sections
 from swinmesh.configs.yaml_files import escape
@@ -52,6 +52,8 @@ def compose_tree(
     """`wanted` names the keys and sections under `hydra` that the command reads."""
     OmegaConf.register_new_resolver("per_512", lambda rate, batch: rate * batch / 512, replace=True)
     OmegaConf.register_new_resolver("per_200", lambda rate, count: rate * count / 200, replace=True)
+    OmegaConf.register_new_resolver("published_weights", published.weights_of, replace=True)
+    OmegaConf.register_new_resolver("published_windows", published.windows_of, replace=True)
     # Hydra looks for the primary config in the first folder alone, and for the rest in all.
     own = Path(config_dir).resolve() if config_dir else None
     folders = [SHIPPED, *([own] if own else [])]
@@ -106,9 +108,11 @@ def _resolved(config: DictConfig, key: str) -> Any:
 
 
 def _refusal(error: Exception, read: dict[str, Path]) -> UserError:
-    for cause in (error, error.__cause__):
+    cause: BaseException | None = error
+    while cause is not None:
         if isinstance(cause, UserError):
             return cause
+        cause = cause.__context__
     if isinstance(error, RecursionError):
         own = [file for file in read.values() if not file.is_relative_to(SHIPPED)]
         return UserError(

@@ -1,5 +1,6 @@
 """The keys of `model`. Each size is a YAML file in `configs/model`."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 from numbers import Integral
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -155,6 +156,11 @@ class Resolution(NamedTuple):
         window = self.settings.window
         sides = " x ".join(map(str, dict.fromkeys(self.size)))
         return f"{sides} px, window {window if isinstance(window, int) else list(window)}"
+
+
+def as_size(size: int | Sequence[int]) -> Size:
+    """Height and width, from a value of `data.image_size`."""
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def check_classes(num_classes: object) -> None:

@@ -7,7 +7,7 @@ from swinmesh import ranks
 from swinmesh.configs.schema import Config
 from swinmesh.errors import UserError
 from swinmesh.swin.weights.export import export
-from swinmesh.text import shell
+from swinmesh.swin.weights.sources import split_name
 from swinmesh.tools.wiring.pretrained import preprocessing, restore
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def run(config: Config) -> int:
         return 0
     out = Path(config.out).expanduser()
     if config.checkpoint:
-        paths = out.resolve(), Path(config.checkpoint).expanduser().resolve()
+        paths = out.resolve(), Path(split_name(config.checkpoint)[0]).expanduser().resolve()
         # A transformers folder and its weights file are the same source.
         if len({path.parent if path.name == "model.safetensors" else path for path in paths}) == 1:
             raise UserError(f"out={out} would replace the weights being read. Choose another name.")
@@ -38,12 +38,4 @@ def run(config: Config) -> int:
         f"{list(size.depths)}, heads {list(size.heads)}, patch {size.patch}, window {size.window} "
         f"and {len(classes.names)} classes."
     )
-    if out.suffix == ".pth" and format != "official":
-        keys = shell(*(f"data.{key}={str(v).replace(' ', '')}" for key, v in framing.items()))
-        if size.version == 2:
-            windows = size.model_dump(mode="json", include={"window", "pretrained_window"})
-            keys += "".join(
-                f" {shell(f'model.{k}={v}'.replace(' ', ''))}" for k, v in windows.items() if v
-            )
-        log.info(f"A bare state dict holds no class names or preprocessing. Its own is: {keys}")
     return 0

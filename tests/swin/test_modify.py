@@ -80,6 +80,11 @@ def test_a_run_starts_from_changed_weights_only_with_the_same_change(adapted, tm
     assert jobs.result(again)["loss"] == jobs.result(adapted)["loss"]
 
 
+def test_changed_weights_are_not_scored_in_a_stock_model(adapted):
+    with pytest.raises(UserError, match="holds a changed model, and this is another"):
+        score(adapted, "model.modify=null")
+
+
 def test_stock_weights_are_not_scored_in_a_changed_model(tmp_path):
     with pytest.raises(UserError, match="holds a stock Swin, and this model is changed"):
         score(jobs.train(tmp_path, *SHORT), "model.modify._target_=tests.research.relu")
@@ -132,15 +137,16 @@ def test_a_rebuild_has_the_runs_seed_and_arguments_or_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_lost_function_that_changed_no_layer_gives_a_warning(tmp_path, caplog):
+def test_a_lost_function_that_changed_no_layer_is_left_out_only_on_request(tmp_path):
     keys = [*jobs.SMALL, *SHORT, f"run.dir={tmp_path}"]
 
     def freeze_head(model):
         model.head.requires_grad_(False)
 
     result = swinmesh.train(*keys, model=freeze_head)
-    assert score(tmp_path) == pytest.approx(result["loss"], abs=1e-12)
-    assert "No layer differs from the stock model" in caplog.text
+    with pytest.raises(UserError, match=r"cannot be imported.*add model\.modify=null"):
+        score(tmp_path)
+    assert score(tmp_path, "model.modify=null") == pytest.approx(result["loss"], abs=1e-12)
 
 
 class Mlp(stock_model.Mlp):

@@ -4,9 +4,10 @@ from safetensors.torch import load_file
 
 from swinmesh import UserError
 from swinmesh.configs.compose import load
+from swinmesh.swin.weights.sources import open_weights
 from swinmesh.tools import export
 from tests.swin.peers import NANO, timm_swin
-from tests.tools.weights_fixtures import assert_timm_score, result_of, score, trained_run
+from tests.tools.weights_fixtures import assert_timm_score, photos, result_of, score, trained_run
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,38 @@ def test_a_chain_of_exports_keeps_the_weights_classes_and_preprocessing(run, tmp
     assert score(tmp_path / "out", source, *keys)["loss"] == pytest.approx(result_of(run)["loss"])
 
 
+@pytest.fixture(scope="module")
+def unsplit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unsplit")
+    root = photos(folder / "all", ["ant", "bee"], each=10)
+    keys = "seed=5", "data.holdout=0.3", "data.interpolation=bilinear"
+    return trained_run(folder, f"data.root={root}", *keys), root
+
+
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        *((format, "w.pth") for format in ("timm", "torchvision", "hf", "official")),
+        *((format, "w.safetensors") for format in ("safetensors", "timm")),
+        ("hf", "folder"),
+    ],
+)
+def test_every_export_is_scored_on_the_images_that_its_run_held_out(
+    unsplit, format, name, tmp_path
+):
+    run, root = unsplit
+    write(run, tmp_path / name, f"format={format}")
+    result = score(tmp_path / "out", tmp_path / name, "data=folder", f"data.root={root}")
+    assert (result["count"], result["preprocessing"]["interpolation"]) == (6, "bilinear")
+    assert result["loss"] == pytest.approx(result_of(run)["loss"], abs=1e-6)
+
+
+def test_an_export_inside_a_checkpoint_keeps_its_description(run, tmp_path):
+    write(run, tmp_path / "timm.pth", "format=timm")
+    torch.save({"model": torch.load(tmp_path / "timm.pth"), "epoch": 1}, tmp_path / "nested.pth")
+    assert open_weights(tmp_path / "nested.pth").metadata.classes == ("ant", "bee", "cat")
+
+
 def test_the_source_is_never_replaced(run, tmp_path):
     write(run, tmp_path, "format=hf")
     file = tmp_path / "model.safetensors"
@@ -56,6 +89,7 @@ def test_the_source_is_never_replaced(run, tmp_path):
         (file, file, "timm"),
         (tmp_path, file, "timm"),
         (file, tmp_path, "hf"),
+        (f"{file}#classes=none", file, "timm"),
     ]:
         with pytest.raises(UserError, match="would replace the weights"):
             write(source, out, f"format={format}")

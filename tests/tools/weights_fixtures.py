@@ -1,6 +1,8 @@
 """A small trained run, photos in class folders, and a plain timm loop to score against."""
 
 import json
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,14 @@ def score(out, checkpoint, *overrides):
     return result_of(out)
 
 
+def advised(refusal, start):
+    """The keys in a caught error that begin with `start`, as a shell would read them."""
+    keys = re.findall(rf"(?<![\w#=])'?{re.escape(start)}[^\s']*'?", str(refusal.value))
+    return [
+        shlex.split(key)[0] if key[0] == "'" else key.rstrip(".,") for key in keys if "=" in key
+    ]
+
+
 def result_of(folder):
     return json.loads((folder / "result.json").read_text())
 
@@ -52,7 +62,7 @@ def result_of(folder):
 def timm_logits(model, files, **preprocessing):
     from timm.data import create_transform
 
-    transform = create_transform(16, interpolation="bicubic", **preprocessing)
+    transform = create_transform(**{"input_size": 16, "interpolation": "bicubic"} | preprocessing)
     return model.eval()(torch.stack([transform(Image.open(file)) for file in files]))
 
 

@@ -6,7 +6,8 @@ defaults:
 
 model:
   window: 12
-  weights: hf-hub:timm/swin_${model.name}_patch4_window7_224.ms_in1k
+  weights: ${published_weights:${model.name}}
+  pretrained_window: ${published_windows:${model.weights}}
 data:
   image_size: 384
   crop_pct: 1.0

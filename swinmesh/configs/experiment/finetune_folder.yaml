@@ -7,7 +7,8 @@ defaults:
 
 model:
   drop_path: 0.1
-  weights: hf-hub:timm/swin_${model.name}_patch4_window7_224.ms_in1k
+  weights: ${published_weights:${model.name}}
+  pretrained_window: ${published_windows:${model.weights}}
 augment:
   crop_scale: [0.5, 1.0]
 mixup:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swinmesh.engine.tasks.classify import Classify, Run
-from swinmesh.engine.tasks.teacher import Teacher
+from swinmesh.engine.tasks.teacher import ClassOrder, Teacher
 from swinmesh.errors import UserError
 
 
@@ -16,7 +16,8 @@ class Distill(Classify):
     """(1 - alpha) x cross-entropy + alpha x a distillation loss. The teacher sees the same images.
 
     The `soft` loss is the KL divergence at `temperature`, times the temperature squared. The `hard`
-    one is the cross-entropy with the teacher's top-1 class.
+    one is the cross-entropy with the teacher's top-1 class. `class_order` says which class each
+    of the teacher's outputs is, if its weights do not.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class Distill(Classify):
         alpha: float = 0.5,
         temperature: float = 1.0,
         class_weights: Literal["balanced"] | Sequence[float] | None = None,
+        class_order: ClassOrder = None,
     ) -> None:
         super().__init__(class_weights)
         if teacher is None:
@@ -41,12 +43,19 @@ class Distill(Classify):
             raise UserError(f"task.temperature must be above 0, not {temperature}.")
         if mode == "hard" and temperature != 1:
             raise UserError("task.temperature has no effect with task.mode=hard. Leave it out.")
+        if class_order not in (None, "text", "natural") and not isinstance(
+            class_order, list | tuple
+        ):
+            raise UserError(f"task.class_order is text, natural or a list, not {class_order!r}.")
+        if class_order is not None and isinstance(teacher, nn.Module):
+            raise UserError("A module's outputs are in the data's order. Leave out class_order.")
+        self.class_order = class_order
         self.teacher = teacher if isinstance(teacher, nn.Module) else os.fspath(teacher)
         self.mode, self.alpha, self.temperature = mode, alpha, temperature
 
     def setup(self, run: Run) -> None:
         super().setup(run)
-        self._teacher = Teacher(self.teacher, run)
+        self._teacher = Teacher(self.teacher, run, self.class_order)
         self.fingerprint = self._teacher.digest
 
     def loss(self, logits: Tensor, targets: Tensor, images: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +14,20 @@ from swinmesh.engine.tasks.classify import Run
 from swinmesh.errors import UserError, first_few
 from swinmesh.heartbeat import Wait
 from swinmesh.swin.edits import digest
-from swinmesh.swin.weights.class_names import Classes, classes_of, imagenet
+from swinmesh.swin.settings import as_size
+from swinmesh.swin.weights import fidelity
+from swinmesh.swin.weights.class_names import Classes, classes_of, imagenet, sorted_names
 from swinmesh.swin.weights.metadata import usual
 from swinmesh.swin.weights.rebuild import rebuild
 from swinmesh.swin.weights.shapes import measure
 from swinmesh.swin.weights.sources import open_weights
+from swinmesh.text import shell
 
 log = logging.getLogger(__name__)
+
+ClassOrder = Literal["text", "natural"] | Sequence[str | int] | None
+_FRAMING = ("data.crop_pct", "data.crop_mode", "data.interpolation")
+"""The student's keys settle these, as the teacher gets its crops."""
 
 
 class _Loaded(NamedTuple):
@@ -34,7 +41,7 @@ class _Loaded(NamedTuple):
 class Teacher:
     """Replicated on every rank. A teacher given as a module gets the student's images unchanged."""
 
-    def __init__(self, source: str | nn.Module, run: Run) -> None:
+    def __init__(self, source: str | nn.Module, run: Run, order: ClassOrder = None) -> None:
         if isinstance(source, nn.Module):
             name = "The teacher"
             found = _Loaded(copy.deepcopy(source), None, None, run.mean, run.std)
@@ -49,7 +56,7 @@ class Teacher:
         mean, std, its_mean, its_std = colours[..., None, None]
         self._scale = (std / its_std).to(device, dtype)
         self._shift = ((mean - its_mean) / its_std).to(device, dtype)
-        rows = _rows(name, found.classes, run.classes) if found.classes else None
+        rows = _rows(name, found.classes, run.classes, order) if found.classes else None
         self._rows = None if rows is None else torch.tensor(rows, device=device)
         if found.size:
             log.info(f"Teacher: {name}, on images resized to {found.size[0]} x {found.size[1]} px")
@@ -105,27 +112,56 @@ def _from_swin(source: str) -> _Loaded:
     weights = open_weights(source)
     settings = measure(weights)
     stated = usual(weights.naming, settings) | weights.metadata.preprocessing
-    side = stated["image_size"]
-    size = (side, side) if isinstance(side, int) else (side[0], side[1])
-    classes = classes_of(weights)
-    module = rebuild(weights, settings, size, double=True)
+    size = as_size(stated["image_size"])
+    try:
+        classes = classes_of(weights)
+        fidelity.check_keys(weights, _FRAMING)
+        module = rebuild(weights, settings, size, double=True)
+    except UserError as error:
+        command = shell("swinmesh", "export", f"checkpoint={source}", "out=teacher.safetensors")
+        raise UserError(
+            f"{error}\nThis is task.teacher, and the run's keys describe the student. Add any keys "
+            f"for the teacher to `{command}`, and use that file."
+        ) from None
     return _Loaded(module, classes, size, stated["mean"], stated["std"])
 
 
-def _rows(name: str, held: Classes, wanted: Sequence[str]) -> list[int]:
+def _rows(name: str, held: Classes, wanted: Sequence[str], order: ClassOrder) -> list[int]:
     """The teacher's output for each class of the data."""
-    places = held.rows()
-    same_count = len(held.names) == len(wanted)
-    # Numeric names are only indices, so they cannot be matched by name.
-    numbers = any(all(map(str.isdecimal, names)) for names in (held.names, wanted))
-    if places.keys() >= set(wanted) and (same_count or not numbers):
+    same_count, places = len(held.names) == len(wanted), held.rows()
+    # Numeric names are only indices, so a subset of them need not mean the same classes.
+    numbers = [all(map(str.isdecimal, names)) for names in (held.names, wanted)]
+    nameless = numbers[0] and not held.stated
+    by_name = places.keys() >= set(wanted) and not nameless and (same_count or not any(numbers))
+    if order is None and by_name:
         return [places[label] for label in wanted]
-    if same_count and (numbers or not held.stated):
-        log.warning(f"Taking the outputs of {name} to be the data's classes, in order.")
-        return list(range(len(wanted)))
-    unknown = [label for label in wanted if label not in places] or wanted
-    raise UserError(
-        f"task.teacher={name} knows {len(held.names)} classes ({first_few(held.names, 3)}), and "
-        f"the data has {len(wanted)} ({first_few(unknown, 3)}). "
-        "Fine-tune the teacher on this data first, or name the classes as it does."
-    )
+    if order is None and not (same_count and (any(numbers) or not held.stated)):
+        unknown = [label for label in wanted if label not in places] or wanted
+        raise UserError(
+            f"task.teacher={name} knows {len(held.names)} classes ({first_few(held.names, 3)}), "
+            f"and the data has {len(wanted)} ({first_few(unknown, 3)}). Fine-tune the teacher on "
+            "this data first, or list the data's name for each of its outputs in task.class_order."
+        )
+    if order is None:
+        _check_one_order(name, wanted, nameless)
+    names = sorted_names(wanted, order or "text") if isinstance(order, str | None) else order
+    places = {str(label): row for row, label in enumerate(names)}
+    if len(names) != len(held.names) or not places.keys() >= set(wanted):
+        raise UserError(
+            f"task.class_order must name the {len(held.names)} outputs of {name}, among them each "
+            f"class of the data ({first_few(wanted, 3)}), not {first_few(names)}."
+        )
+    log.info(f"Taking the outputs of {name} to be, in order: {first_few(names)}.")
+    return [places[label] for label in wanted]
+
+
+def _check_one_order(name: str, wanted: Sequence[str], nameless: bool) -> None:
+    """A head without names has the classes in sorted order, if every library sorts them alike."""
+    text, natural = sorted_names(wanted, "text"), sorted_names(wanted, "natural")
+    if not (nameless and text == natural == list(wanted)):
+        raise UserError(
+            f"task.teacher={name} does not have the data's class names, so the order of its "
+            "outputs is unknown. Set task.class_order=text if it is that of torchvision's "
+            f"ImageFolder ({first_few(text, 3)}), task.class_order=natural if timm's "
+            f"({first_few(natural, 3)}), or list the data's name for each output there."
+        )

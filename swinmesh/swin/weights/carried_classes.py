@@ -1,43 +1,71 @@
-"""The class names that a training script saved beside its weights."""
+"""The class names that come with weights: in a config, or saved by a training script."""
 
 import argparse
 import logging
 from collections.abc import Iterator, Mapping
+from itertools import combinations
 from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
+from swinmesh.errors import UserError, first_few
+from swinmesh.text import shell
 
 log = logging.getLogger(__name__)
 
 _KEYS = {"classes", "class_names", "classnames", "label_names", "labels", "categories"}
 _KEYS |= {"class_to_idx", "idx_to_class", "id2label", "label2id", "label_map", "class_map"}
 _HOLDERS = ("meta", "dataset_meta", "hyper_parameters", "hparams", "args", "config")
+_CONFIG, _NONE = "config", "none"
+
+Names = tuple[str, ...]
 
 
-def find(content: Mapping[Any, Any], count: int, source: str) -> tuple[str, ...] | None:
-    """The names of a head's `count` rows, from a list or an index map; None if there are none."""
-    maps: dict[tuple[str, ...], str] = {}
-    lists: dict[tuple[str, ...], str] = {}
+def find(
+    content: Mapping[Any, Any], stated: Names | None, count: int, source: str, chosen: str | None
+) -> tuple[Names | None, str]:
+    """The names of a head's `count` rows, from the `chosen` entry or else from all that fit.
+
+    `stated` are those of the source's config. If the entries contradict each other or the head,
+    there are no names, and the second value says why the source cannot be scored.
+    """
+    entries = {_CONFIG: dict(enumerate(stated))} if stated else {}
+    maps = set(entries)
     for key, value in _entries(content, levels=3):
-        if (names := _in_order(value)) is None:
-            continue
-        if len(names) == count and len(set(names)) > count // 2:
-            (maps if isinstance(value, Mapping) else lists).setdefault(names, key)
-        elif count > 1:
-            log.warning(f"{source}: {key} does not name the head's {count} rows, and is not used.")
-    found = maps or lists  # An index map says which row is which, and a list only suggests it.
-    if len(set(map(frozenset, found))) < len(found):
-        log.warning(
-            f"{source} orders its classes differently in {' and '.join(found.values())}, so its "
-            "rows have no names. Remove the wrong one."
-        )
-        return None
-    for names, key in found.items():
-        log.info(f"Taking the class names from {key} in {source}.")
-        return names
-    return None
+        # A list with many repeats holds the samples' labels.
+        if (rows := _by_row(value)) and len(set(rows.values())) > len(rows) // 2:
+            entries[key] = rows
+            maps |= {key} if isinstance(value, Mapping) else set()
+    readings = {key: names for key, rows in entries.items() if (names := _fit(rows, count))}
+    if chosen is not None:
+        if chosen not in (*readings, _NONE):
+            raise UserError(
+                f"{source} has no {chosen!r} that can name its {count} classes. The choices are "
+                f"{', '.join([*readings, _NONE])}."
+            )
+        return readings.get(chosen), ""
+
+    exact = [key for key in readings if sorted(entries[key]) == list(range(count))]
+    # An index map says which row is which. A list beside it is often just sorted.
+    exact = [key for key in exact if key in maps] or exact
+    if exact and not any(_disagree(readings[a], readings[b]) for a, b in combinations(exact, 2)):
+        if exact[0] != _CONFIG:
+            log.info(f"Taking the class names from {exact[0]} in {source}.")
+        return readings[exact[0]], ""
+    if not entries or count == 1:  # One logit has two classes.
+        return None, ""
+
+    if exact:
+        cause = f"orders its classes differently in {' and '.join(exact)}"
+    else:
+        spans = (f"{key} names rows {min(rows)} to {max(rows)}" for key, rows in entries.items())
+        cause = f"has a head with rows 0 to {count - 1}, but its {first_few(spans)}"
+    meanings = {key: f"rows {first_few(readings[key], 3)}" for key in exact or readings}
+    keys = (
+        f"{shell(f'checkpoint={source}#classes={key}')} ({meaning})"
+        for key, meaning in (meanings | {_NONE: "no names"}).items()
+    )
+    return None, f"{source} {cause}. Say which names hold: {' or '.join(keys)}."
 
 
 def _entries(content: Any, levels: int) -> Iterator[tuple[str, Any]]:
@@ -52,21 +80,28 @@ def _entries(content: Any, levels: int) -> Iterator[tuple[str, Any]]:
                 yield from ((f"{key}.{k}", v) for k, v in _entries(value, levels - 1))
 
 
-def _in_order(value: Any) -> tuple[str, ...] | None:
-    """The names in row order. None if `value` holds no names; empty if its indices have gaps."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
+def _by_row(value: Any) -> dict[int, str]:
+    """The names in a list or an index map; empty if `value` is neither."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
-        return (
-            tuple(map(str, value))
-            if value and all(isinstance(name, str) for name in value)
-            else None
-        )
-    if not isinstance(value, Mapping) or not value:
-        return None
+        value = dict(enumerate(value)) if all(isinstance(name, str) for name in value) else {}
+    if not isinstance(value, Mapping):
+        return {}
     by_name = all(isinstance(index, Integral) for index in value.values())
     pairs = [(index, name) for name, index in value.items()] if by_name else list(value.items())
     if not all(isinstance(name, str) and str(index).isdecimal() for index, name in pairs):
-        return None
-    rows = {int(index): str(name) for index, name in pairs}
-    whole = sorted(rows) == list(range(len(pairs)))
-    return tuple(rows[row] for row in range(len(rows))) if whole else ()
+        return {}
+    return {int(index): str(name) for index, name in pairs}
+
+
+def _fit(rows: Mapping[int, str], count: int) -> Names | None:
+    """Spare rows of the head are numbered. Indices that start from 1, say, give only the order."""
+    if max(rows) < count:
+        return tuple(rows.get(row, str(row)) for row in range(count))
+    return tuple(rows[row] for row in sorted(rows)) if len(rows) == count else None
+
+
+def _disagree(first: Names, second: Names) -> bool:
+    """Whether a name is in different rows. Other names altogether, such as IDs, may both hold."""
+    known = set(second)
+    return any(one != other and one in known for one, other in zip(first, second, strict=True))

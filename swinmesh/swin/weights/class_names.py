@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ def imagenet_22k() -> tuple[str, ...]:
 
 def with_1k_head(weights: Weights) -> Weights:
     """ImageNet-22k weights, with only the rows of ImageNet-1k."""
-    places, head = classes_of(weights).rows(), KEY_NAMES[weights.naming].head
+    places, head = known_classes(weights).rows(), KEY_NAMES[weights.naming].head
     rows = [places[wnid] for wnid in imagenet()]
     log.info(f"Taking ImageNet-1k's rows of the 22k head of {weights.source}.")
     cut = {name: t[rows] for name, t in weights.tensors.items() if name.startswith(f"{head}.")}
@@ -67,16 +67,19 @@ def uses_sigmoid(weights: Weights) -> bool:
 
 
 def classes_of(weights: Weights) -> Classes:
+    """The classes that the source predicts. Any doubt about its head or its names is an error."""
+    if doubt := weights.head_doubt or weights.class_doubt:
+        raise UserError(doubt)
+    return known_classes(weights)
+
+
+def known_classes(weights: Weights) -> Classes:
+    """What is known of the head's rows, which is enough to start fine-tuning from them."""
     count, names = weights.num_classes, weights.metadata.classes
     if count is None:
         raise UserError(
             f"{weights.source} is a backbone with no classifier head. Fine-tune it first, with "
             "`swinmesh train model.weights=...`."
-        )
-    if names is not None and len(names) != count:
-        raise UserError(
-            f"The config of {weights.source} names {len(names)} classes, but its head has {count}; "
-            "mend the config."
         )
     # transformers names ImageNet's classes in English, and two of them alike.
     if count == 1000 and (names is None or names[0].startswith("tench")):
@@ -84,6 +87,15 @@ def classes_of(weights: Weights) -> Classes:
     if count == IMAGENET_22K and (names is None or names[0].startswith("organism")):
         return Classes(imagenet_22k(), stated=False, is_22k=True)
     return Classes(names or tuple(map(str, range(count))), stated=names is not None)
+
+
+def sorted_names(names: Iterable[str], order: str) -> list[str]:
+    """As torchvision sorts class folders (text: 1, 10, 2), or as timm does (natural: 1, 2, 10)."""
+
+    def natural(name: str) -> list[int | str]:
+        return [int(p) if p.isdecimal() else p for p in re.split(r"(\d+)", name.lower())]
+
+    return sorted(names, key=natural) if order == "natural" else sorted(names)
 
 
 def readable(names: Sequence[str]) -> list[str]:

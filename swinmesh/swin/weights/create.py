@@ -8,8 +8,9 @@ from swinmesh.swin import factory
 from swinmesh.swin.features import Indices
 from swinmesh.swin.model import Swin
 from swinmesh.swin.settings import ModelSettings, Recompute
-from swinmesh.swin.weights.load import load_weights
-from swinmesh.swin.weights.shapes import OPTION_KEYS, SHAPE_KEYS, measure, v2_windows
+from swinmesh.swin.weights import fidelity
+from swinmesh.swin.weights.load import copy_into
+from swinmesh.swin.weights.shapes import OPTION_KEYS, SHAPE_KEYS, measure
 from swinmesh.swin.weights.sources import Source, Weights, open_weights
 
 
@@ -41,8 +42,11 @@ def create_model(
             'pretrained names the weights, such as "microsoft/swin-tiny-patch4-window7-224".'
         )
     weights = None if pretrained in (None, False) else open_weights(pretrained)
+    knows_windows = "window" in changes or isinstance(name, ModelSettings)
     if weights is not None:
         own = factory.settings_of(name, changes)
+        if not features_only:
+            _check_classifier(weights, num_classes, knows_windows)
         num_classes = weights.num_classes if num_classes is None else num_classes
         changes = _settings_from(weights, own) | changes
         image_size = image_size or weights.metadata.preprocessing.get("image_size")
@@ -59,8 +63,21 @@ def create_model(
         **changes,
     )
     if weights is not None:
-        load_weights(model, weights)
+        copy_into(model, weights)
+        fidelity.report(weights, model, fine_tuning=False, knows_windows=knows_windows)
     return model
+
+
+def _check_classifier(weights: Weights, num_classes: int | None, knows_windows: bool) -> None:
+    """Refuse to guess at the source's own classifier. One for other classes will be trained."""
+    if num_classes is None and weights.head_doubt:
+        raise UserError(f"{weights.head_doubt} In Python, give create_model num_classes= to do so.")
+    keeps_head = weights.num_classes and num_classes in (None, weights.num_classes)
+    if keeps_head and fidelity.lacks_windows(weights) and not knows_windows:
+        raise UserError(
+            f"{weights.source} holds a Swin V2 and does not record its windows. Give create_model "
+            "the window= and image_size= of its training, and its pretrained_window= if it had one."
+        )
 
 
 def _settings_from(weights: Weights, own: ModelSettings) -> dict[str, Any]:
@@ -68,6 +85,6 @@ def _settings_from(weights: Weights, own: ModelSettings) -> dict[str, Any]:
     held, keys = measure(weights), set(OPTION_KEYS)
     if any(getattr(held, key) != getattr(own, key) for key in SHAPE_KEYS):
         return {}
-    if held.version == 1 or weights.metadata.settings or v2_windows(weights, held.patch):
+    if not fidelity.lacks_windows(weights):
         keys |= {"window", "pretrained_window", "native_size"}
     return held.model_dump(include=keys)

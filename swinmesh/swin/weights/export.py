@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import tempfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,7 @@ from swinmesh.swin.model import Swin
 from swinmesh.swin.weights.class_names import imagenet, readable
 from swinmesh.swin.weights.key_names import block_name, to_naming
 from swinmesh.swin.weights.limits import difference, lacks, mask_difference, nearest_size
-from swinmesh.swin.weights.metadata import describe
+from swinmesh.swin.weights.metadata import RESAMPLING, describe
 from swinmesh.swin.weights.onnx import write_onnx
 from swinmesh.swin.weights.state_dicts import DESCRIPTION
 
@@ -61,6 +62,8 @@ def export(
             f"{cause}. Use format=safetensors or format=onnx, or export for another size, such as "
             f"data.image_size={side}."
         )
+    if folder:
+        _check_hf_framing(model, preprocessing)
 
     description = describe(model.settings, preprocessing, classes, held_out, multi_label)
     with _staging(out if folder else out.parent) as staging:
@@ -144,9 +147,13 @@ def _tensors(model: Swin, naming: str) -> dict[str, Tensor]:
 def _write(tensors: dict[str, Tensor], path: Path, description: str, wrapped: bool = False) -> None:
     if path.suffix == ".safetensors":
         save_file(tensors, path, {"format": "pt", DESCRIPTION: description})
-    else:
-        with path.open("wb") as file:
-            torch.save({"model": tensors, DESCRIPTION: description} if wrapped else tensors, file)
+        return
+    content: dict[str, Any] = {"model": tensors, DESCRIPTION: description}
+    if not wrapped:
+        content = OrderedDict(tensors)
+        setattr(content, DESCRIPTION, description)
+    with path.open("wb") as file:
+        torch.save(content, file)
 
 
 def _hf_config(model: Swin, classes: Sequence[str] | None, multi_label: bool) -> dict[str, Any]:
@@ -178,22 +185,27 @@ def _hf_config(model: Swin, classes: Sequence[str] | None, multi_label: bool) ->
     }
 
 
+def _check_hf_framing(model: Swin, preprocessing: Mapping[str, Any]) -> None:
+    mode, (height, width) = preprocessing["crop_mode"], model.image_size
+    if mode == "border" or (mode == "center" and height != width):
+        raise UserError(
+            f"transformers' image processor cannot do data.crop_mode={mode} at {height} x {width} "
+            "px. Export with data.crop_mode=squash, after scoring the model with that key; or "
+            "write the state dict alone, with an out that ends in .safetensors."
+        )
+
+
 def _hf_processor(model: Swin, preprocessing: Mapping[str, Any]) -> dict[str, Any]:
     height, width = model.image_size
     outer = [math.floor(side / preprocessing["crop_pct"]) for side in model.image_size]
     size = {"height": outer[0], "width": outer[1]}
-    if preprocessing["crop_mode"] == "center" and height == width:
+    if preprocessing["crop_mode"] == "center":
         size = {"shortest_edge": outer[0]}
-    elif preprocessing["crop_mode"] == "center":
-        log.warning(
-            "transformers cannot keep an image's aspect ratio for a crop that is not square, so "
-            "preprocessor_config.json squashes it."
-        )
     return {
         # Swin's usual processor, ViT's, has no centre crop before transformers 5.
         "image_processor_type": "BitImageProcessor",
         "size": size,
-        "resample": 3,
+        "resample": RESAMPLING.index(preprocessing["interpolation"]),
         "do_center_crop": True,
         "crop_size": {"height": height, "width": width},
         "image_mean": preprocessing["mean"],

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,12 @@ from typing import Any
 from swinmesh.errors import UserError
 from swinmesh.heartbeat import Wait
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar", ".onnx")
+WEIGHT_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+"""In the order in which transformers looks for them."""
+SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar", ".onnx")
 _NAME = re.compile(r"(?P<scheme>hf-hub:|hf://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?")
 
 Find = Callable[[str], Path | None]
@@ -31,7 +36,7 @@ def on_hub(name: str) -> Find | None:
     match = _NAME.fullmatch(name)
     if match is None:
         return None
-    if not match["scheme"] and (name.endswith(_SUFFIXES) or Path(name).parent.is_dir()):
+    if not match["scheme"] and (name.endswith(SUFFIXES) or Path(name).parent.is_dir()):
         return None
     return partial(_download, match["repo"], match["revision"])
 
@@ -55,6 +60,30 @@ def _download(repo: str, revision: str | None, name: str) -> Path | None:
             f"({type(error).__name__}: {str(error).splitlines()[0]}). Check the name; for a "
             "private model, run `hf auth login`."
         ) from error
+
+
+def first_of(find: Find, names: Iterable[str]) -> Path | None:
+    """The first of these files that is at hand."""
+    for name in names:
+        with suppress(OutOfReach):
+            if path := find(name):
+                return path
+    return None
+
+
+def timm_config(name: str) -> dict[str, Any]:
+    """The config of one of timm's own repositories, from its registry; empty for any other.
+
+    `timm.create_model` caches the weights without it.
+    """
+    import timm
+
+    match = _NAME.fullmatch(name)
+    owner, _, model = match["repo"].partition("/") if match else ("", "", "")
+    if owner != "timm" or model not in timm.list_pretrained():
+        return {}
+    config: Any = timm.models.get_pretrained_cfg(model)
+    return {"architecture": model.partition(".")[0], "pretrained_cfg": config.to_dict()}
 
 
 def read_json(find: Find, name: str) -> dict[str, Any]:

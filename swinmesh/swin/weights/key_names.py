@@ -281,7 +281,8 @@ def _qkv_bias_index(ours: str, naming: str) -> int | None:
 def votes(names: Collection[str], naming: str) -> int:
     """How many of `names` are a Swin's in `naming`. A damaged file still gets most."""
     # Only the official repo merges in the first stage; the later merges share their names.
-    if naming == "timm" and any(name.startswith("layers.0.downsample.") for name in names):
+    first, second = (any(n.startswith(f"layers.{s}.downsample.") for n in names) for s in (0, 1))
+    if (naming == "timm" and first) or (naming == "official" and second and not first):
         return 0
     known = key_map((2,) * 4, naming, version_of(names)).values()
     return sum(name in names for keys in known for name in keys)

@@ -1,7 +1,7 @@
 """Where another project's Swin is not the same function as ours."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.model import Swin
@@ -20,34 +20,48 @@ def lacks(naming: str, settings: ModelSettings) -> str | None:
     return None
 
 
+class Departure(NamedTuple):
+    cause: str
+    runs: bool = True
+    """Whether the library gives logits at all."""
+
+
 def difference(naming: str, settings: ModelSettings, size: Size) -> str | None:
+    """The cause of the `departure`, if there is one."""
+    found = departure(naming, settings, size)
+    return found.cause if found else None
+
+
+def departure(naming: str, settings: ModelSettings, size: Size) -> Departure | None:
     """How the project behind `naming` departs from us at this image size; None if it does not."""
     hf, official, openmmlab = naming.startswith("hf"), naming == "official", naming == "openmmlab"
     library = "transformers" if hf else "OpenMMLab" if openmmlab else "the official code"
     if (hf or openmmlab) and any(side % settings.patch for side in size):
-        return f"{library} pads the image to whole patches of {settings.patch}, and we crop it"
+        patches = f"whole patches of {settings.patch}"
+        return Departure(f"{library} pads the image to {patches}, and we crop it")
     stages = settings.grids(size), settings.depths, settings.per_stage(settings.window)
     for stage, (grid, depth, window) in enumerate(zip(*stages, strict=True)):
-        where = f"stage {stage + 1} has {grid[0]} x {grid[1]} tokens for a window of {window}"
+        where = f"stage {stage + 1} has {grid[0]} x {grid[1]} tokens for a window of {window}, and"
         padded = any(side > window and side % window for side in grid)
         shifted, shrunk = depth > 1 and max(grid) > window, min(grid) < window
         if naming == "timm" and padded and shifted:
-            return f"{where}, and timm pads after the shift, not before it"
+            return Departure(f"{where} timm pads after the shift, not before it")
         if naming == "torchvision" and shrunk:
-            return f"{where}, and torchvision pads the stage instead of shrinking the window"
+            return Departure(f"{where} torchvision pads the stage instead of shrinking the window")
         if (hf or openmmlab) and shrunk and settings.version == 1:
-            return f"{where}, and {library} cannot shrink its bias tables"
+            # OpenMMLab can pad the stage instead.
+            return Departure(f"{where} {library} cannot shrink its bias tables", runs=openmmlab)
         if hf and settings.version == 2:
             floors = (side // settings.patch >> stage for side in size)
             if any(low <= window and low != side for low, side in zip(floors, grid, strict=True)):
-                return f"{where}, and transformers rounds that down to choose its window and shift"
+                return Departure(f"{where} transformers rounds that down to choose its window")
         if (hf or official or openmmlab) and shifted and min(grid) <= window:
-            return f"{where}, and {library} shifts both axes or neither"
+            return Departure(f"{where} {library} shifts both axes or neither")
         if (hf or official or openmmlab) and shrunk and grid[0] != grid[1]:
-            return f"{where}, and {library} has only square windows"
+            return Departure(f"{where} {library} has only square windows")
         merged = stage + 1 < len(settings.depths)
         if official and (padded or (merged and any(side % 2 for side in grid))):
-            return f"{where}, and the official code cannot pad"
+            return Departure(f"{where} the official code cannot pad", runs=False)
     return None
 
 

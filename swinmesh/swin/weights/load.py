@@ -1,6 +1,5 @@
 """Filling a model with anyone's Swin weights, adapted to its window and its classes."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,11 +11,11 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.swin import edits
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.model import Backbone, Swin, resize_grid
-from swinmesh.swin.settings import ModelSettings
-from swinmesh.swin.weights.class_names import IMAGENET_22K, classes_of, with_1k_head
+from swinmesh.swin.weights import fidelity
+from swinmesh.swin.weights.class_names import IMAGENET_22K, known_classes, with_1k_head
 from swinmesh.swin.weights.key_names import from_naming, to_naming
-from swinmesh.swin.weights.limits import difference, mask_difference
-from swinmesh.swin.weights.shapes import check_fit, held_windows, measure, position_grid, v2_windows
+from swinmesh.swin.weights.limits import mask_difference
+from swinmesh.swin.weights.shapes import check_fit, held_windows, position_grid
 from swinmesh.swin.weights.sources import Source, Weights, open_weights
 
 log = logging.getLogger(__name__)
@@ -38,23 +37,30 @@ def load_weights(
     outputs, each output takes the source's row of the same name, if the source has one.
     `prefix` chooses among several Swins in one source.
     """
-    whole, model = model, _unwrapped(model)
-    if classes is not None and len(classes) != model.num_classes:
-        raise UserError(f"classes has {len(classes)} names, the model {model.num_classes} outputs.")
+    swin = _unwrapped(model)
+    if classes is not None and len(classes) != swin.num_classes:
+        raise UserError(f"classes has {len(classes)} names, the model {swin.num_classes} outputs.")
     weights = source if isinstance(source, Weights) else open_weights(source, ema, prefix)
+    copy_into(model, weights, classes)
+    if not weights.metadata.edits:
+        fine_tuning = classes is not None and len(classes) != weights.num_classes
+        fidelity.report(weights, swin, fine_tuning, knows_windows=False)
+
+
+def copy_into(whole: nn.Module, weights: Weights, classes: Sequence[str] | None = None) -> None:
+    """Check and adapt the tensors, and load them. `fidelity` says whether that is all it takes."""
+    model = _unwrapped(whole)
     if weights.metadata.edits:
         return _load_edited(whole, weights, classes)
     if isinstance(model, Backbone):
         weights = _with_unused_layers(weights, model)
     check_fit(weights, model.settings)
-    is_22k = weights.num_classes == IMAGENET_22K and classes_of(weights).is_22k
+    is_22k = weights.num_classes == IMAGENET_22K and known_classes(weights).is_22k
     if is_22k and model.num_classes == 1000 and all(map(str.isdecimal, classes or ())):
         weights = with_1k_head(weights)
     tensors = from_naming(weights.tensors, model.settings, weights.naming)
     if model.settings.version == 1:
         _fit_tables(tensors, weights, model)
-    else:
-        _check_v2_windows(weights, model)
     if model.settings.absolute_position:
         _fit_positions(tensors, weights, model)
     if model.num_classes:
@@ -66,10 +72,8 @@ def load_weights(
         {n: t for n, t in tensors.items() if n in kept or not n.startswith(unused)}
     )
     log.info("Loaded %s (%s key names).", weights.source, weights.naming)
-    if cause := difference(weights.naming, model.settings, model.image_size):
-        log.warning("At this image size, the weights' own library gives other logits: %s.", cause)
     if note := mask_difference(weights.naming, model):
-        log.warning(note)
+        log.info(note)
 
 
 def _after_last_map(model: Backbone) -> tuple[str, ...]:
@@ -143,48 +147,7 @@ def _fit_tables(tensors: dict[str, Tensor], weights: Weights, model: Swin) -> No
                 name = f"stages.{stage}.blocks.{block}.attn.table"
                 tensors[name] = resize_table(tensors[name], old, new)
     if changes:
-        log.warning(
-            "Resized the bias tables of %s to other windows: %s. Expect to fine-tune.",
-            weights.source,
-            ", ".join(changes),
-        )
-
-
-def _check_v2_windows(weights: Weights, model: Swin) -> None:
-    """Warn if the windows differ from the source's. V2's tensor shapes do not reveal that."""
-    own = model.settings
-    if not (weights.metadata.settings or v2_windows(weights, own.patch)):
-        log.warning(
-            f"{weights.source} does not say which windows it was trained with, and wrong ones give "
-            f"wrong outputs. Assuming model.window={_listed(own.window)} and "
-            f"model.pretrained_window={_listed(own.pretrained_window)}."
-        )
-        return
-    held = measure(weights)
-    fixed = weights.metadata.windows.get("size")
-    size = fixed or weights.metadata.preprocessing.get("image_size") or held.native_size
-    size = (size, size) if isinstance(size, int) else tuple(size)
-    scales = held.pretrained_windows(size) or ()
-    if scales != own.pretrained_windows(model.image_size):
-        log.warning(
-            f"The model's position biases are not those of {weights.source}, as their windows "
-            f"differ. To keep them, set model.pretrained_window={_listed(tuple(map(max, scales)))}."
-        )
-    elif held.windows(size) != model.windows:
-        log.warning(f"{weights.source} was trained with other windows. Expect to fine-tune.")
-    elif fixed and _shifts(held, size) != _shifts(own, model.image_size):
-        log.warning(
-            f"transformers shifts the windows of {weights.source} as at {size[0]} x {size[1]} px, "
-            "and so gives other logits at this image size."
-        )
-
-
-def _shifts(settings: ModelSettings, size: Size) -> list[bool]:
-    return [a != b for a, b in zip(settings.grids(size), settings.windows(size), strict=True)]
-
-
-def _listed(value: object) -> str:
-    return json.dumps(value).replace(" ", "")
+        log.info(f"Resized the bias tables of {weights.source}: {', '.join(changes)}.")
 
 
 def _fit_positions(tensors: dict[str, Tensor], weights: Weights, model: Swin) -> None:
@@ -200,9 +163,9 @@ def _fit_positions(tensors: dict[str, Tensor], weights: Weights, model: Swin) ->
     tensors["embed.position"] = held = held.reshape(*grid, width)
     if list(grid) != own:
         tensors["embed.position"] = resize_grid(held, (own[0], own[1]))
-        log.warning(
+        log.info(
             f"Resized the absolute positions of {weights.source} from {grid[0]}x{grid[1]} to "
-            f"{own[0]}x{own[1]}. Expect to fine-tune."
+            f"{own[0]}x{own[1]}."
         )
 
 
@@ -212,7 +175,7 @@ def _fit_head(
     same_count = weights.num_classes == model.num_classes
     rows: dict[int, int] = {}
     if classes is not None and weights.num_classes:
-        held = classes_of(weights)
+        held = known_classes(weights)
         # Numeric names are only indices, so they cannot be matched by name.
         places = {name: row for name, row in held.rows().items() if not name.isdigit()}
         rows = {ours: places[name] for ours, name in enumerate(classes) if name in places}
@@ -228,10 +191,10 @@ def _fit_head(
     if len(rows) == model.num_classes:
         log.info(f"Each of the {len(rows)} classes keeps its trained row of {weights.source}.")
         return
-    log.warning(
+    log.info(
         "Starting a new head for %d classes, because %s has %s.%s",
         model.num_classes,
         weights.source,
-        "other classes" if same_count else weights.num_classes or "no head",
+        "other classes" if same_count else weights.num_classes or "no head that can be loaded",
         f" The {len(rows)} classes that both name keep their trained rows." if rows else "",
     )

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import logging
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -11,16 +11,20 @@ from typing import Any
 
 from swinmesh.errors import UserError
 from swinmesh.swin.settings import ModelSettings
-from swinmesh.swin.weights.state_dicts import DESCRIPTION
+from swinmesh.swin.weights.state_dicts import description_of
 
-log = logging.getLogger(__name__)
-
-PREPROCESSING = ("image_size", "crop_pct", "crop_mode", "mean", "std")
+PREPROCESSING = ("image_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 """The keys of `data` that belong to the weights rather than to the images."""
+IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 _TORCHVISION_SHORT_SIDES = {"tiny": 232, "small": 246, "base": 238}
 _TORCHVISION_SHORT_SIDES |= {"v2_tiny": 260, "v2_small": 260, "v2_base": 272}
-_BILINEAR, _BICUBIC = 2, 3
+RESAMPLING = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+"""By Pillow's numbers, which transformers' configs use."""
+
+_BICUBIC = {"interpolation": "bicubic"}
+"""What a checkpoint or an export of ours means if it lacks the key."""
+_SUPPORTED = {"interpolation": ("bicubic", "bilinear"), "crop_mode": ("center", "squash", "border")}
 _MULTI_LABEL = "multi_label_classification"
 
 
@@ -37,7 +41,7 @@ class Metadata:
     """The whole config of the run that one of our checkpoints comes from."""
     step: int | None = None
     held_out: dict[str, Any] | None = None
-    """If the weights trained on an unsplit dataset: the held-out `share`, `seed` and `digest`."""
+    """The record of the images that the weights' run held out of its training split."""
     edits: dict[str, str] = field(default_factory=dict)
     """The layers that the run had changed."""
     counts: list[int] | None = None
@@ -48,6 +52,8 @@ class Metadata:
     """`window` and `pretrained`, if another library's config states them for V2.
     transformers fixes them for a `size`, whatever images it then gets."""
     multi_label: bool = False
+    unsettled: dict[str, str] = field(default_factory=dict)
+    """Those of `PREPROCESSING` that only the user can choose, each with the reason."""
 
 
 def describe(
@@ -74,7 +80,7 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
     settings = ModelSettings(
         **{k: v for k, v in config["model"].items() if k in (*_DESCRIBED, "modify")}
     )
-    preprocessing = {key: config["data"][key] for key in PREPROCESSING}
+    preprocessing = {key: (_BICUBIC | config["data"])[key] for key in PREPROCESSING}
     preprocessing["image_size"] = preprocessing["image_size"] or settings.native_size
     # The path as it was typed may be relative to another working directory.
     if (root := info.get("root")) and os.path.exists(root):
@@ -96,11 +102,12 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
 
 def of_file(content: Mapping[str, Any], source: str) -> Metadata:
     """From one of our exports, or from a training checkpoint of the official repo or of timm."""
-    if isinstance(content.get(DESCRIPTION), str):
-        stated = json.loads(content[DESCRIPTION])
+    if description := description_of(content):
+        stated = json.loads(description)
         classes = tuple(stated["classes"]) if stated["classes"] else None
         settings, held_out = ModelSettings(**stated["model"]), stated["held_out"]
-        own = Metadata(stated["preprocessing"], "the file", classes, settings, held_out=held_out)
+        preprocessing = _BICUBIC | stated["preprocessing"]
+        own = Metadata(preprocessing, "the file", classes, settings, held_out=held_out)
         return replace(own, multi_label=stated.get("multi_label", False))
 
     config, arguments = content.get("config"), content.get("args")
@@ -108,24 +115,23 @@ def of_file(content: Mapping[str, Any], source: str) -> Metadata:
         if config.get("MODEL", {}).get("SWIN", {}).get("QK_SCALE"):
             raise UserError(f"{source} was trained with a QK_SCALE, which swinmesh does not have.")
         data, crop = config.get("DATA", {}), config.get("TEST", {}).get("CROP")
-        _check_resampling(data.get("INTERPOLATION"), source)
-        found = {"image_size": data.get("IMG_SIZE")}
+        found = {"image_size": data.get("IMG_SIZE"), "interpolation": data.get("INTERPOLATION")}
         if crop is not None:
             found |= _framing(0.875, "center") if crop else _framing(1.0, "squash")
         model = config.get("MODEL", {})
         v2 = model.get("SWINV2", {}) if model.get("TYPE") == "swinv2" else {}
         windows = _windows(v2.get("WINDOW_SIZE"), v2.get("PRETRAINED_WINDOW_SIZES"))
         multi_label = config.get("problem_type") == _MULTI_LABEL
-        origin = "the checkpoint's config"
-        return Metadata(_stated(found), origin, windows=windows, multi_label=multi_label)
+        own = _of_config(found, "the checkpoint's config", source)
+        return replace(own, windows=windows, multi_label=multi_label)
     if isinstance(arguments, argparse.Namespace):
-        found = _of_timm(vars(arguments), source)
+        found = _of_timm(vars(arguments))
         found["image_size"] = found["image_size"] or getattr(arguments, "img_size", None)
-        windows, size = _of_timm_name(
+        windows, size = of_timm_name(
             getattr(arguments, "model", ""), getattr(arguments, "model_kwargs", None) or {}
         )
         found["image_size"] = found["image_size"] or size
-        return Metadata(_stated(found), "the checkpoint's arguments", windows=windows)
+        return replace(_of_config(found, "the checkpoint's arguments", source), windows=windows)
     # OpenMMLab keeps its config as text.
     meta = content.get("meta")
     text = str(meta.get("cfg") or meta.get("config")) if isinstance(meta, Mapping) else ""
@@ -138,27 +144,47 @@ def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], sourc
     if kind.partition("_")[0] not in ("swin", "swinv2"):
         raise UserError(f"{source} is a {kind} model, not a Swin; choose a Swin's weights.")
     if "architecture" in config:
-        found = _of_timm(config.get("pretrained_cfg", config), source)
+        found = _of_timm(config.get("pretrained_cfg", config))
         if size := config.get("model_args", {}).get("img_size"):
             found["image_size"] = size
-        windows, _ = _of_timm_name(kind, config.get("model_args", {}))
+        windows, _ = of_timm_name(kind, config.get("model_args", {}))
         names = _names(config.get("label_names"))
-        return Metadata(_stated(found), "its config.json", names, windows=windows)
+        return replace(_of_config(found, "its config.json", source), classes=names, windows=windows)
 
     for key, ours in {"hidden_act": "gelu", "layer_norm_eps": 1e-5}.items():
         if config.get(key, ours) != ours:
             raise UserError(f"{source} has {key}={config[key]}; swinmesh computes only {ours}.")
     found = {"image_size": config.get("image_size")}
     if processor:
-        found |= _stated(_of_processor(processor, source))
-    origin = "its preprocessor_config.json" if processor else "its config.json"
+        found |= _stated(_of_processor(processor))
+    own = _of_config(found, f"its {'preprocessor_' if processor else ''}config.json", source)
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    if not math.isclose(factor, 1 / 255, rel_tol=1e-3):
+        cause = f"{source} scales pixels by {factor:g}, and swinmesh by 1/255 before it normalises."
+        known = {
+            key: value for key, value in own.preprocessing.items() if key not in ("mean", "std")
+        }
+        own = replace(
+            own, preprocessing=known, unsettled=own.unsettled | {"mean": cause, "std": cause}
+        )
     windows = {}
     if kind == "swinv2":
         pretrained = config.get("pretrained_window_sizes", ())[: len(config.get("depths", ()))]
         if windows := _windows(config.get("window_size"), pretrained):
             windows["size"] = config.get("image_size")
     names, multi_label = _names(config.get("id2label")), config.get("problem_type") == _MULTI_LABEL
-    return Metadata(_stated(found), origin, names, windows=windows, multi_label=multi_label)
+    return replace(own, classes=names, windows=windows, multi_label=multi_label)
+
+
+def _of_config(found: Mapping[str, Any], origin: str, source: str) -> Metadata:
+    """The preprocessing that another library's config states, less what swinmesh cannot do."""
+    stated = _stated(found)
+    unsettled = {
+        key: f"{source} asks for {key}={stated.pop(key)}; swinmesh has {', '.join(choices)}."
+        for key, choices in _SUPPORTED.items()
+        if key in stated and stated[key] not in choices
+    }
+    return Metadata(stated, origin if stated or unsettled else "", unsettled=unsettled)
 
 
 def _windows(window: Any, pretrained: Any) -> dict[str, Any]:
@@ -169,7 +195,7 @@ def _windows(window: Any, pretrained: Any) -> dict[str, Any]:
     return {"window": window if isinstance(window, int) else tuple(window), "pretrained": sides}
 
 
-def _of_timm_name(name: str, changes: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
+def of_timm_name(name: str, changes: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
     """The windows and image size in a name such as swinv2_base_window12to16_192to256."""
     match = re.search(r"swinv2_\w+_window(?:(\d+)to)?(\d+)_(?:\d+to)?(\d+)", str(name))
     if not match:
@@ -191,29 +217,24 @@ def usual(naming: str, settings: ModelSettings) -> dict[str, Any]:
         framing = _framing(1.0, "squash")
     else:
         framing = _framing(0.875, "center")
-    colours = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-    return {"image_size": settings.native_size} | framing | colours
+    return {"image_size": settings.native_size} | framing | _BICUBIC | IMAGENET_COLOURS
 
 
-def _of_timm(config: Mapping[str, Any], source: str) -> dict[str, Any]:
-    _check_resampling(config.get("interpolation"), source)
-    found: dict[str, Any] = {key: config.get(key) for key in PREPROCESSING}
+def _of_timm(config: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {key: config.get(key) or None for key in PREPROCESSING}
     found["image_size"] = tuple(config["input_size"][1:]) if config.get("input_size") else None
     for key in ("mean", "std"):
         if found[key] and len(found[key]) == 1:
             found[key] = tuple(found[key]) * 3
-    if found["crop_mode"] not in (None, "center", "squash"):
-        log.warning("%s asks for crop_mode=%s, which swinmesh lacks.", source, found["crop_mode"])
-        found["crop_mode"] = None
     return found
 
 
-def _of_processor(config: Mapping[str, Any], source: str) -> dict[str, Any]:
-    resample = config.get("resample", _BILINEAR)
-    _check_resampling({_BICUBIC: "bicubic", _BILINEAR: "bilinear"}.get(resample, resample), source)
+def _of_processor(config: Mapping[str, Any]) -> dict[str, Any]:
     found = {"mean": config.get("image_mean"), "std": config.get("image_std")}
     if not config.get("do_normalize", True):
         found = {"mean": (0, 0, 0), "std": (1, 1, 1)}
+    resample = config.get("resample", "bilinear")
+    found["interpolation"] = dict(enumerate(RESAMPLING)).get(resample, resample)
     if not config.get("size"):
         return found
     resized = _sides(config["size"])
@@ -238,11 +259,6 @@ def _framing(crop_pct: float, crop_mode: str) -> dict[str, Any]:
 
 def _stated(found: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
-
-
-def _check_resampling(method: object, source: str) -> None:
-    if method and method != "bicubic":
-        log.warning("%s asks for %s resampling; swinmesh resizes bicubically.", source, method)
 
 
 def _names(labels: Any) -> tuple[str, ...] | None:

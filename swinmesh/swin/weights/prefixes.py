@@ -1,42 +1,46 @@
 """Finding the Swin among a checkpoint's tensors, under whatever prefix it has."""
 
-import logging
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from swinmesh.errors import UserError, first_few
-from swinmesh.swin.weights import key_names
+from swinmesh.swin.weights import key_names, variants
 from swinmesh.swin.weights.key_names import KEY_NAMES, KeyNames, names_of
 from swinmesh.swin.weights.state_dicts import EMA_KEYS
 
-log = logging.getLogger(__name__)
-
 _AVERAGES = {*EMA_KEYS, "encoder_k"}
 """Modules that are a moving average of another. MoBY's key encoder is one."""
-_NOT_OURS = re.compile(r"(embeddings\.)?mask_token$|norm\d+\.|hidden_states_norms\.")
-"""What pre-training and detectors add to the Swin's own module."""
 
 
 class Found(NamedTuple):
     prefix: str
     naming: str
     tensors: dict[str, Tensor]
-    """Under the naming's own names."""
+    """Under the naming's own names, with the head if it is where the naming has it."""
+    module: str
+    """The prefix of the module that holds the Swin and that head."""
     aside: list[str]
+    """The source's names of all other tensors."""
+    beside: Mapping[str, Tensor] = {}
+    """Those of them that belong to no other Swin."""
+    shares: bool = False
+    """Whether some of those may serve another Swin too, as in an ensemble."""
+
+    @property
+    def names(self) -> KeyNames:
+        return names_of(self.naming, key_names.version_of(self.tensors))
 
 
 def find(tensors: Mapping[str, Tensor], source: str, prefix: str | None, ema: bool) -> Found:
     """The Swin under `prefix`, or else the only one. `ema` asks for an averaged copy."""
-    if any(".meta_mlp." in name for name in tensors):
-        raise UserError(f"{source} is one of timm's swinv2_cr models, which are not Swin V2.")
     # timm's `features_only` joins each stage's number to its name.
     tensors = {re.sub(r"\blayers_(?=\d+\.)", "layers.", name): t for name, t in tensors.items()}
     swins = _candidates(tensors)
     if not swins:
+        variants.check_layers(tensors, source)
         raise UserError(
             f"{source} holds no Swin with the key names of swinmesh, the official repo, timm, "
             f"torchvision, transformers or OpenMMLab. Its keys are {first_few(tensors, 3)}."
@@ -59,27 +63,24 @@ def find(tensors: Mapping[str, Tensor], source: str, prefix: str | None, ema: bo
             f"in FILE#{example}, or give load_weights prefix={example!r}."
         )
     (swin,) = chosen
-    root = names_of(swin.naming, key_names.version_of(swin.tensors)).root
-    for other in swins:
-        if other is not swin and other.prefix.startswith(swin.prefix):
-            inner = other.prefix.removeprefix(swin.prefix)
-            for name in [n for n in swin.tensors if inner and n.startswith(root + inner)]:
-                del swin.tensors[name]
-                swin.aside.append(swin.prefix + name.removeprefix(root))
-    if swin.aside:
-        groups = Counter(_group(name, swin.prefix) for name in swin.aside)
-        log.warning(
-            f"Taking the Swin under {swin.prefix or 'no prefix'} from {source}. Left aside: "
-            f"{first_few((f'{group} ({count})' for group, count in groups.items()), 8)}."
-        )
-    return swin
+    variants.check_layers(swin.tensors, source)
+    variants.check_shapes(swin.tensors, swin.names, source)
+
+    own, branches = _branch(swin, swins), [_branch(each, swins) for each in swins]
+    beside = {
+        name: tensors[name]
+        for name in swin.aside
+        if max(filter(name.startswith, branches), key=len, default=own) == own
+    }
+    shares = len(plain) > 1 and not all(name.startswith(own) for name in beside)
+    return swin._replace(beside=beside, shares=shares)
 
 
-def _group(name: str, prefix: str) -> str:
-    """The outermost module that holds `name` and not the Swin."""
-    parts, own = name.split("."), prefix.split(".")
-    shared = next((i for i, pair in enumerate(zip(parts, own)) if pair[0] != pair[1]), 0)  # noqa: B905
-    return ".".join(parts[: shared + 1])
+def _branch(swin: Found, swins: Sequence[Found]) -> str:
+    """The prefix of the outermost module that holds `swin` and no other."""
+    others = [other.module for other in swins if other is not swin]
+    starts = ["", *(swin.module[: dot.end()] for dot in re.finditer(r"\.", swin.module))]
+    return next((s for s in starts if not any(o.startswith(s) for o in others)), swin.module)
 
 
 def _candidates(tensors: Mapping[str, Tensor]) -> list[Found]:
@@ -111,26 +112,17 @@ def _under(tensors: Mapping[str, Tensor], prefix: str, naming: str, version: int
         # A detector has a norm for each feature map. The last one takes the classifier's place.
         last = re.compile(rf"^(norm{stages - 1}|hidden_states_norms\.stage{stages})(?=\.)")
         own = {name: last.sub(norm, inner) for name, inner in own.items()}
+    parts = names.embed, names.position, names.block, norm
+    modules = {part.removeprefix(names.root).partition(".")[0] for part in parts}
     renamed = {
         name: names.root + inner.replace(".rpe_mlp.", ".cpb_mlp.")
         for name, inner in own.items()
-        if inner.startswith(f"{norm}.") or not _NOT_OURS.match(inner)
+        if inner.partition(".")[0] in modules and not inner.endswith("mask_token")
     }
-    renamed |= _outer_head(tensors, prefix, names)
+    module = prefix
+    if f".{prefix}".endswith(f".{names.root}"):
+        module = prefix.removesuffix(names.root)
+        head = f"{names.head}.weight", f"{names.head}.bias"
+        renamed |= {module + name: name for name in head if module + name in tensors}
     aside = [name for name in tensors if name not in renamed]
-    return Found(prefix, naming, {new: tensors[old] for old, new in renamed.items()}, aside)
-
-
-def _outer_head(tensors: Mapping[str, Tensor], prefix: str, names: KeyNames) -> dict[str, str]:
-    """The head beside a naming's root, unless another layer there may come before it."""
-    if not names.root or not f".{prefix}".endswith(f".{names.root}"):
-        return {}
-    parent = prefix.removesuffix(names.root)
-    beside = {
-        name: name.removeprefix(parent)
-        for name in tensors
-        if name.startswith(parent) and not name.startswith(prefix)
-        if not re.search(r"data_preprocessor\.|loss|criterion|^n_averaged$|^steps$", name)
-    }
-    head = {f"{names.head}.weight", f"{names.head}.bias"}
-    return beside if set(beside.values()) <= head else {}
+    return Found(prefix, naming, {new: tensors[old] for old, new in renamed.items()}, module, aside)

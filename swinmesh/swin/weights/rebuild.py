@@ -14,7 +14,8 @@ from swinmesh.swin import edits
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.settings import ModelSettings
-from swinmesh.swin.weights.load import load_weights
+from swinmesh.swin.weights import fidelity
+from swinmesh.swin.weights.load import copy_into
 from swinmesh.swin.weights.sources import Weights
 from swinmesh.text import shell
 
@@ -29,18 +30,11 @@ def rebuild(
     double: bool = False,
     modify: edits.Modify | None = None,
 ) -> nn.Module:
-    """Filled with `weights`, and in eval mode. `modify` takes the place of the run's own."""
+    """Filled with `weights`, and in eval mode. `modify` takes the place of `settings.modify`."""
     swin = create_model(settings, weights.num_classes or 0, size, seed=0, weights=None)
     model: nn.Module = swin
-    try:
-        modify = modify or _recorded(weights)
-    except UserError as error:
-        if weights.metadata.edits:
-            raise
-        log.warning(
-            f"{error} No layer differs from the stock model, so that is used. This is right if the "
-            "function only froze or set weights, and wrong if it changed a layer's attributes."
-        )
+    if modify is None and settings.modify:
+        modify = _recorded(settings.modify, weights)
     if modify is not None:
         model = edits.apply(modify, swin, seed=(weights.metadata.config or {}).get("seed", 0))
     fill(model.double() if double else model, weights)
@@ -48,25 +42,25 @@ def rebuild(
 
 
 def fill(model: nn.Module, weights: Weights) -> None:
-    """As `load_weights`, but a change that the weights were not trained with is refused too."""
+    """As `load_weights`, but for scoring: the model must compute what the source did."""
     if not weights.metadata.edits and (own := edits.edits_of(model)):
         raise UserError(
             f"{weights.source} holds a stock Swin, and this model is changed: "
             f"{edits.in_words(own)}. Train it first, with model.weights={shell(weights.source)}."
         )
-    if (built_for := edits.find_swin(model)[1].num_classes) != (weights.num_classes or 0):
+    _, swin = edits.find_swin(model)
+    if swin.num_classes != (weights.num_classes or 0):
         raise UserError(
-            f"{weights.source} has {weights.num_classes} classes, and model= has {built_for}."
+            f"{weights.source} has {weights.num_classes} classes, and model= has "
+            f"{swin.num_classes}."
         )
-    load_weights(model, weights)
+    copy_into(model, weights)
+    fidelity.check_model(weights, swin)
 
 
-def _recorded(weights: Weights) -> edits.Modify | None:
+def _recorded(recipe: Plugin, weights: Weights) -> edits.Modify:
     """The `model.modify` function that a checkpoint names. For safety, never a library's."""
-    recipe = weights.metadata.settings and weights.metadata.settings.modify
-    if not recipe:
-        return None
-    keys = " ".join(f"model.modify.{key}={value}" for key, value in recipe.model_dump().items())
+    keys = shell(*(f"model.modify.{key}={value}" for key, value in recipe.model_dump().items()))
     changed = f"{weights.source} holds a model that {recipe.target} changed"
     if _is_a_library(recipe.target.partition(".")[0]):
         raise UserError(
@@ -76,9 +70,14 @@ def _recorded(weights: Weights) -> edits.Modify | None:
         _check_defining_module(recipe)
         modify = edits.named(recipe)
     except UserError:
+        stock = (
+            " It replaced no layer, but may have set their attributes. If it only froze or set "
+            "weights, the stock model is the same: add model.modify=null"
+        )
         raise UserError(
             f"{changed}, which cannot be imported and called here. Go to the folder of its module, "
             "name it anew with model.modify._target_, or pass it to swinmesh.evaluate as model=."
+            f"{'' if weights.metadata.edits else stock}"
         ) from None
     log.info(f"Rebuilding the model with {recipe.target}.")
     return modify

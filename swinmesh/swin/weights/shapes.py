@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from swinmesh.errors import UserError, first_few
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.geometry import Size
-from swinmesh.swin.settings import ModelSettings, sizes
+from swinmesh.swin.settings import ModelSettings, as_size, sizes
 from swinmesh.swin.weights.key_names import block_name, depths_of, key_map, names_of, to_naming
 from swinmesh.swin.weights.sources import Weights
 
@@ -92,9 +92,7 @@ def v2_windows(weights: Weights, patch: int) -> dict[str, Any] | None:
             )
         found = {"window": window, "pretrained_window": pretrained}
         size = stated.get("size") or weights.metadata.preprocessing.get("image_size")
-        return found | (
-            {"native_size": size if isinstance(size, int) else max(size)} if size else {}
-        )
+        return found | ({"native_size": max(as_size(size))} if size else {})
     attention = names_of(naming, 2).scale.removesuffix("logit_scale")
     keys = (f"{block_name(naming, s, 0, 2)}.{attention}relative_coords_table" for s in stages)
     tables: list[Any] = [weights.derived.get(key) for key in keys]
@@ -192,8 +190,7 @@ def held_windows(weights: Weights, settings: ModelSettings, own: tuple[Size, ...
     guesses = [own]
     if size := weights.metadata.preprocessing.get("image_size"):
         # A table's length does not tell 4 x 7 from 7 x 4; the image size does.
-        size = (size, size) if isinstance(size, int) else tuple(size)
-        guesses.insert(0, measure(weights).windows(size))
+        guesses.insert(0, measure(weights).windows(as_size(size)))
     keys = key_map(settings.depths, weights.naming)
     windows = []
     for stage, depth in enumerate(settings.depths):

@@ -12,19 +12,29 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from swinmesh.checkpoint_format import Checkpoint, is_ours
-from swinmesh.errors import UserError
+from swinmesh.errors import UserError, first_few
 from swinmesh.swin import tables
 from swinmesh.swin.model import resize_grid
-from swinmesh.swin.settings import Resolution, Size
-from swinmesh.swin.weights import carried_classes, hub, metadata, prefixes, state_dicts
-from swinmesh.swin.weights.key_names import KEY_NAMES, version_of
+from swinmesh.swin.settings import Resolution, Size, as_size
+from swinmesh.swin.weights import (
+    carried_classes,
+    heads,
+    hub,
+    metadata,
+    prefixes,
+    shards,
+    state_dicts,
+)
+from swinmesh.swin.weights.key_names import KEY_NAMES, names_of, version_of
 from swinmesh.swin.weights.metadata import Metadata
+from swinmesh.swin.weights.variants import MERGE_ADAPTER
 
 log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_DERIVED = re.compile(r"(\.relative_(position_index|coords_table)|\.attn_mask|^n_averaged)$")
+_DERIVED = re.compile(r"\.(relative_(position_index|coords_table)|attn_mask)$")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,10 @@ class Weights:
     derived: dict[str, Tensor]
     """Saved buffers, which we compute instead of loading."""
     metadata: Metadata
+    head_doubt: str = ""
+    """If layers that we do not load may take part in the prediction: the refusal to score."""
+    class_doubt: str = ""
+    """The same, if the source's class names contradict each other or its head."""
 
     @property
     def version(self) -> int:
@@ -59,37 +73,54 @@ class _Wanted(NamedTuple):
 
     ema: bool
     prefix: str | None
+    head: str | None = None
+    classes: str | None = None
+
+
+def split_name(name: str) -> tuple[str, dict[str, Any]]:
+    """A path or hub name, and the choices after it: `#PREFIX`, `#head=NAME`, `#classes=NAME`."""
+    choices: dict[str, Any] = {}
+    while "#" in name and not Path(name).expanduser().exists():
+        name, _, choice = name.rpartition("#")
+        named = re.fullmatch(r"(head|classes)=(.*)", choice)
+        choices.setdefault(named[1] if named else "prefix", named[2] if named else choice)
+    return name, choices
 
 
 def open_weights(source: Source, ema: bool = False, prefix: str | None = None) -> Weights:
-    """A name may end in `#PREFIX`, which chooses among several Swins as `prefix` does."""
+    """`prefix` chooses among several Swins, as a name that ends in `#PREFIX` does."""
+    wanted = _Wanted(ema, prefix)
     if isinstance(source, Mapping):
-        return _from_content(source, "The state dict", _Wanted(ema, prefix))
+        return _with_classes(_from_content(source, "The state dict", wanted), source, wanted)
     if not isinstance(source, str | os.PathLike):
         raise UserError(
             f"Weights come from a path, a hub name or a state dict, not a {type(source).__name__}."
         )
-    name = os.fspath(source)
-    if "#" in name and not Path(name).expanduser().exists():
-        name, _, prefix = name.rpartition("#")
-    path, wanted = Path(name).expanduser(), _Wanted(ema, prefix)
+    name, choices = split_name(typed := os.fspath(source))
+    path, wanted = Path(name).expanduser(), wanted._replace(**choices)
     if path.is_dir():
         if is_ours(path):
-            if prefix:
-                raise UserError(f"{path} holds one model, so leave out the prefix {prefix!r}.")
+            if any(wanted[1:]):
+                raise UserError(f"{path} holds one model, so leave out the prefix or choice.")
             return _from_run(path, ema)
-        if not any((path / file).is_file() for file in hub.WEIGHT_FILES):
+        find = hub.in_folder(path)
+        if not hub.first_of(find, hub.WEIGHT_FILES + _ADAPTER_FILES[:1]):
+            files = sorted(f.name for f in path.iterdir() if f.name.endswith(hub.SUFFIXES))
             raise UserError(
-                f"{path} holds no swinmesh checkpoint and no {' or '.join(hub.WEIGHT_FILES)}. "
-                "Name a run that has saved a checkpoint, or a weights file."
+                f"{path} holds no swinmesh checkpoint, and no model.safetensors or "
+                "pytorch_model.bin or index of their shards. Name a run that has saved a "
+                f"checkpoint, or a weights file{f': {first_few(files)}' if files else ''}."
             )
-        return _from_repository(hub.in_folder(path), name, wanted)
+        return _from_repository(find, name, typed, wanted)
     if path.exists():
-        if path.name in hub.WEIGHT_FILES:
-            return _from_repository(hub.in_folder(path.parent), name, wanted, (path.name,))
-        return _from_content(state_dicts.read(path), name, wanted)
-    if isinstance(source, str) and (find := hub.on_hub(name)):
-        return _from_repository(find, name, wanted)
+        path, find = shards.whole(path), hub.in_folder(path.parent)
+        if path.name in hub.WEIGHT_FILES + _ADAPTER_FILES:
+            return _from_repository(find, name, typed, wanted, (path.name,))
+        content = shards.read(find, path)
+        weights = _with_config_beside(_from_content(content, typed, wanted), path.parent)
+        return _with_classes(weights, content, wanted)
+    if isinstance(source, str) and (on_hub := hub.on_hub(name)):
+        return _from_repository(on_hub, name, typed, wanted)
     raise UserError(
         f"{name} does not exist. Name a run directory, a weights file, or a hub model such as "
         "hf-hub:timm/swin_tiny_patch4_window7_224.ms_in1k."
@@ -113,8 +144,7 @@ def _of_small_phase(weights: Weights, size: Size, window: int | tuple[int, ...])
     """Convert weights from a small curriculum phase to an ordinary Swin of that size and window."""
     stated, tensors, edits = weights.metadata, dict(weights.tensors), dict(weights.metadata.edits)
     assert stated.settings is not None
-    side = stated.preprocessing["image_size"]
-    full = stated.settings.windows((side, side) if isinstance(side, int) else tuple(side))
+    full = stated.settings.windows(as_size(stated.preprocessing["image_size"]))
     small = Resolution.of(stated.settings, size, window)
     for name, tensor in tensors.items():
         if (stage := tables.stage_of(name)) is not None:
@@ -132,51 +162,105 @@ def _of_small_phase(weights: Weights, size: Size, window: int | tuple[int, ...])
 
 
 def _from_repository(
-    find: hub.Find, source: str, wanted: _Wanted, candidates: tuple[str, ...] = hub.WEIGHT_FILES
+    find: hub.Find,
+    name: str,
+    source: str,
+    wanted: _Wanted,
+    candidates: tuple[str, ...] = hub.WEIGHT_FILES,
 ) -> Weights:
     # The config comes first, so that another kind of model is refused before it is downloaded.
+    stated = _config_of(find, name)
+    if hub.first_of(find, _ADAPTER_FILES[:1]) or candidates[0] in _ADAPTER_FILES:
+        raise UserError(
+            f"{name} is or comes with a peft adapter, which changes the model. {MERGE_ADAPTER} To "
+            "use weights that lie beside an adapter without it, move the adapter's files away."
+        )
+    path = hub.first_of(find, candidates)
+    if path is None:
+        raise UserError(
+            f"{name} is no file or folder here, and neither the Hugging Face Hub nor its local "
+            "cache gave model.safetensors or pytorch_model.bin for it. Check the name, the "
+            "connection and HF_HUB_OFFLINE, or give a local file as checkpoint= or, to train, "
+            "model.weights=."
+        )
+    content = shards.read(find, path)
+    weights = _from_content(content, source, wanted)
+    if weights.metadata.settings:
+        stated = replace(weights.metadata, classes=weights.metadata.classes or stated.classes)
+    elif stated == Metadata():
+        stated = weights.metadata
+    return _with_classes(replace(weights, metadata=stated), content, wanted)
+
+
+def _config_of(find: hub.Find, name: str) -> Metadata:
     config: dict[str, Any] = {}
     processor, lacking = {}, None
     try:
         config = hub.read_json(find, "config.json")
-        if "model_type" in config:
+        if "architecture" not in config:
             processor = hub.read_json(find, "preprocessor_config.json")
     except hub.OutOfReach as error:
-        lacking = error
-    with _reading_metadata(source):
-        stated = metadata.of_repository(config, processor, source)
-    path = next(filter(None, map(find, candidates)), None)
-    if path is None:
-        raise UserError(
-            f"{source} is no file or folder here, and neither the Hugging Face Hub nor its local "
-            f"cache gave {' or '.join(candidates)} for it. Check the name, the connection and "
-            "HF_HUB_OFFLINE, or give a local file as checkpoint= or, to train, model.weights=."
-        )
-    if lacking:
-        log.warning(
-            f"The weights of {source} are cached, but its {lacking} is not, and the hub is out of "
-            f"reach. So its preprocessing {'is' if config else 'and class names are'} unknown, and "
-            "a guess can cost accuracy. Run once with a connection, or set data.image_size, "
-            "data.crop_pct, data.crop_mode, data.mean and data.std."
-        )
-    weights = _from_content(state_dicts.read(path), source, wanted)
-    return (
-        replace(weights, metadata=stated) if config and not weights.metadata.settings else weights
+        known = {} if config else hub.timm_config(name)
+        config, lacking = config or known, None if known else error
+    with _reading_metadata(name):
+        stated = metadata.of_repository(config, processor, name)
+    if lacking is None:
+        return stated
+    cause = (
+        f"The weights of {name} are cached, but its {lacking} is not, and the hub is out of reach. "
+        "One run with a connection fetches it."
     )
+    unknown = ("image_size", "crop_pct", "crop_mode", "mean", "std")
+    return replace(stated, unsettled={k: cause for k in unknown if k not in stated.preprocessing})
+
+
+def _with_config_beside(weights: Weights, folder: Path) -> Weights:
+    """For a file of any name that has no config inside. A folder's may be another model's."""
+    find, is_hf = hub.in_folder(folder), weights.naming.startswith("hf")
+    if (
+        weights.metadata.origin
+        or weights.metadata.windows
+        or not (is_hf or weights.naming in ("timm", "official"))
+    ):
+        return weights
+    try:
+        config = hub.read_json(find, "config.json")
+    except UserError:
+        config = {}  # Many programs have a file of that name.
+    kind = str(config.get("model_type" if is_hf else "architecture")).partition("_")[0]
+    embed = weights.tensors.get(f"{names_of(weights.naming, weights.version).embed}.bias", ())
+    sizes = {"embed_dim": len(embed), "num_classes": weights.num_classes}
+    fits = all(size is None or config.get(key, size) == size for key, size in sizes.items())
+    if kind != ("swin", "swinv2")[weights.version - 1] or not fits:
+        if not is_hf or "model_type" in config:
+            return weights
+        config = {}
+    processor = hub.read_json(find, "preprocessor_config.json") if is_hf else {}
+    if not (config or processor):
+        return weights
+    log.info(f"Taking the config beside {weights.source}.")
+    with _reading_metadata(weights.source):
+        return replace(weights, metadata=metadata.of_repository(config, processor, weights.source))
 
 
 def _from_content(content: Any, source: str, wanted: _Wanted) -> Weights:
     held, is_average = state_dicts.model_tensors(content, source, wanted.ema, wanted.prefix)
-    _, naming, tensors, _ = prefixes.find(
-        held, source, wanted.prefix, wanted.ema and not is_average
-    )
+    swin = prefixes.find(held, source, wanted.prefix, wanted.ema and not is_average)
+    tensors, doubt = heads.attach(swin, source, wanted.head)
     derived = {name: tensors.pop(name) for name in list(tensors) if _DERIVED.search(name)}
     with _reading_metadata(source):
-        weights = Weights(source, naming, tensors, derived, metadata.of_file(content, source))
-        if weights.metadata.classes is None and weights.num_classes:
-            classes = carried_classes.find(content, weights.num_classes, source)
-            weights = replace(weights, metadata=replace(weights.metadata, classes=classes))
-    return weights
+        stated = metadata.of_file(content, source)
+    return Weights(source, swin.naming, tensors, derived, stated, doubt)
+
+
+def _with_classes(weights: Weights, content: Any, wanted: _Wanted) -> Weights:
+    if not weights.num_classes:
+        return weights
+    with _reading_metadata(weights.source):
+        classes, doubt = carried_classes.find(
+            content, weights.metadata.classes, weights.num_classes, weights.source, wanted.classes
+        )
+    return replace(weights, metadata=replace(weights.metadata, classes=classes), class_doubt=doubt)
 
 
 @contextmanager

@@ -5,12 +5,15 @@ import logging
 import pickle
 import re
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -20,7 +23,8 @@ from swinmesh.errors import UserError, first_few
 log = logging.getLogger(__name__)
 
 DESCRIPTION = "swinmesh"
-"""The key under which an export describes its model, classes and preprocessing, as JSON."""
+"""The key under which an export describes its model, classes and preprocessing, as JSON. A bare
+state dict has it as an attribute, which is pickled with it and is no key to `load_state_dict`."""
 
 _PLAIN_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 EMA_KEYS = ("state_dict_ema", "model_ema", "ema", "ema_state_dict", "ema_model")
@@ -28,21 +32,41 @@ _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped
 
 
 class _Inert:
-    """Stands in for what training scripts save beside the weights and we never read."""
+    """Stands in for what training scripts save beside the weights and we never run."""
 
     def __init__(self, *arguments: object) -> None:
-        pass
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
         pass
 
 
+class _Array(_Inert):
+    """Stands in for a NumPy array, which may hold class names."""
+
+    state: Any = None
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def tolist(self) -> list[Any]:
+        *_, dtype, _, data = self.state
+        return _values(dtype, data)
+
+
+def _scalar(dtype: _Inert, data: object) -> object:
+    return next(iter(_values(dtype, data)), None)
+
+
+def _values(dtype: _Inert, data: object) -> list[Any]:
+    """The strings or integers of a pickled array; none if it has another type."""
+    code = str(dtype.arguments[0])
+    if isinstance(data, bytes) and re.fullmatch(r"[Uiu][1-9]\d*", code):
+        return np.frombuffer(data, code).tolist()
+    return data if isinstance(data, list) else []
+
+
 _INERT = [
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
     "numpy.dtype",
     "numpy.ndarray",
     *(f"datetime.{name}" for name in ("date", "datetime", "time", "timedelta", "timezone")),
@@ -82,6 +106,8 @@ _HARMLESS: list[Any] = [
     *(list, dict, tuple, frozenset, int, float, bool, str),
     (_plain_dict, "collections.defaultdict"),
     (_plain_list, "collections.deque"),
+    *((_Array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    *((_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
     *((OrderedDict, name) for name in _DICTS),
     *((_Inert, name) for name in _INERT),
 ]
@@ -101,10 +127,29 @@ def read(path: Path) -> Any:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
+        if program := _kind_of_program(path):
+            raise UserError(
+                f"{path} is {program}, which swinmesh cannot read. Name the checkpoint or the "
+                "state dict that it was made from."
+            ) from error
         raise UserError(
             f"{path} ({path.stat().st_size:,} bytes) is truncated or damaged, or is not a .pth or "
             ".safetensors file. Download or copy it again."
         ) from error
+
+
+def _kind_of_program(path: Path) -> str | None:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            return "a TorchScript model"
+    return "an ONNX model" if path.suffix == ".onnx" else None
+
+
+def description_of(content: Mapping[str, Any]) -> str | None:
+    """That of one of our exports, also where a script has put its state dict into a checkpoint."""
+    holders = (each for each in (content, *content.values()) if isinstance(each, OrderedDict))
+    found = content.get(DESCRIPTION), *(vars(holder).get(DESCRIPTION) for holder in holders)
+    return next((text for text in found if isinstance(text, str)), None)
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
@@ -155,7 +200,7 @@ def model_tensors(
     key = averaged if ema and averaged else plain or averaged
     if key and (prefix or "").partition(".")[0] not in others:
         if others := [other for other in others if other not in EMA_KEYS]:
-            log.warning(
+            log.info(
                 f"Taking the weights under {key!r} in {source}. It has others, which "
                 f"FILE#{others[0]} would take, under: {first_few(others)}."
             )
@@ -164,6 +209,10 @@ def model_tensors(
                 "%s holds EMA weights, under %r; taking those under %r.", source, averaged, key
             )
         inner, is_average = model_tensors(content[key], source, ema and key != averaged, prefix)
+        for name, layers in content.items():
+            if name not in (plain, averaged) and _is_layers(layers):
+                taken = any(own.startswith(f"{name}.") for own in inner)
+                inner |= _named_tensors(f"outer.{name}" if taken else name, layers)
         return inner, is_average or key == averaged
 
     tensors: dict[str, Tensor] = {}
@@ -185,8 +234,21 @@ def _tensors_in(content: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
     for name, value in content.items():
         if isinstance(value, Tensor):
             yield str(name), value
-        elif _is_model(value):
-            yield from ((f"{name}.{k}", v) for k, v in value.items() if isinstance(v, Tensor))
+        elif _is_model(value) or _is_layers(value):
+            yield from _named_tensors(name, value).items()
+
+
+def _named_tensors(prefix: object, state: Mapping[Any, Any]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": t.detach() for name, t in state.items() if isinstance(t, Tensor)}
+
+
+def _is_layers(value: object) -> bool:
+    """Whether it is the state dict of a module without attention, such as a head."""
+    if not isinstance(value, Mapping) or _is_model(value):
+        return False
+    return any(
+        isinstance(t, Tensor) and f".{name}".endswith(".weight") for name, t in value.items()
+    )
 
 
 def _is_model(value: object) -> bool:

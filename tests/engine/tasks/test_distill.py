@@ -9,9 +9,13 @@ from torch import nn
 
 from swinmesh import UserError
 from swinmesh.engine import Distill
+from swinmesh.engine.tasks.teacher import Teacher
 from swinmesh.swin.weights.class_names import imagenet
+from swinmesh.swin.weights.metadata import IMAGENET_COLOURS
+from swinmesh.tools.cli import main
 from tests import jobs
 from tests.engine.tasks.test_classify import run
+from tests.swin.peers import NANO, NANO_V2, randomised, timm_swin
 from tests.tools.test_api import train
 
 
@@ -77,6 +81,39 @@ def test_a_timm_teacher_gets_its_own_size_and_colours_and_its_rows_go_by_name(re
             task.setup(run([1, 1], classes))
 
 
+def teach(teacher, classes, order=None):
+    """The teacher's logits for the run's classes, on one batch."""
+    facts = run([1] * len(classes), classes)._replace(**IMAGENET_COLOURS)
+    return Teacher(str(teacher), facts, order)(batch(3, size=16)[2])
+
+
+def test_the_order_of_a_teachers_outputs_is_never_guessed(tmp_path):
+    state = randomised(timm_swin(NANO, classes=3)).state_dict()
+    torch.save(state, bare := tmp_path / "bare.pth")
+    torch.save({"model": state, "classes": ["cow", "ant", "bee"]}, named := tmp_path / "named.pth")
+    outputs = teach(bare, ["ant", "bee", "cow"])
+    assert teach(named, ["ant", "bee", "cow"]).equal(outputs[:, [1, 2, 0]])
+    for teacher, classes in [(bare, ["1", "2", "10"]), (bare, list("bac")), (named, list("012"))]:
+        with pytest.raises(UserError, match=r"order of its outputs is unknown.*class_order=text"):
+            teach(teacher, classes)
+    for order, rows in [("text", [0, 2, 1]), ("natural", [0, 1, 2]), ([10, 1, 2], [1, 2, 0])]:
+        assert teach(bare, ["1", "2", "10"], order).equal(outputs[:, rows])
+    assert teach(bare, ["a", "b"], ["b", "other", "a"]).equal(outputs[:, [2, 0]])
+    with pytest.raises(UserError, match="must name the 3 outputs"):
+        teach(bare, ["a", "b"], "text")
+
+
+def test_a_teacher_that_needs_keys_gets_them_through_an_export(tmp_path):
+    theirs = randomised(timm_swin(NANO_V2, classes=3, window_size=2))
+    torch.save(theirs.state_dict(), bare := tmp_path / "bare.pth")
+    with pytest.raises(UserError, match=r"(?s)does not record its windows.*`swinmesh export"):
+        teach(bare, list("abc"))
+    out = tmp_path / "teacher.safetensors"
+    keys = "model.window=2", "data.image_size=16"
+    assert main(["export", f"checkpoint={bare}", f"out={out}", *keys]) == 0
+    torch.testing.assert_close(teach(out, list("abc")), theirs.double()(batch(3, size=16)[2]))
+
+
 def test_a_teacher_that_has_changed_is_refused_at_a_resume(tmp_path):
     keys = ["task=distill", f"task.teacher={tmp_path}/teacher"]
     train(tmp_path / "teacher", "train.stop_at=1")
@@ -92,6 +129,7 @@ def test_a_teacher_that_has_changed_is_refused_at_a_resume(tmp_path):
         ([], "task.teacher is not set"),
         (["task.teacher=/no/such/run"], "/no/such/run does not exist"),
         (["task.teacher=x", "task.mode=firm"], "soft or hard"),
+        (["task.teacher=x", "task.class_order=sorted"], "text, natural or a list"),
         (["task.teacher=x", "task.alpha=2"], "from 0 to 1"),
         (["task.teacher=x", "task.mode=hard", "task.temperature=2"], "no effect"),
         (["task.teacher=x", "task.temprature=2"], "Did you mean task.temperature?"),

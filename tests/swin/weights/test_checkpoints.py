@@ -3,6 +3,7 @@
 import collections
 import datetime
 import json
+import logging
 import types
 
 import numpy as np
@@ -20,7 +21,7 @@ from swinmesh.swin.weights.sources import open_weights
 from swinmesh.tools.cli import main
 from tests.swin.peers import NANO, randomised
 from tests.swin.weights.test_load import prefixed, zeroed
-from tests.tools.weights_fixtures import photos, score
+from tests.tools.weights_fixtures import advised, photos, score
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,7 @@ def assert_loads(content, trained, *, head=False, **options):
 
 
 def test_the_swin_is_found_under_any_prefix_and_the_rest_is_named(trained, caplog):
+    caplog.set_level(logging.INFO)
     body, other = named(trained, head=False), torch.zeros(2)
     detector = {
         name.replace("norm.", "norm1.") if name.startswith("norm.") else name: t
@@ -61,7 +63,7 @@ def test_the_swin_is_found_under_any_prefix_and_the_rest_is_named(trained, caplo
         ),
         (named(trained, "openmmlab", head=False) | {"rpn_head.conv.bias": other}, "rpn_head (1)"),
         # Its last layer is not on the pooled features.
-        (named(trained, "openmmlab") | {"neck.fc.bias": other}, "head (2), neck (1)"),
+        (named(trained, "openmmlab") | {"neck.fc.weight": torch.eye(16)}, "neck (1)"),
     ]:
         caplog.clear()
         assert_loads({"state_dict": content}, trained)
@@ -70,9 +72,11 @@ def test_the_swin_is_found_under_any_prefix_and_the_rest_is_named(trained, caplo
 
 @pytest.mark.parametrize("naming", ["timm", "torchvision", "hf-hub", "openmmlab"])
 def test_a_lightning_module_keeps_its_head(trained, naming, caplog):
+    caplog.set_level(logging.INFO)
     state = prefixed("net.model.", named(trained, naming)) | {"loss.weight": torch.ones(3)}
     assert_loads({"state_dict": state, "epoch": 1}, trained, head=True)
     assert "Left aside: loss (1)." in caplog.text
+    assert not open_weights(state).head_doubt
     lacking = [name for name in state if ".blocks.1." in name or ".1.1." in name][-1]
     with pytest.raises(UserError, match=f"Missing: {lacking.removeprefix('net.model.')}"):
         assert_loads({name: t for name, t in state.items() if name != lacking}, trained)
@@ -93,6 +97,7 @@ def test_two_swins_are_a_question(trained, tmp_path):
 
 
 def test_what_lies_beside_a_swin_is_left_aside_and_can_be_chosen(trained, caplog):
+    caplog.set_level(logging.INFO)
     body = named(trained)
     assert_loads(body | {"stats": {"mean": torch.ones(3)}}, trained, head=True)
     assert_loads(body | prefixed("ema.", zeroed(body)), trained, head=True)
@@ -182,6 +187,8 @@ def test_standard_containers_are_safe(trained, tmp_path):
         {"class_map": {"ant": 1, "bee": 2, "cow": 0}, "idx_to_class": ["ant", "bee", "cow"]},
         {"class_to_idx": {"ant": 1, "bee": 2, "cow": 0}, "id2label": dict(enumerate("xyz"))},
         {"args": types.SimpleNamespace(classes=np.array(["cow", "ant", "bee"]))},
+        {"classes": np.array(["cow", "ant", "bee"], object)},
+        {"label2id": dict(zip(np.array(["ant", "bee", "cow"]), np.array([1, 2, 0]), strict=True))},
         {"idx_to_class": {2: "bee", 0: "cow", 1: "ant"}},
         {"meta": {"dataset_meta": {"classes": ("cow", "ant", "bee")}}},
         {
@@ -190,20 +197,34 @@ def test_standard_containers_are_safe(trained, tmp_path):
         },
     ],
 )
-def test_class_names_in_a_checkpoint_are_used(trained, carried):
-    found = classes_of(open_weights({"state_dict": named(trained)} | carried))
-    assert (found.names, found.stated) == (("cow", "ant", "bee"), True)
+def test_class_names_in_a_checkpoint_are_used(trained, carried, tmp_path):
+    torch.save(content := {"state_dict": named(trained)} | carried, tmp_path / "w.pth")
+    for source in (content, tmp_path / "w.pth"):
+        found = classes_of(open_weights(source))
+        assert (found.names, found.stated) == (("cow", "ant", "bee"), True)
 
 
-def test_class_names_that_do_not_fit_are_not_used(trained, caplog):
-    state = {"state_dict": named(trained)}
-    for carried in ({"classes": ["a", "b"]}, {"class_to_idx": {"a": 1, "b": 2, "c": 3}}):
-        caplog.clear()
-        assert not classes_of(open_weights(state | carried)).stated
-        assert "does not name the head's 3 rows" in caplog.text
-    both = open_weights(state | {"classes": list("abc"), "class_names": list("cab")})
-    assert not classes_of(both).stated
-    assert "differently in classes and class_names" in caplog.text
+@pytest.mark.parametrize(
+    ("carried", "cause", "readings"),
+    [
+        ({"classes": ["b", "a"]}, "rows 0 to 2, but its classes names rows 0 to 1", ["ba2"]),
+        ({"class_to_idx": {"b": 1, "a": 2, "c": 3}}, "names rows 1 to 3", ["bac"]),
+        ({"labels": list("abcd")}, "names rows 0 to 3", []),
+        ({"classes": list("abc"), "labels": list("cab")}, "in classes and labels", ["abc", "cab"]),
+        ({"classes": list("abc"), "labels": list("bad")}, "in classes and labels", ["abc", "bad"]),
+    ],
+)
+def test_class_names_in_doubt_stop_scoring_until_one_is_chosen(
+    trained, carried, cause, readings, tmp_path
+):
+    torch.save({"state_dict": named(trained)} | carried, file := tmp_path / "w.pth")
+    with pytest.raises(UserError, match=cause) as refusal:
+        score(tmp_path, file)
+    sources = [key.partition("=")[2] for key in advised(refusal, "checkpoint=")]
+    assert ["".join(classes_of(open_weights(s)).names) for s in sources] == [*readings, "012"]
+    assert_loads(file, trained, head=True, classes=list("xyz"))
+    with pytest.raises(UserError, match=r"no 'names' that can name its 3 classes.*none"):
+        open_weights(f"{file}#classes=names")
 
 
 ROWS = {0: 359, 1: 368, 2: 460, 850: 5564, 999: 21817}

@@ -28,6 +28,7 @@ def write(model, out, format, **changes):
         "image_size": list(model.image_size),
         "crop_pct": 0.8,
         "crop_mode": "center",
+        "interpolation": "bicubic",
         "mean": [0.4, 0.5, 0.6],
         "std": [0.2, 0.3, 0.4],
     } | changes
@@ -53,7 +54,9 @@ def test_an_export_loads_strictly_and_gives_our_logits(nano, naming, suffix, tmp
     out = tmp_path / "new" / f"model{suffix}"
     write(nano, out, naming)
     theirs = peer(naming, NANO)
-    theirs.load_state_dict(torch.load(out) if suffix == ".pth" else load_file(out), strict=True)
+    state = torch.load(out, weights_only=True) if suffix == ".pth" else load_file(out)
+    theirs.load_state_dict(state, strict=True)
+    assert list(open_weights(out).metadata.classes) == CLASSES
     assert_same_logits(nano, theirs, 16)
     assert os.listdir(out.parent) == [out.name]
 
@@ -120,14 +123,16 @@ def test_the_official_format_holds_the_buffers_that_timm_derives(tmp_path):
     assert measure(open_weights(tensors)).native_size == 32
 
 
-@pytest.mark.parametrize("crop_mode", ["center", "squash"])
+@pytest.mark.parametrize(
+    ("crop_mode", "interpolation"), [("center", "bicubic"), ("squash", "bilinear")]
+)
 def test_a_transformers_folder_has_the_model_its_labels_and_its_preprocessing(
-    nano, crop_mode, tmp_path
+    nano, crop_mode, interpolation, tmp_path
 ):
     transformers = pytest.importorskip("transformers")
     from timm.data import create_transform
 
-    stated = write(nano, tmp_path, "hf", crop_mode=crop_mode)
+    stated = write(nano, tmp_path, "hf", crop_mode=crop_mode, interpolation=interpolation)
     theirs, report = transformers.AutoModelForImageClassification.from_pretrained(
         tmp_path, output_loading_info=True
     )
@@ -138,8 +143,20 @@ def test_a_transformers_folder_has_the_model_its_labels_and_its_preprocessing(
     noise = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
     image = Image.fromarray(noise).resize((60, 40))
     pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path)(image, return_tensors="pt")
-    expected = create_transform(stated.pop("image_size")[0], interpolation="bicubic", **stated)
+    expected = create_transform(stated.pop("image_size")[0], **stated)
     torch.testing.assert_close(pixels.pixel_values[0], expected(image), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(("crop_mode", "size"), [("border", 16), ("center", (32, 48))])
+def test_a_framing_that_transformers_lacks_is_refused(crop_mode, size, tmp_path):
+    ours = create_model(NANO, 5, size)
+    with pytest.raises(UserError, match=f"cannot do data.crop_mode={crop_mode}.*=squash"):
+        write(ours, tmp_path / "out", "hf", crop_mode=crop_mode)
+    assert os.listdir(tmp_path) == []
+    write(ours, tmp_path / "out", "hf", crop_mode="squash")
+    write(ours, tmp_path / "out.safetensors", "hf", crop_mode=crop_mode)
+    stated = open_weights(tmp_path / "out.safetensors").metadata.preprocessing
+    assert stated["crop_mode"] == crop_mode
 
 
 def test_our_own_file_states_the_model_its_classes_and_its_preprocessing(tmp_path):

@@ -5,12 +5,15 @@ import json
 import pytest
 from huggingface_hub import constants
 from safetensors.torch import save_file
+from timm.models import get_pretrained_cfg
 
 from swinmesh import UserError, create_model, load_weights
 from swinmesh.swin.weights.class_names import classes_of, readable
+from swinmesh.swin.weights.fidelity import check_keys
 from swinmesh.swin.weights.hub import on_hub
 from swinmesh.swin.weights.sources import open_weights
-from tests.swin.peers import NANO, assert_same_logits, hf_swin, randomised, timm_swin
+from tests.swin.peers import NANO, NANO_V2, assert_same_logits, hf_swin, randomised, timm_swin
+from tests.tools.weights_fixtures import advised, assert_timm_score, photos, score
 
 
 @pytest.fixture
@@ -27,7 +30,6 @@ def snapshot(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("safe", [True, False])
 def test_a_timm_repository(snapshot, safe):
-    from timm.models import get_pretrained_cfg
     from timm.models._hub import save_for_hf
 
     theirs = randomised(timm_swin(NANO))
@@ -46,6 +48,7 @@ def test_a_timm_repository(snapshot, safe):
         "image_size": (16, 16),
         "crop_pct": 0.8,
         "crop_mode": "center",
+        "interpolation": "bicubic",
         "mean": [0.1, 0.2, 0.3],
         "std": [0.229, 0.224, 0.225],
     }
@@ -56,7 +59,7 @@ def test_a_transformers_repository_by_name_by_folder_and_by_file(snapshot):
     labels = dict(enumerate(["tench, Tinca tinca", *(f"class {i}" for i in range(1, 1000))]))
     theirs = randomised(hf_swin(NANO, classes=1000, id2label=labels))
     theirs.save_pretrained(snapshot)
-    transformers.ViTImageProcessor(size=16, resample=3).save_pretrained(snapshot)
+    transformers.ViTImageProcessor(size=16, resample=2).save_pretrained(snapshot)
 
     for source in ("lab/swin", snapshot, snapshot / "model.safetensors"):
         weights, ours = open_weights(source), create_model(NANO, 1000)
@@ -66,6 +69,7 @@ def test_a_transformers_repository_by_name_by_folder_and_by_file(snapshot):
             "image_size": (16, 16),
             "crop_pct": 1,
             "crop_mode": "squash",
+            "interpolation": "bilinear",
             "mean": [0.5] * 3,
             "std": [0.5] * 3,
         }
@@ -100,13 +104,31 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
     assert on_hub("timm/swin_tiny_patch4_window7_224.ms_in1k")
 
 
-def test_weights_that_are_cached_without_their_config_give_a_warning(snapshot, caplog):
-    save_file(randomised(timm_swin(NANO)).state_dict(), snapshot / "model.safetensors")
-    open_weights("lab/swin")
-    assert "config.json is not, and the hub is out of reach" in caplog.text
-    caplog.clear()
+def test_weights_that_are_cached_without_their_config_need_keys(snapshot, tmp_path, caplog):
+    theirs = randomised(timm_swin(NANO, classes=2))
+    save_file(theirs.state_dict(), snapshot / "model.safetensors")
+    with pytest.raises(UserError, match=r"config\.json is not, and the hub is out of") as refusal:
+        check_keys(open_weights("lab/swin"), {"data.image_size"})
+    keys = ["data.image_size=16", *advised(refusal, "data.")]
+    check_keys(open_weights("lab/swin"), {key.partition("=")[0] for key in keys})
+    root = photos(tmp_path / "photos", ["ant", "bee"])
+    result = score(tmp_path / "out", "lab/swin", "data=folder", f"data.root={root}", *keys)
+    assert_timm_score(result, theirs, root, ["ant", "bee"], crop_pct=0.9)
+    load_weights(create_model(NANO, 3), "lab/swin", classes=list("abc"))
+    assert "its mean and std are unknown" in caplog.text
+
     absent = snapshot.parent.parent / ".no_exist" / snapshot.name
     absent.mkdir(parents=True)
-    (absent / "config.json").touch()
-    open_weights("lab/swin")
-    assert "out of reach" not in caplog.text
+    for name in ("config.json", "preprocessor_config.json"):
+        (absent / name).touch()
+    assert not open_weights("lab/swin").metadata.unsettled
+
+
+def test_timms_own_weights_need_no_cached_config(snapshot, tmp_path):
+    name = "swinv2_base_window12to24_192to384.ms_in22k_ft_in1k"
+    save_file(timm_swin(NANO_V2).state_dict(), snapshot / "model.safetensors")
+    snapshot.parent.parent.rename(tmp_path / f"models--timm--{name}")
+    stated = open_weights(f"timm/{name}").metadata
+    assert not stated.unsettled
+    assert stated.windows == {"window": 24, "pretrained": (12, 12, 12, 6)}
+    assert (stated.preprocessing["image_size"], stated.preprocessing["crop_pct"]) == ((384, 384), 1)

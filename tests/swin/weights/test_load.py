@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import sys
+import zipfile
 from pathlib import Path
 from types import ModuleType
 
@@ -143,6 +144,7 @@ def test_a_published_models_size_and_preprocessing_are_detected(name, size):
     side = config["input_size"][1]
     assert settings == named(name, window=side // 32, native_size=side)
     expected = {key: config[key] for key in ("crop_pct", "crop_mode", "mean", "std")}
+    expected["interpolation"] = config["interpolation"]
     assert usual("timm", settings) == expected | {"image_size": side}
 
 
@@ -239,12 +241,18 @@ def test_what_is_not_a_weights_file_is_explained(ours, tmp_path):
     (tmp_path / "page.pth").write_text("<html>Not found</html>")
     torch.save([1], tmp_path / "list.pth")
     torch.save({"optimizer": {}}, tmp_path / "other.pth")
+    (tmp_path / "swin.onnx").write_bytes(b"\x08\x0a\x12\x07pytorch")
+    with zipfile.ZipFile(tmp_path / "traced.pt", "w") as archive:
+        archive.writestr("traced/constants.pkl", "")
     for name, message in {
         "lfs.pth": "git lfs pull",
         "page.pth": r"not a \.pth",
         "list.pth": "holds a list",
         "other.pth": "its keys are optimizer",
         "absent.pth": "does not exist",
+        "swin.onnx": "is an ONNX model",
+        "traced.pt": "is a TorchScript model",
+        ".": "or a weights file: lfs.pth, list.pth",
     }.items():
         with pytest.raises(UserError, match=message):
             load_weights(ours, str(tmp_path / name))
@@ -252,6 +260,7 @@ def test_what_is_not_a_weights_file_is_explained(ours, tmp_path):
 
 def test_window_7_to_12_is_bicubic_as_worked_by_hand(caplog):
     """Keys' kernel with a = -0.75, sampled at pixel centres, with the edge repeated."""
+    caplog.set_level(logging.INFO)
     matrix = np.zeros((23, 13))
     for row in range(23):
         centre = (row + 0.5) * 13 / 23 - 0.5
@@ -275,10 +284,11 @@ def test_a_size_at_which_the_source_library_differs_gets_a_warning(theirs, caplo
     load_weights(create_model(NANO, 5, 32), theirs.state_dict())
     assert not caplog.text.count("other logits")
     load_weights(create_model(NANO, 5, 20), theirs.state_dict())
-    assert "other logits: stage 1 has 10 x 10 tokens" in caplog.text
+    assert "other logits than swinmesh: stage 1 has 10 x 10 tokens" in caplog.text
 
 
 def test_a_window_that_is_not_square_is_not_mistaken_for_its_transpose(caplog):
+    caplog.set_level(logging.INFO)
     wide = randomised(create_model(NANO, 5, (12, 16)))
     description = describe(NANO, {"image_size": [12, 16]}, None, None)
     tall = create_model(NANO, 5, (16, 12))
@@ -292,12 +302,14 @@ def test_a_window_that_is_not_square_is_not_mistaken_for_its_transpose(caplog):
 
 @pytest.mark.parametrize("headless", [False, True])
 def test_another_class_count_gets_a_new_head(headless, caplog):
+    caplog.set_level(logging.INFO)
     theirs, ours = randomised(timm_swin(NANO, classes=0 if headless else 5)), create_model(NANO, 3)
     fresh = ours.head.weight.clone()
     load_weights(torch.nn.DataParallel(ours), theirs.state_dict())
     assert torch.equal(ours.head.weight, fresh)
     assert torch.equal(ours.norm.weight, theirs.norm.weight)
     assert "new head for 3 classes" in caplog.text
+    assert {record.levelname for record in caplog.records} == {"INFO"}
 
 
 def test_a_transformers_backbone_loads():
@@ -328,7 +340,7 @@ def test_rows_of_the_head_follow_class_names(held, wanted, rows, caplog):
     expected = torch.stack(expected)
     description = describe(NANO, {}, held and list(held), None)
     source = {"model": trained.state_dict(), "swinmesh": description}
-    with caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.INFO):
         load_weights(ours, source, classes=list(wanted))
     assert torch.equal(ours.head.weight, expected)
     assert ("new head" in caplog.text) == (None in rows)

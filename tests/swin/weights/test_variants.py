@@ -1,6 +1,7 @@
 """V2 and V1's options, in and out of the other libraries."""
 
 import argparse
+import logging
 
 import pytest
 import torch
@@ -70,13 +71,20 @@ def test_saved_coordinates_tell_both_windows(tmp_path, caplog):
     load_weights(create_model(TUNED, 5), bare)
     assert "window" not in caplog.text
     load_weights(create_model(TUNED, 5, pretrained_window=None), bare)
-    assert "set model.pretrained_window=[3,2]" in caplog.text
+    assert "set 'model.pretrained_window=[3,2]'" in caplog.text
 
 
-def test_windows_come_from_a_config_or_are_said_to_be_assumed(caplog):
+def test_windows_come_from_a_config_or_from_the_caller(caplog):
     state = timm_swin(NANO_V2).state_dict()
     load_weights(create_model(NANO_V2, 5), state)
-    assert "Assuming model.window=4 and model.pretrained_window=null" in caplog.text
+    assert "model's own: model.window=4 model.pretrained_window=null" in caplog.text
+    shape = NANO_V2.model_dump(include={"width", "depths", "heads"})
+    with pytest.raises(UserError, match=r"does not record its windows\. Give create_model"):
+        create_model("v2_micro", pretrained=state, **shape)
+    assert create_model("v2_micro", 3, pretrained=state, **shape).num_classes == 3
+    caplog.clear()
+    assert create_model("v2_micro", pretrained=state, window=2, **shape).windows[0] == (2, 2)
+    assert "windows" not in caplog.text
 
     v2 = {"WINDOW_SIZE": 4, "PRETRAINED_WINDOW_SIZES": [3, 2]}
     official = {"model": state, "config": {"MODEL": {"TYPE": "swinv2", "SWINV2": v2}}}
@@ -110,6 +118,7 @@ def test_timms_s3_is_measured(size):
 
 
 def test_absolute_positions_are_resized_as_the_official_repo_does(caplog):
+    caplog.set_level(logging.INFO)
     trained = randomised(create_model(NANO, 5, absolute_position=True))
     held = to_naming(trained.state_dict(), trained.settings, "official")
     image = held["absolute_pos_embed"].view(1, 8, 8, 8).permute(0, 3, 1, 2)
@@ -139,7 +148,7 @@ def test_transformers_v2_fixes_its_windows_by_the_rounded_size_of_its_config(tmp
     held = tmp_path / "out/model.safetensors"
     save_file(load_file(held), held)  # Without our own description.
     load_weights(create_model(NANO_V2, 5, 32), tmp_path / "out")
-    assert "shifts the windows" in caplog.text
+    assert "shifts its windows as at 16 x 16 px" in caplog.text
 
     file = tmp_path / "out/preprocessor_config.json"
     file.write_text(file.read_text().replace("16", "12"))
@@ -147,4 +156,4 @@ def test_transformers_v2_fixes_its_windows_by_the_rounded_size_of_its_config(tmp
     create_model(NANO_V2, image_size=16, pretrained=tmp_path / "out")
     assert "window" not in caplog.text
     create_model(NANO_V2, pretrained=tmp_path / "out")
-    assert "set model.pretrained_window=[4,4]" in caplog.text
+    assert "set 'model.pretrained_window=[4,4]'" in caplog.text

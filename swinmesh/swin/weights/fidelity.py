@@ -1,0 +1,167 @@
+"""Whether a model computes what its weights computed where they were trained.
+
+A score or a prediction needs that, so a doubt is an error there. Fine-tuning does not.
+"""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from swinmesh.errors import UserError
+from swinmesh.swin.model import Swin
+from swinmesh.swin.settings import ModelSettings, Resolution, Size, as_size
+from swinmesh.swin.weights import limits
+from swinmesh.swin.weights.metadata import of_timm_name, usual
+from swinmesh.swin.weights.shapes import measure, v2_windows
+from swinmesh.swin.weights.sources import Weights
+from swinmesh.text import shell
+
+log = logging.getLogger(__name__)
+
+
+def check_keys(weights: Weights, given: Collection[str]) -> None:
+    """Before scoring: refuse what neither the source nor the user's keys, `given`, settle."""
+    if lacks_windows(weights) and "model.window" not in given:
+        raise UserError(
+            f"{_no_windows(weights)} Give those of its training. {_usual_windows(measure(weights))}"
+        )
+    unsettled = {k: v for k, v in weights.metadata.unsettled.items() if f"data.{k}" not in given}
+    if unsettled:
+        values = usual(weights.naming, measure(weights))
+        keys = _keys({f"data.{key}": values[key] for key in unsettled})
+        raise UserError(
+            f"{' '.join(dict.fromkeys(unsettled.values()))} To go on, set the preprocessing "
+            f"yourself. The usual for {weights.naming} weights is: {keys}"
+        )
+
+
+def check_model(weights: Weights, model: Swin) -> None:
+    """Before scoring: refuse a model whose outputs would not be the source's."""
+    if model.num_classes and weights.head_doubt:
+        raise UserError(weights.head_doubt)
+    stated = weights.metadata.preprocessing.get("image_size")
+    cause = _library_difference(weights, model)
+    if cause and as_size(stated or model.image_size) == model.image_size:
+        side = weights.metadata.windows.get("size")
+        if as_size(side or model.image_size) == model.image_size:
+            side = limits.nearest_size(weights.naming, model.settings, model.image_size)
+        raise UserError(
+            f"{cause} Use {_keys({'data.image_size': side})}, where they agree. If the weights "
+            "were trained at that size, export them at it with format=safetensors: such a file "
+            "can be scored at any size."
+        )
+    if cause:  # The weights were trained at another size, so neither is the reference.
+        log.info(f"{cause} swinmesh's own windows are used.")
+    if (keep := _keys_to_keep_biases(weights, model)) and not model.settings.pretrained_window:
+        sides = [max(window) for window in model.windows]
+        raise UserError(
+            f"{weights.source} was trained with other windows than this model's, {sides}. Set "
+            f"{keep} to keep its position biases, or {_keys({'model.pretrained_window': sides})} "
+            "to stretch them over the new windows, as timm does."
+        )
+    if keep:
+        log.info(f"Stretching the position biases of {weights.source}; {keep} would keep them.")
+
+
+def report(weights: Weights, model: Swin, fine_tuning: bool, knows_windows: bool) -> None:
+    """Warn of the doubts about a model that may yet be trained.
+
+    With `fine_tuning`, only of those where another key would give a better start.
+    """
+    own, held = model.settings, weights.metadata.settings
+    if lacks_windows(weights) and not knows_windows:
+        keys = _keys({"model.window": own.window, "model.pretrained_window": own.pretrained_window})
+        log.warning(f"{_no_windows(weights)} Starting with the model's own: {keys}")
+    if keep := _keys_to_keep_biases(weights, model):
+        log.warning(
+            f"The model's position biases are not those of {weights.source}, as their windows "
+            f"differ. To keep them, set {keep}"
+        )
+    if cause := weights.metadata.unsettled.get("mean"):
+        log.warning(f"{cause} So its mean and std are unknown.")
+    if fine_tuning:
+        return
+    doubts = [_library_difference(weights, model)]
+    doubts += [weights.head_doubt, weights.class_doubt] if model.num_classes else []
+    if held and held.modify and held.modify != own.modify:
+        doubts.append(f"{weights.source} was trained with {held.modify.target}; this model is not.")
+    for doubt in filter(None, doubts):
+        log.warning(doubt)
+
+
+def lacks_windows(weights: Weights) -> bool:
+    """V2's parameters have the same shapes at any window."""
+    if weights.version == 1 or weights.metadata.settings:
+        return False
+    return not v2_windows(weights, measure(weights).patch)
+
+
+def _no_windows(weights: Weights) -> str:
+    return (
+        f"{weights.source} holds a Swin V2 and does not record its windows, which change its "
+        "outputs."
+    )
+
+
+def _usual_windows(held: ModelSettings) -> str:
+    """The keys of each published model of this size, or else of our own."""
+    import timm
+
+    names = timm.list_models(f"swinv2_{held.name.removeprefix('v2_')}_window*")
+    options = {name: of_timm_name(name, {}) for name in names}
+    options = options or {held.name: ({"window": held.window}, held.native_size)}
+    lines = []
+    for name, (windows, size) in options.items():
+        keys = {"model.window": windows["window"], "data.image_size": size}
+        if windows.get("pretrained"):
+            keys["model.pretrained_window"] = windows["pretrained"]
+        lines.append(f"\n  {_keys(keys)}  # {name}")
+    return f"The usual ones are:{''.join(lines)}"
+
+
+def _trained_at(weights: Weights) -> Resolution:
+    held, stated = measure(weights), weights.metadata
+    size = stated.windows.get("size") or stated.preprocessing.get("image_size") or held.native_size
+    return Resolution(as_size(size), held)
+
+
+def _keys_to_keep_biases(weights: Weights, model: Swin) -> str | None:
+    """For V2, if the model scales its offsets by other windows than the source did."""
+    if weights.version == 1 or lacks_windows(weights):
+        return None
+    size, held = _trained_at(weights)
+    scales = held.pretrained_windows(size) or ()
+    if scales == model.settings.pretrained_windows(model.image_size):
+        return None
+    return _keys({"model.pretrained_window": [max(scale) for scale in scales]})
+
+
+def _library_difference(weights: Weights, model: Swin) -> str | None:
+    stated, own, size = weights.metadata, model.settings, model.image_size
+    if stated.settings:
+        return None
+    departure = limits.departure(weights.naming, own, size)
+    cause = departure.cause if departure and departure.runs else None
+    if stated.windows.get("size"):
+        fixed, held = _trained_at(weights)
+        if held.window == own.window and _layout(held, fixed) != _layout(own, size):
+            cause = f"transformers sizes and shifts its windows as at {fixed[0]} x {fixed[1]} px"
+    return cause and (
+        f"At {size[0]} x {size[1]} px, the library that saved {weights.source} gives other logits "
+        f"than swinmesh: {cause}."
+    )
+
+
+def _layout(settings: ModelSettings, size: Size) -> list[Any]:
+    """Each stage's window, and whether it is shifted."""
+    stages = zip(settings.grids(size), settings.windows(size), strict=True)
+    return [(window, window != grid) for grid, window in stages]
+
+
+def _keys(values: Mapping[str, Any]) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{','.join(map(str, value))}]"
+        return "null" if value is None else str(value)
+
+    return shell(*(f"{key}={text(value)}" for key, value in values.items()))

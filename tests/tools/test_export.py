@@ -60,9 +60,15 @@ def unsplit(tmp_path_factory):
 @pytest.mark.parametrize(
     ("format", "name"),
     [
-        *((format, "w.pth") for format in ("timm", "torchvision", "hf", "official")),
-        *((format, "w.safetensors") for format in ("safetensors", "timm")),
-        ("hf", "folder"),
+        ("timm", "w.pth"),
+        *(
+            pytest.param(format, name, marks=pytest.mark.slow)
+            for format in ("timm", "torchvision", "hf", "official")
+            for name in ("w.pth", "w.safetensors")
+            if (format, name) != ("timm", "w.pth")
+        ),
+        pytest.param("safetensors", "w.safetensors", marks=pytest.mark.slow),
+        pytest.param("hf", "folder", marks=pytest.mark.slow),
     ],
 )
 def test_every_export_is_scored_on_the_images_that_its_run_held_out(

@@ -49,9 +49,7 @@ def score(out, checkpoint, *overrides):
 def advised(refusal, start):
     """The keys in a caught error that begin with `start`, as a shell would read them."""
     keys = re.findall(rf"(?<![\w#=])'?{re.escape(start)}[^\s']*'?", str(refusal.value))
-    return [
-        shlex.split(key)[0] if key[0] == "'" else key.rstrip(".,") for key in keys if "=" in key
-    ]
+    return [shlex.split(key.rstrip(".,"))[0] for key in keys if "=" in key]
 
 
 def result_of(folder):

@@ -30,8 +30,10 @@ def find(
     there are no names, and the second value says why the source cannot be scored.
     """
     entries = {_CONFIG: dict(enumerate(stated))} if stated else {}
-    maps = set(entries)
+    maps, files = set(entries), []
     for key, value in _entries(content, levels=3):
+        if key == "args.class_map" and isinstance(value, str) and value:
+            files.append(value)  # timm records only the file's name.
         # A list with many repeats holds the samples' labels.
         if (rows := _by_row(value)) and len(set(rows.values())) > len(rows) // 2:
             entries[key] = rows
@@ -52,11 +54,13 @@ def find(
         if exact[0] != _CONFIG:
             log.info(f"Taking the class names from {exact[0]} in {source}.")
         return readings[exact[0]], ""
-    if not entries or count == 1:  # One logit has two classes.
+    if not (entries or files) or count == 1:  # One logit has two classes.
         return None, ""
 
     if exact:
         cause = f"orders its classes differently in {' and '.join(exact)}"
+    elif files:
+        cause = f"has its classes in the order of {files[0]}; save that list in it, as 'classes'"
     else:
         spans = (f"{key} names rows {min(rows)} to {max(rows)}" for key, rows in entries.items())
         cause = f"has a head with rows 0 to {count - 1}, but its {first_few(spans)}"

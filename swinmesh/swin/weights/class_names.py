@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from swinmesh.errors import UserError
 from swinmesh.swin.weights.key_names import KEY_NAMES
+from swinmesh.swin.weights.metadata import WNID
 from swinmesh.swin.weights.sources import Weights
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ def sorted_names(names: Iterable[str], order: str) -> list[str]:
 
 def readable(names: Sequence[str]) -> list[str]:
     """The names, with each wnid put into English."""
-    if not any(re.fullmatch(r"n\d{8}", name) for name in names):
+    if not any(map(WNID.fullmatch, names)):
         return list(names)
     from timm.data import ImageNetInfo
 

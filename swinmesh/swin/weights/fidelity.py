@@ -12,7 +12,7 @@ from swinmesh.swin.model import Swin
 from swinmesh.swin.settings import ModelSettings, Resolution, Size, as_size
 from swinmesh.swin.weights import limits
 from swinmesh.swin.weights.metadata import of_timm_name, usual
-from swinmesh.swin.weights.shapes import measure, v2_windows
+from swinmesh.swin.weights.shapes import SHAPE_KEYS, is_shipped, measure, v2_windows
 from swinmesh.swin.weights.sources import Weights
 from swinmesh.text import shell
 
@@ -52,15 +52,16 @@ def check_model(weights: Weights, model: Swin) -> None:
         )
     if cause:  # The weights were trained at another size, so neither is the reference.
         log.info(f"{cause} swinmesh's own windows are used.")
-    if (keep := _keys_to_keep_biases(weights, model)) and not model.settings.pretrained_window:
-        sides = [max(window) for window in model.windows]
+    if (keep := _window_to_keep_biases(weights, model)) and not model.settings.pretrained_window:
+        sides, size = [max(window) for window in model.windows], _size_keys(model.settings)
         raise UserError(
             f"{weights.source} was trained with other windows than this model's, {sides}. Set "
-            f"{keep} to keep its position biases, or {_keys({'model.pretrained_window': sides})} "
-            "to stretch them over the new windows, as timm does."
+            f"{_keys(size | keep)} to keep its position biases, or "
+            f"{_keys(size | {'model.pretrained_window': sides})} to stretch them over the new "
+            "windows, as timm does."
         )
     if keep:
-        log.info(f"Stretching the position biases of {weights.source}; {keep} would keep them.")
+        log.info(f"The position biases of {weights.source} are rescaled: it had {_keys(keep)}")
 
 
 def report(weights: Weights, model: Swin, fine_tuning: bool, knows_windows: bool) -> None:
@@ -72,10 +73,10 @@ def report(weights: Weights, model: Swin, fine_tuning: bool, knows_windows: bool
     if lacks_windows(weights) and not knows_windows:
         keys = _keys({"model.window": own.window, "model.pretrained_window": own.pretrained_window})
         log.warning(f"{_no_windows(weights)} Starting with the model's own: {keys}")
-    if keep := _keys_to_keep_biases(weights, model):
+    if keep := _window_to_keep_biases(weights, model):
         log.warning(
             f"The model's position biases are not those of {weights.source}, as their windows "
-            f"differ. To keep them, set {keep}"
+            f"differ. To keep them, set {_keys(keep)}"
         )
     if cause := weights.metadata.unsettled.get("mean"):
         log.warning(f"{cause} So its mean and std are unknown.")
@@ -114,7 +115,7 @@ def _usual_windows(held: ModelSettings) -> str:
     for name, (windows, size) in options.items():
         keys = {"model.window": windows["window"], "data.image_size": size}
         if windows.get("pretrained"):
-            keys["model.pretrained_window"] = windows["pretrained"]
+            keys = _size_keys(held) | keys | {"model.pretrained_window": windows["pretrained"]}
         lines.append(f"\n  {_keys(keys)}  # {name}")
     return f"The usual ones are:{''.join(lines)}"
 
@@ -125,7 +126,14 @@ def _trained_at(weights: Weights) -> Resolution:
     return Resolution(as_size(size), held)
 
 
-def _keys_to_keep_biases(weights: Weights, model: Swin) -> str | None:
+def _size_keys(settings: ModelSettings) -> dict[str, Any]:
+    """`model.pretrained_window` is checked against the size before the weights are opened."""
+    if is_shipped(settings):
+        return {"model": settings.name}
+    return {f"model.{key}": getattr(settings, key) for key in SHAPE_KEYS}
+
+
+def _window_to_keep_biases(weights: Weights, model: Swin) -> dict[str, Any] | None:
     """For V2, if the model scales its offsets by other windows than the source did."""
     if weights.version == 1 or lacks_windows(weights):
         return None
@@ -133,7 +141,7 @@ def _keys_to_keep_biases(weights: Weights, model: Swin) -> str | None:
     scales = held.pretrained_windows(size) or ()
     if scales == model.settings.pretrained_windows(model.image_size):
         return None
-    return _keys({"model.pretrained_window": [max(scale) for scale in scales]})
+    return {"model.pretrained_window": [max(scale) for scale in scales]}
 
 
 def _library_difference(weights: Weights, model: Swin) -> str | None:

@@ -42,7 +42,11 @@ def attach(swin: Found, source: str, chosen: str | None) -> tuple[dict[str, Tens
         )
     if chosen is None and (width is None or (not others and len(fitting) == len(matrices))):
         _log_unused(swin, usual, source)
-        return swin.tensors, ""
+        no_bias = (
+            f"{source} has no bias for its head. If it was trained without one, name it as "
+            f"{shell(f'{source}#head={usual}')}."
+        )
+        return swin.tensors, no_bias if own.keys() == {f"{usual}.weight"} else ""
     doubt = ""
     if chosen is None and len(fitting) == 1 and _is_certain(fitting[0], layers, swin):
         chosen = fitting[0]

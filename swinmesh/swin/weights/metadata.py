@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from swinmesh.errors import UserError
-from swinmesh.swin.settings import ModelSettings
+from swinmesh.swin.settings import ModelSettings, as_size
 from swinmesh.swin.weights.state_dicts import description_of
 
 PREPROCESSING = ("image_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 """The keys of `data` that belong to the weights rather than to the images."""
+WNID = re.compile(r"n\d{8}")
 IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 _TORCHVISION_SHORT_SIDES = {"tiny": 232, "small": 246, "base": 238}
@@ -174,6 +175,25 @@ def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], sourc
             windows["size"] = config.get("image_size")
     names, multi_label = _names(config.get("id2label")), config.get("problem_type") == _MULTI_LABEL
     return replace(own, classes=names, windows=windows, multi_label=multi_label)
+
+
+def with_edits(own: Metadata, config: Metadata) -> Metadata:
+    """Our description of an `hf` folder, with what has been edited in its configs since.
+
+    They have English names for wnids, and a `crop_pct` that is rounded to whole pixels.
+    """
+    ours, theirs = own.preprocessing, dict(config.preprocessing)
+    size = as_size(ours["image_size"])
+    if as_size(theirs.get("image_size", size)) == size:
+        theirs.pop("image_size", None)
+        outer = math.floor(min(size) / ours["crop_pct"])
+        if "crop_pct" in theirs and round(min(size) / theirs["crop_pct"]) == outer:
+            del theirs["crop_pct"]
+    # If the processor's config is not at hand, the description settles everything.
+    unsettled = config.unsettled if "crop_mode" in theirs else {}
+    has_wnids = any(map(WNID.fullmatch, own.classes or ()))
+    classes = own.classes if has_wnids else config.classes or own.classes
+    return replace(own, preprocessing=ours | theirs, classes=classes, unsettled=unsettled)
 
 
 def _of_config(found: Mapping[str, Any], origin: str, source: str) -> Metadata:

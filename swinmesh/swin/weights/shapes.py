@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from swinmesh.errors import UserError, first_few
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.geometry import Size
-from swinmesh.swin.settings import ModelSettings, as_size, sizes
+from swinmesh.swin.settings import ModelSettings, as_size, named, sizes
 from swinmesh.swin.weights.key_names import block_name, depths_of, key_map, names_of, to_naming
 from swinmesh.swin.weights.sources import Weights
 
@@ -143,7 +143,8 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
     }
     if any(faults.values()):
         listed = "".join(f" {kind}: {first_few(names)}." for kind, names in faults.items() if names)
-        raise UserError(_explain_misfit(weights, settings) + listed)
+        only_bias = faults["Missing"] == [f"{names.head}.bias"] and weights.head_doubt
+        raise UserError((only_bias or _explain_misfit(weights, settings)) + listed)
     # The sum finds NaN and infinity without a copy of each tensor.
     broken = [
         name
@@ -155,6 +156,12 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
             f"{weights.source} holds values that are not finite floats, in {first_few(broken)}. It "
             "is damaged or quantised, or its run diverged; use another checkpoint."
         )
+
+
+def is_shipped(settings: ModelSettings) -> bool:
+    """Whether `model=` with its name gives this size."""
+    own = named(settings.name) if settings.name in sizes() else None
+    return own is not None and all(getattr(own, k) == getattr(settings, k) for k in SHAPE_KEYS)
 
 
 def _explain_misfit(weights: Weights, settings: ModelSettings) -> str:
@@ -177,10 +184,9 @@ def _explain_misfit(weights: Weights, settings: ModelSettings) -> str:
             f"{weights.source} ({weights.naming} key names) does not fit Swin {settings.name}; it "
             "is incomplete, or a variant that swinmesh does not have."
         )
-    shipped = held.name in sizes() and as_keys(ModelSettings(**sizes()[held.name])) == as_keys(held)
     return (
         f"{weights.source} holds Swin {held.name}, but the model is {settings.name} "
-        f"({as_keys(settings)}). Use {f'model={held.name}' if shipped else as_keys(held)}"
+        f"({as_keys(settings)}). Use {f'model={held.name}' if is_shipped(held) else as_keys(held)}"
         f"{' ' if options else ''}{options}."
     )
 

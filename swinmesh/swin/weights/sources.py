@@ -186,7 +186,8 @@ def _from_repository(
     content = shards.read(find, path)
     weights = _from_content(content, source, wanted)
     if weights.metadata.settings:
-        stated = replace(weights.metadata, classes=weights.metadata.classes or stated.classes)
+        is_hf = weights.naming.startswith("hf")
+        stated = metadata.with_edits(weights.metadata, stated) if is_hf else weights.metadata
     elif stated == Metadata():
         stated = weights.metadata
     return _with_classes(replace(weights, metadata=stated), content, wanted)

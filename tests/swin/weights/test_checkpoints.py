@@ -209,6 +209,7 @@ def test_class_names_in_a_checkpoint_are_used(trained, carried, tmp_path):
     [
         ({"classes": ["b", "a"]}, "rows 0 to 2, but its classes names rows 0 to 1", ["ba2"]),
         ({"class_to_idx": {"b": 1, "a": 2, "c": 3}}, "names rows 1 to 3", ["bac"]),
+        ({"args": types.SimpleNamespace(class_map="map.txt")}, "in the order of map.txt", []),
         ({"labels": list("abcd")}, "names rows 0 to 3", []),
         ({"classes": list("abc"), "labels": list("cab")}, "in classes and labels", ["abc", "cab"]),
         ({"classes": list("abc"), "labels": list("bad")}, "in classes and labels", ["abc", "bad"]),

@@ -159,6 +159,17 @@ def test_a_framing_that_transformers_lacks_is_refused(crop_mode, size, tmp_path)
     assert stated["crop_mode"] == crop_mode
 
 
+def test_an_edit_to_the_configs_of_an_exported_folder_is_read(nano, tmp_path):
+    stated = write(nano, tmp_path, "hf", crop_pct=0.9)
+    assert open_weights(tmp_path).metadata.preprocessing == stated
+    for name, old, new in [("config", '"ant"', '"ape"'), ("preprocessor_config", "0.6", "0.7")]:
+        file = tmp_path / f"{name}.json"
+        file.write_text(file.read_text().replace(old, new))
+    found = open_weights(tmp_path).metadata
+    assert found.preprocessing == stated | {"mean": [0.4, 0.5, 0.7]}
+    assert list(found.classes) == ["ape", *CLASSES[1:]]
+
+
 def test_our_own_file_states_the_model_its_classes_and_its_preprocessing(tmp_path):
     ours = randomised(create_model(NANO, 5, (12, 20)))
     stated = write(ours, tmp_path / "out.safetensors", "safetensors")

@@ -1,11 +1,13 @@
 """Scoring stops where the model may not be the source's, and the advised keys make it so."""
 
 import argparse
+import shlex
 
 import pytest
 import torch
 
 from swinmesh import UserError
+from swinmesh.configs.compose import load
 from swinmesh.swin.weights.fidelity import check_keys
 from swinmesh.swin.weights.metadata import describe, of_repository
 from swinmesh.swin.weights.sources import open_weights
@@ -43,8 +45,11 @@ def test_v2_without_its_windows_is_refused_with_those_of_each_published_model():
     assert sorted(advised(refusal, "model.window")) == sorted(
         f"model.window={side}" for side in (8, 12, 16, 16, 24)
     )
-    tuned = "model.window=24 data.image_size=384 'model.pretrained_window=[12,12,12,6]'"
-    assert tuned in str(refusal.value)
+    lines = [shlex.split(line, comments=True) for line in str(refusal.value).splitlines()[1:]]
+    configs = [load(keys, command="eval") for keys in lines]
+    found = [(c.model.window, c.data.size[0], c.model.pretrained_window) for c in configs]
+    assert (24, 384, (12, 12, 12, 6)) in found
+    assert (16, 256, None) in found
     check_keys(weights, {"model.window"})
 
 
@@ -54,10 +59,11 @@ def test_v2_in_other_windows_is_refused_with_both_readings(scores_as, tmp_path):
     scores_as(file, [], theirs)
     with pytest.raises(UserError, match="trained with other windows") as refusal:
         scores_as(file, ["model.window=4"])
-    for key, pretrained in zip(advised(refusal, "model."), (2, 0), strict=True):
+    keys = advised(refusal, "model.")
+    for reading, pretrained in [(keys[:6], 2), (keys[6:], 0)]:
         wider = timm_swin(NANO_V2, classes=2, pretrained_window_sizes=(pretrained,) * 2)
         wider.load_state_dict(theirs.state_dict())
-        scores_as(file, ["model.window=4", key], wider)
+        scores_as(file, ["model.window=4", *reading], wider)
 
 
 @pytest.mark.slow

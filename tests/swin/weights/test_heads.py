@@ -136,6 +136,16 @@ def test_a_head_that_two_swins_may_share_is_not_taken(tmp_path):
     assert scored(f"{file}#left#head=fc").num_classes == 3
 
 
+def test_a_head_without_a_bias_loads_once_it_is_named(tmp_path):
+    theirs = randomised(timm_swin(NANO))
+    theirs.head.fc.bias = None
+    torch.save(theirs.state_dict(), file := tmp_path / "w.pth")
+    for use in (scored, lambda source: load_weights(create_model(NANO, 2), source)):
+        with pytest.raises(UserError, match=r"no bias for its head.*w\.pth#head=head\.fc"):
+            use(file)
+    assert_same_logits(scored(f"{file}#head=head.fc"), theirs, 16)
+
+
 def test_a_backbones_features_need_no_head():
     state = prefixed("encoder.", backbone()) | layers("decoder", nn.Conv2d(WIDTH, 48, 1))
     assert rebuild(open_weights(state), NANO, (16, 16)).num_classes == 0

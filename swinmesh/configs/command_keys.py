@@ -12,8 +12,8 @@ class EvalSettings(Settings):
     """Take the checkpoint's EMA weights. `predict` and `export` follow this key too."""
     split: Literal["val", "test"] = "val"
     """The split to score. A run's test result goes into its own folder, unless run.dir is set."""
-    restrict_classes: bool = False
-    """Let only the classes that the split has compete, as ImageNet-A and ImageNet-R are scored."""
+    restrict_classes: bool | None = None
+    """Let only the classes that the split has compete. By default, on for ImageNet-A and -R."""
     all_checkpoints: bool = False
     """Score every checkpoint of the run, into one table and `checkpoints.csv`."""
     by_position: bool = False
@@ -22,8 +22,7 @@ class EvalSettings(Settings):
     """The order of the rows of a head without names: as torchvision and the official repo sort
     folders (text: 1, 10, 2), or as timm does (natural: 1, 2, 10). By default, the dataset's."""
     every_image: bool = False
-    """Score all of a dataset that has no validation split, though the weights' run held out a part
-    of its own. For images that the run never saw."""
+    """Vouch that the weights saw none of these images: hold none out, and look for no copies."""
     per_class: bool = False
     """Write each class's accuracy to `per_class.csv`."""
     confusion: bool = False

@@ -13,12 +13,12 @@ from swinmesh import stored_config
 from swinmesh.configs import hydra_keys, remarks
 from swinmesh.configs.composer import SHIPPED, compose_tree
 from swinmesh.configs.overrides import Override, for_hydra, split, unknown_key
-from swinmesh.configs.schema import Config, fields, role, sections
-from swinmesh.data.settings import DESCRIPTION
+from swinmesh.configs.schema import SETTLED, SPLIT_RULES, Config, fields, role, sections
+from swinmesh.data.settings import DESCRIPTION, SPLITTING
 from swinmesh.errors import UserError, suggest
 from swinmesh.settings import Role, not_valid
 
-_LOCATION = [f"data.{key}" for key in ("root", *DESCRIPTION)]
+_LOCATION = [f"data.{key}" for key in ("root", *DESCRIPTION, *SPLITTING)]
 # Outside the recipe, but they say where a run's data was, its default size, and when it was scored.
 _STILL_MATTER = *_LOCATION, "model.native_size", "train.eval_every", "train.eval_batches"
 _OF_A_SWEEP = "hydra.sweep.dir", "hydra.launcher", "hydra.sweeper"
@@ -71,6 +71,10 @@ def load(
     if isinstance(data := tree.get("data"), dict) and data.get("image_size") is None:
         data["image_size"] = check(tree).model.native_size
     config = check(tree)
+    given -= set(config.run.unset) - typed
+    config = _with_holdout(config, given, typed)
+    unset = tuple(key for key in (*SETTLED, *SPLIT_RULES) if is_sweep and key not in given)
+    config = config.model_copy(update={"run": config.run.model_copy(update={"unset": unset})})
 
     chosen, default = config.run.dir, _default_dir(config, parsed, extra, command, config_name)
     aliases = [key for key in ("hydra.sweep.dir", "hydra.run.dir") if key in hydra]
@@ -89,6 +93,22 @@ def load(
         config._hydra, more = hydra_keys.check(hydra["hydra.launcher"], hydra["hydra.sweeper"])
         notes += more
     config._given, config._remarks = given, tuple(notes)
+    return config
+
+
+def _with_holdout(config: Config, given: frozenset[str], typed: set[str]) -> Config:
+    """Set `data.holdout_when` by the keys that ask for held-out images.
+
+    A file that lists every key, as a run's config.yaml does, asks for nothing with a default.
+    """
+    if "data.holdout_when" in typed or config.data.holdout_when == "always":
+        return config
+    is_whole = "data.holdout_when" in given
+    is_default = config.data.holdout == fields()["data.holdout"].default
+    if "data.holdout" in (typed if is_default or is_whole else given):
+        return config.with_data({"holdout_when": "always"})
+    if config.train.asks_to_choose or "train.best_metric" in typed:
+        return config.with_data({"holdout_when": "no_val"})
     return config
 
 

@@ -32,6 +32,12 @@ from swinmesh.settings import Mark, Plugin, ReadBy, Role, Settings
 from swinmesh.swin.settings import ModelSettings, Resolution
 
 TRAINS = ("train", "sweep")
+SETTLED = tuple(
+    f"data.{key}" for key in ("mean", "std", "crop_mode", "crop_pct", "holdout", "holdout_seed")
+)
+"""Keys whose defaults follow from the initial weights or the images, as a run starts."""
+SPLIT_RULES = "data.holdout_when", "data.copies"
+"""Keys that a stored run may have had other defaults for."""
 
 
 class RunSettings(Settings):
@@ -42,6 +48,9 @@ class RunSettings(Settings):
     accept: tuple[str, ...] = ()
     """Keys that may differ from the run being resumed, such as [train.epochs]; `dataset` stands
     for its files."""
+    unset: tuple[str, ...] = ()
+    """Keys that count as left to their defaults, though a config file has values for them. A sweep
+    writes it for its trials."""
 
 
 class Config(Settings):
@@ -137,6 +146,13 @@ class Config(Settings):
 
     def in_folder(self, folder: Path | str) -> Self:
         return self.model_copy(update={"run": self.run.model_copy(update={"dir": str(folder)})})
+
+    def with_data(self, values: Mapping[str, Any]) -> Self:
+        """With other values for keys of `data`, which then count as given."""
+        data = DataSettings.model_validate(self.data.model_dump() | dict(values))
+        config = self.model_copy(update={"data": data})
+        config._given = self._given | {f"data.{key}" for key in values}
+        return config
 
     def plain(self) -> dict[str, Any]:
         """As nested dicts and lists."""

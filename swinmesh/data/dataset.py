@@ -1,24 +1,25 @@
-"""Open a dataset: find its splits, and give them the same classes."""
+"""Open a dataset: find its splits, choose the one to score, and give them the same classes."""
 
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from swinmesh import randomness
+from swinmesh.data import division
 from swinmesh.data.formats import builtin, cifar, imagenet
 from swinmesh.data.formats.refusals import NoImages
 from swinmesh.data.formats.splits import find_splits, starting_point
-from swinmesh.data.loading.pixel_checks import check_pixels
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image, read_entry
 from swinmesh.data.storage.index import indexed
 from swinmesh.data.storage.python_source import MapDataset, PythonSource
-from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of
+from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of, underlying
 from swinmesh.errors import InputFailed, UserError, first_few, needing_memory, suggest
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class NoTrainingSplit(UserError):
 class Dataset:
     train: Source | None
     val: Source
+    """The images to score."""
     classes: tuple[str, ...]
     format: str
     """A description of the detected format, for logs."""
@@ -51,18 +53,44 @@ class Dataset:
     has_test: bool = False
     keys: str = ""
     """Config overrides that describe the detected splits, to paste into a shell."""
+    split: division.SplitName = "val"
+    """The split that `val` is. Held-out images count as "val"."""
+    copies: tuple[Source, ...] = ()
+    """The images that are left out of `val` for being copies of others."""
+    test_copies: tuple[Source, ...] = ()
+    is_whole: bool = False
+    """Whether the dataset has no splits, and `val` is all of it."""
+    is_published: bool = False
+    """Whether `val` is the split of ImageNet or CIFAR that papers score."""
 
     @cached_property
     def spot_check(self) -> str:
         """A hash of a few files' bytes, to tell apart datasets with the same file sizes."""
         return digest_of(*(s.spot_check() for s in (self.train, self.val) if s is not None))
 
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.train, self.val, self.test) if source is not None]
+
+    @property
+    def copy_count(self) -> int:
+        """How many images are left out of the score."""
+        return sum(map(len, self.copies))
+
+    def without(self, seen: NDArray[np.bool_]) -> Self:
+        """Less the images of `val` that some weights have seen. The fingerprint stays."""
+        if not seen.any():
+            return self
+        copies = *self.copies, division.only(self.val, seen)
+        return replace(self, val=division.only(self.val, ~seen), copies=copies)
+
     def __str__(self) -> str:
         training = "" if self.train is None else f"{len(self.train):,} training and "
-        return (
-            f"{self.format}; {training}{len(self.val):,} validation images in "
-            f"{len(self.classes):,} classes"
-        )
+        title = {"val": "validation", "test": "test", "train": "scored training"}[self.split]
+        words = f"{training}{len(self.val):,} {title} images in {len(self.classes):,} classes"
+        if self.copy_count:
+            words += f"; {self.copy_count:,} copies of other images count in no score"
+        return f"{self.format}; {words}"
 
 
 def open_dataset(
@@ -79,67 +107,73 @@ def open_dataset(
 ) -> Dataset:
     """The dataset that `data` describes. Every rank may call this at once.
 
-    Labels are positions in `classes`, which by default are those of the training split. If there is
-    no validation split, a part is held out; with `train` and `hold_out` both off, all is scored.
+    Labels are positions in `classes`, which by default are those of the training split. Without a
+    validation split, `val` is the test split or is held out, as `data.holdout_when` says; with
+    `train` and `hold_out` both off, an unsplit dataset is scored whole.
 
-    `scored` is the split that becomes `val`, and `test` asks for the test split beside it.
+    `scored` is the split that is asked for as `val`, and `test` asks for the test split beside it.
 
     `train_data` replaces the whole of the configured dataset, and `val_data` its validation split.
     Both are map-style datasets of (image, label).
     """
+    if data.holdout_when == "always" and scored == "val" and (data.val or val_data is not None):
+        raise UserError(
+            f"{'data.val' if data.val else 'val_data='} names the validation images, and "
+            "data.holdout asks to hold them out of the training split. Leave one of them out."
+        )
+    is_test = data.val == "test" and val_data is None
+    if is_test and (data.test or not data.train):  # Otherwise it is also the split's path.
+        data, scored = data.model_copy(update={"val": None}), "test"
     if train_data is None and val_data is None:
-        wanted = ("train", scored) if train or classes is None else (scored,)
-        found = _find(data, (*wanted, "test") if test else wanted)
+        needs_train = train or classes is None or (hold_out and data.holdout_when != "unsplit")
+        wanted = {"train": needs_train, "val": not is_test or scored == "val"}
+        wanted["test"] = test or scored == "test"
+        wanted["val"] &= needs_train or scored == "val"
+        found = _find(data, tuple(split for split, is_wanted in wanted.items() if is_wanted))
     else:
         found = _from_python(data, train, train_data, val_data)
-    if scored == "val" and found.val is None:
-        found = found._replace(val=found.test, test=None, has_test=False)
-    format, training, validation = found[:3]
-    if scored == "test" and (validation := found.test) is None:
-        raise UserError(
-            "The dataset has no test split. Name one with data.test, such as data.test=. if "
-            "data.root is that split."
-        )
-    if validation is None and not (train or hold_out):
-        training, validation = None, training
-        format += "; no validation split, so every image is scored"
-    held_out = None
-    if validation is None:
-        assert training is not None
-        training, validation = _hold_out(training, data.holdout, seed)
-        held_out = validation.source.digest()
-        format += f"; {100 * data.holdout:g} % of each class held out for validation"
-    if train and training is None:
+    if train and found.train is None:
         way = "Add train/ with one folder per class, or point data.root at the folder that has it."
         raise NoTrainingSplit(
             f"The dataset has a validation split but no training split. "
             f"{'Set data.train too.' if data.names_splits else f'{way} {_KEYS}'}"
         )
+    if scored == "test":
+        parts = division.for_test(found, data)
+    else:
+        parts = division.for_validation(found, data, seed, train or hold_out)
+
+    first = parts.train or parts.scored
     owner = "the model" if classes is not None else "the training split"
-    names = tuple(classes) if classes is not None else (training or validation).classes
-    train_source = _relabel(training, names, "training", owner) if train and training else None
-    val_source = _relabel(validation, names, "test" if scored == "test" else "validation", owner)
-    test_source = None
-    if test and found.test:
-        try:
-            test_source = _relabel(found.test, names, "test", owner)
-        except UserError as error:
-            log.warning("The test split is not used. %s", error)
-    digests = [source.digest() for source in (train_source, val_source) if source is not None]
-    numbered = classes is None and (training or validation).numbered
-    fingerprint = digest_of(*names, *digests)
-    return Dataset(
-        train_source,
-        val_source,
+    names = tuple(classes) if classes is not None else first.classes
+    training = _relabel(parts.train, names, "training", owner) if train and parts.train else None
+    val = _relabel(parts.scored, names, "test" if parts.name == "test" else "validation", owner)
+    dataset = Dataset(
+        training,
+        val,
         names,
-        format,
-        fingerprint,
-        held_out,
-        numbered,
-        test_source,
-        found.has_test,
-        found.keys,
+        "; ".join((found.format, *parts.remarks)),
+        digest_of(*names, *(source.digest() for source in (training, val) if source is not None)),
+        parts.held_out,
+        numbered=classes is None and first.numbered,
+        has_test=found.has_test and parts.name != "test",
+        keys=found.keys,
+        split="test" if is_test and parts.name == "val" and not parts.held_out else parts.name,
+        copies=parts.copies,
+        is_whole=parts.is_whole,
+        is_published=division.is_published(parts.scored, data),
     )
+    if not (test and found.test and dataset.has_test):
+        return dataset
+    parts = division.for_test(found, data)
+    if parts.name == "train":
+        return replace(dataset, test_copies=(parts.scored.source,))
+    try:
+        tested = _relabel(parts.scored, names, "test", owner)
+    except UserError as error:
+        log.warning("The test split is not used. %s", error)
+        return dataset
+    return replace(dataset, test=tested, test_copies=parts.copies)
 
 
 def _from_python(
@@ -198,10 +232,10 @@ def _in_files(root: Path, data: DataSettings, wanted: tuple[str, ...]) -> Splits
     folder, file = starting_point(root)
     may_be_cifar = file is None and not data.names_splits
     if may_be_cifar and (found := cifar.find_cifar(folder, data.kind, "train" in wanted)):
-        return found
+        return found._replace(has_test=True)
     find = partial(find_splits, given=root, file=file, data=data, wanted=wanted)
     try:
-        found = indexed(
+        return indexed(
             folder, f"{root} {wanted} {data.kind} {data.location | {'root': bool(data.root)}}", find
         )
     except UserError as error:
@@ -209,8 +243,6 @@ def _in_files(root: Path, data: DataSettings, wanted: tuple[str, ...]) -> Splits
             raise
         download = _download_advice(data) if isinstance(error, NoImages) else ""
         raise UserError(f"{error} {_KEYS}{download}") from error
-    check_pixels([split.source for split in found.present()], data)
-    return found
 
 
 def _download_advice(data: DataSettings) -> str:
@@ -218,28 +250,6 @@ def _download_advice(data: DataSettings) -> str:
     if data.kind not in cifar.RELEASES:
         return ""
     return f" Or leave data.root out, and {cifar.RELEASES[data.kind].url} is downloaded."
-
-
-def _hold_out(split: Split, share: float, seed: int) -> tuple[Split, Split]:
-    """Every class with two images or more gives at least one to each side."""
-    labels = np.asarray(split.source.labels)
-    counts = np.bincount(labels)
-    quota = np.minimum(np.maximum(np.rint(counts * share), 1), counts - 1)
-    random_keys = randomness.bits(seed, "holdout", np.arange(len(labels))) >> np.uint64(24)
-    order = np.argsort(labels.astype(np.uint64) << np.uint64(40) | random_keys, kind="stable")
-    held = np.empty(len(labels), dtype=bool)
-    held[order] = np.arange(len(labels)) < np.repeat(np.cumsum(counts) - counts + quota, counts)
-    if not held.any():
-        raise UserError(
-            "The dataset has no validation split, and no class has a second image to hold out. "
-            "Add val/ with one folder per class (from Python, pass val_data), or more images. "
-            + _KEYS
-        )
-    train, val = (np.flatnonzero(side).astype(np.int32) for side in (~held, held))
-    return (
-        split._replace(source=View(split.source, labels[train], train)),
-        split._replace(source=View(split.source, labels[val], val)),
-    )
 
 
 def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> Source:
@@ -251,11 +261,9 @@ def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> 
         # `classes` are bare indices and this split has a name for each, so match by index.
         split = split._replace(classes=tuple(map(str, range(len(split.classes)))))
     by_position = split.numbered or imagenet.is_v2(split.classes, classes)
-    names = numbers if by_position else classes
     if split.numbered and classes != numbers and all(map(str.isdecimal, classes)):
-        log.warning(
-            f"The {title} split's labels are taken as positions, so 0 is the class {classes[0]}."
-        )
+        by_position = _are_positions(split, classes, title)
+    names = numbers if by_position else classes
     position = {name: label for label, name in enumerate(names)}
     table = np.array([position.get(name, -1) for name in split.classes], dtype=np.int32)
     labels = table[split.source.labels].astype(np.int32)
@@ -270,10 +278,23 @@ def _relabel(split: Split, classes: tuple[str, ...], title: str, owner: str) -> 
     return View(split.source, labels)
 
 
+def _are_positions(split: Split, classes: tuple[str, ...], title: str) -> bool:
+    """For numeric labels beside classes that are named by other numbers than their positions."""
+    labels = [split.classes[label] for label in np.unique(split.source.labels)]
+    fit_names, fit_positions = set(labels) <= set(classes), max(map(int, labels)) < len(classes)
+    if fit_names and fit_positions and any(classes[int(label)] != label for label in labels):
+        odd = next(label for label in labels if classes[int(label)] != label)
+        raise UserError(
+            f"The {title} split's label {odd} may be the class named {odd}, or the one at that "
+            f"position, {classes[int(odd)]}. Give its labels as the classes' names: in class "
+            "folders, or from Python as text."
+        )
+    return not fit_names
+
+
 def _has_positions(source: Source) -> bool:
     """Whether this is a Python dataset whose items give their class's position."""
-    if isinstance(source, View):
-        return _has_positions(source.base)
+    source, _ = underlying(source)
     return isinstance(source, PythonSource) and source.values == tuple(range(len(source.values)))
 
 

@@ -27,6 +27,8 @@ DESCRIPTION = (
     *("path_column", "label_column", "encoding"),
 )
 """The keys that say how to read `data.root`. A resume compares what they lead to."""
+SPLITTING = "holdout_when", "holdout_seed", "copies"
+"""The keys that say which of the images are scored, likewise."""
 
 
 def _known_encoding(name: str | None) -> str | None:

@@ -16,7 +16,7 @@ from swinmesh.parallel.world import World
 # What result.json holds beside the scores.
 _RESERVED_NAMES = (
     *("step", "val_loss", "checkpoint", "ema", "finished_early"),
-    *("precision", "loader", "compute", "image_size"),
+    *("precision", "loader", "compute", "image_size", "split", "copies"),
 )
 
 
@@ -49,6 +49,8 @@ def in_words(fields: Mapping[str, Any]) -> str:
     )
     if fields.get("skipped"):
         words += f" ({len(fields['skipped'])} skipped)"
+    if fields.get("split") == "train":
+        words += " (training images)"
     if "image_size" in fields:
         words += f"  at {fields['image_size']} px"
     titles = {"balanced_top1": "balanced top-1", "macro_f1": "macro F1", "ema_top1": "EMA top-1"}

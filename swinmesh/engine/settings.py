@@ -50,7 +50,10 @@ class TrainSettings(Settings):
     split. The one at the end takes every image."""
     best_metric: Annotated[str, Role.RECIPE] = "top1"
     """The field of an evaluation that picks the best checkpoint, such as balanced_top1 or
-    val_loss. Higher is better, unless its name ends in loss."""
+    val_loss. Setting it holds images out for that, if there is no validation split."""
+    best_mode: Annotated[Literal["max", "min"] | None, Role.RECIPE] = None
+    """Whether more or less of train.best_metric is better. It is needed for a metric of your own,
+    unless that one's name ends in loss."""
     patience: Annotated[PositiveInt | None, Role.RECIPE] = None
     """Finish the run after this many evaluations in a row without a new best."""
     checkpoint_every: PositiveInt | None = None
@@ -66,6 +69,16 @@ class TrainSettings(Settings):
     Indexing, downloading and compiling are progress."""
     profile: Annotated[bool, Mark.PER_HOST] = False
     """Trace five steps into `profile/` in the run directory."""
+
+    @property
+    def minimizes(self) -> bool:
+        """Whether less of `best_metric` is better."""
+        return self.best_mode == "min" if self.best_mode else self.best_metric.endswith("loss")
+
+    @property
+    def asks_to_choose(self) -> bool:
+        """Whether these keys ask for scores to decide something."""
+        return bool(self.patience or self.best_mode) or self.best_metric != "top1"
 
 
 class TaskSettings(Plugin):

@@ -23,6 +23,7 @@ from swinmesh.data.dataset import Dataset, NoTrainingSplit, open_dataset
 from swinmesh.data.loading.audit import Auditor
 from swinmesh.data.loading.decode import as_picture
 from swinmesh.data.loading.loaders import cores_per_rank
+from swinmesh.data.loading.pixel_checks import check_pixels
 from swinmesh.data.loading.sampler import shuffled, step_samples
 from swinmesh.data.loading.workers import Workers
 from swinmesh.data.settings import DataSettings
@@ -61,6 +62,7 @@ def _check(config: Config) -> None:
         dataset = open_dataset(config.data, seed=config.seed, test=True)
     except NoTrainingSplit:
         dataset = open_dataset(config.data, seed=config.seed, train=False, test=True)
+    check_pixels(dataset.sources, config.data)
     folder = run_dir.make(Path(config.run.dir))
     splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
     audits = {name: _audit(name, s, config.data) for name, s in splits.items() if s is not None}
@@ -72,9 +74,10 @@ def _check(config: Config) -> None:
             odd[remark] += map(audit.source.name, samples)
     damaged = {a.source.name(n): why for a in audits.values() for n, why in a.damaged.items()}
     train, val = audits.get("train"), audits["val"]
+    copies = [_audit("copies", s, config.data) for s in (*dataset.copies, *dataset.test_copies)]
     shared = [
         [first.source.name(first.checksums[checksum]), second.source.name(sample)]
-        for first, second in combinations(audits.values(), 2)
+        for first, second in combinations([*audits.values(), *copies], 2)
         for checksum, sample in second.checksums.items()
         if checksum in first.checksums
     ]
@@ -91,13 +94,16 @@ def _check(config: Config) -> None:
     log.info("Format: %s", dataset.format)
     if dataset.keys:
         log.info("As keys: %s", dataset.keys)
-    _print_counts(classes, counts)
+    scored = {"val": dataset.split} if dataset.split == "test" else {}
+    _print_counts(classes, {scored.get(name, name): sizes for name, sizes in counts.items()})
     if config.data.sampler == "balanced" and "train" in counts:
         _print_balance(counts["train"])
     log.info("Odd files, which are read all the same: %d", len(set().union(*odd.values())))
     for remark, names in odd.items():
         log.info("  %s (%d): %s", remark, len(names), first_few(names))
     _print_list("Damaged files", [f"{name}: {reason}" for name, reason in damaged.items()])
+    if copies:
+        log.info("Copies that count in no score: %d", sum(len(audit.source) for audit in copies))
     _print_list("In both splits", [f"{first} = {second}" for first, second in shared])
     log.info("The whole report is in %s", folder / "data.json")
     if _save_samples(config, dataset, train or val, folder / "samples.png"):

@@ -16,14 +16,14 @@ from swinmesh.configs import yaml_files
 from swinmesh.configs.compose import recipe_of
 from swinmesh.configs.schema import Config
 from swinmesh.data.batches import EvalFeed, TrainFeed
-from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.data.dataset import Dataset
 from swinmesh.data.loading.loaders import choose_loader
 from swinmesh.data.settings import AugmentSettings
 from swinmesh.engine import run_dir
 from swinmesh.engine.curriculum import Timeline
 from swinmesh.engine.hooks.checkpoints import Checkpoints
 from swinmesh.engine.hooks.damage import DamagedImages
-from swinmesh.engine.hooks.validation import FIELDS, Validation, check_best_metric
+from swinmesh.engine.hooks.validation import FIELDS, Validation, check_best_metric, check_best_mode
 from swinmesh.engine.metrics import in_words
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.engine.trainer import Trainer
@@ -33,11 +33,11 @@ from swinmesh.parallel.world import World, join, leave_to_watchdog
 from swinmesh.plugins import resolve
 from swinmesh.swin import edits
 from swinmesh.swin.settings import Resolution
-from swinmesh.swin.weights.sources import open_weights
+from swinmesh.swin.weights.sources import Weights, open_weights
 from swinmesh.text import shell
 from swinmesh.tools.cli import logs
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.wiring import agreement, build, hooks, identity, initial, memory, resume
+from swinmesh.tools.wiring import agreement, build, hooks, identity, initial, inputs, memory, resume
 from swinmesh.tools.wiring.objects import Objects
 
 log = logging.getLogger(__name__)
@@ -78,6 +78,7 @@ def preflight(config: Config, ranks: int, objects: Objects | None = None) -> Lay
     if type(task).metrics is Classify.metrics:
         averaged = [f"ema_{name.removeprefix('val_')}" for name in FIELDS if config.ema.enabled]
         check_best_metric(config.train.best_metric, [*FIELDS, *averaged])
+    check_best_mode(config.train)
     return build.check(config, ranks)
 
 
@@ -90,10 +91,11 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
         agreement.check_launch(config, "train", world)
         layout = preflight(config, world.size, objects)
         own_hooks = hooks.of_user(config, objects.hooks)
-        dataset = open_dataset(
-            config.data, seed=config.seed, train_data=objects.train_data, val_data=objects.val_data
-        )
+        with memory.for_weights(config):
+            given = inputs.of_run(config, objects, world)
+        config, dataset = given.config, given.dataset
         agreement.check_data(dataset, world)
+        agreement.check_keys(config, "train", world)
         task = objects.task or build.task(config)
         agreement.check_own_code(_own_code(config, objects, task), world)
         with memory.for_images(config):
@@ -102,10 +104,13 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
 
         stack.enter_context(run_dir.claim(folder, world))
         start = world.on_main(lambda: resume.find_start(config, dataset, task, world.device))
+        if start is None:
+            build.check_rebalancing(config, task)
         with memory.for_weights(config):
-            module, origin = _module(config, objects, dataset, world, start)
+            module, origin = _module(config, objects, dataset, given.weights, world, start)
             agreement.check_model(module, task.fingerprint, world)
-            info = resume.describe(config, dataset, task, world.device) | origin
+            info = resume.describe(given, task, world.device) | origin
+            del given  # It holds the initial weights.
             info["val_from_python"] = objects.val_data is not None
             step = build.train_step(config, module, layout, world, task)
         if world.size > 1:
@@ -119,6 +124,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             damaged=DamagedImages(feed.damage, dataset.fingerprint + dataset.spot_check),
             check_skipped=build.check_skipped(config, dataset),
             resize=partial(_resize, config, (whole, sample)),
+            chooses=_may_choose(config, dataset),
         )
         schedule, phases = build.schedule(config, feed.steps_per_epoch), build.phases(config)
         every = hooks.active(ours, own_hooks)
@@ -138,7 +144,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             trainer.run(partial(_batches, config, feed, trainer.timeline))
 
         if trainer.result:
-            result = world.on_main(lambda: _conclude(folder, trainer.result))
+            result = world.on_main(lambda: _conclude(folder, trainer.result, dataset))
             return Ending(folder, result, False, False)
         how = "again" if trainer.interrupted else "again without train.stop_at"
         log.info(
@@ -146,6 +152,11 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             f"Run the command {how} to go on."
         )
         return Ending(folder, {}, trainer.interrupted, trainer.stop.by_ctrl_c)
+
+
+def _may_choose(config: Config, dataset: Dataset) -> bool:
+    """Whether scores pick the best checkpoint. A test split does so only on purpose."""
+    return dataset.split == "val" or config.data.val == "test" or config.train.asks_to_choose
 
 
 def _own_code(config: Config, objects: Objects, task: Classify) -> dict[str, object]:
@@ -196,24 +207,29 @@ def _batches(
 
 
 def _module(
-    config: Config, objects: Objects, dataset: Dataset, world: World, start: Path | None
+    config: Config,
+    objects: Objects,
+    dataset: Dataset,
+    weights: Weights | None,
+    world: World,
+    start: Path | None,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and the fields of `info` that say which weights the run began with."""
     if objects.module is not None:
         module = initial.copy_of(objects.module, config, dataset.classes, world)
         return module, {"module": world.on_main(lambda: resume.module_origin(module, start))}
-    weights, digest = None, None
+    digest = None
     if config.model.weights and start:
         digest = Checkpoint(start).info.get("initial_weights")
     elif config.model.weights:
-        weights = open_weights(config.model.weights)
+        # They are not open yet if all of the run's checkpoints have proved damaged.
+        weights = weights or open_weights(config.model.weights)
         digest = edits.digest(weights.tensors)
     module = initial.initial_model(
         config,
         dataset.classes,
         with_weights=False,
         weights=weights,
-        held_out=dataset.held_out,
         modify=objects.modify,
     )
     return module, {"initial_weights": digest}
@@ -248,9 +264,8 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
         trains = sum(p.numel() for p in trainer.model.parameters.values() if p.requires_grad)
         log.info(f"Changed: {edits.in_words(trainer.model.edits)}; {trains:,} parameters train")
     log.info(f"Data: {dataset}")
-    if dataset.has_test:
-        command = shell("swinmesh", "eval", f"checkpoint={config.run.dir}", "eval.split=test")
-        log.info(f"There is a test split too, which training does not read. To score it: {command}")
+    if dataset.split == "test" and not _may_choose(config, dataset):
+        log.info("The test split is scored, but chooses nothing: the best checkpoint is the last.")
     log.info("Loader: {} ({})".format(*choose_loader(config.data.loader, device)))
     log.info(
         f"Layout: {trainer.model.layout} on {device.type}, {trainer.train_step.precision.name}, "
@@ -273,23 +288,26 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
         log.info(f"{again} step {trainer.step}.")
 
 
-def _conclude(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
+def _conclude(folder: Path, result: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    result = result | {"split": dataset.split, "copies": dataset.copy_count}
     if not result["loss"] < float("inf") and not result["top5"]:
         raise UserError(
             f"The trained model's outputs are not finite, so it has no score. {folder} keeps "
             f"{len(saved(folder))} checkpoints. Try a lower optim.lr or a longer warm-up."
         )
     run_dir.write_file(folder / "result.json", text := run_dir.to_json(result, indent=2))
-    best = ""
+    best, weights = "", folder
     if result["best_step"] not in (None, result["step"]) and result["best_score"] is not None:
         best = (
             f"The best {result['best_metric']} was {result['best_score']:.4g}, after step "
             f"{result['best_step']}: checkpoints/best.\n"
         )
+        weights = folder / "checkpoints" / "best"
+    scored = ["eval.split=test"] if dataset.has_test else []
     log.info(
         f"Finished: {in_words(result)}\n{best}"
         f"The results are in {folder}: result.json, metrics.jsonl and checkpoints/. Next, try:\n"
-        f"  swinmesh eval checkpoint={shell(folder)}\n"
+        f"  {shell('swinmesh', 'eval', f'checkpoint={weights}', *scored)}\n"
         f"  tensorboard --logdir {shell(folder)}"
     )
     return json.loads(text)

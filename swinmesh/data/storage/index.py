@@ -10,11 +10,12 @@ import unicodedata
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.progress import TextColumn
 
 from swinmesh import heartbeat, ranks
@@ -81,7 +82,7 @@ class FileSource(Source):
     encoded = True
 
     def __init__(self, root: str, folder: Path) -> None:
-        self._root, self._folder = root, folder
+        self._root, self.folder = root, folder
         self.facts = json.loads((folder / "facts.json").read_text())
         self._arrays = {
             name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
@@ -90,7 +91,7 @@ class FileSource(Source):
         self.labels = self._arrays["label"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileSource, (self._root, self._folder)
+        return FileSource, (self._root, self.folder)
 
     def name(self, index: int) -> str:
         return as_unicode(self._entry(index).path)
@@ -105,10 +106,33 @@ class FileSource(Source):
         self._check_size(entry.container, size, self.facts["archives"][entry.container])
         return read_entry(self._root, entry)
 
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return self._arrays["length"]
+
+    @property
+    def is_stored_plainly(self) -> bool:
+        """Whether each sample is a file or in a tar, so that `sizes` and `locate` describe it."""
+        return bool(np.isin(self._arrays["storage"], (Storage.FILE, Storage.TAR)).all())
+
+    def locate(self, rows: NDArray[np.int64]) -> list[tuple[bytes, int]]:
+        """The file that holds each of these samples, and where in it the sample starts."""
+        homes, names, starts = self._homes, self._arrays["names"].data, self._arrays["name_start"]
+        columns = [self._arrays[name][rows] for name in ("container", "storage", "offset")]
+        found = zip(*(c.tolist() for c in (*columns, starts[rows], starts[rows + 1])), strict=True)
+        return [
+            (homes[home], offset) if storage else (os.path.join(homes[home], bytes(names[a:b])), 0)
+            for home, storage, offset, a, b in found
+        ]
+
+    @cached_property
+    def _homes(self) -> list[bytes]:
+        return [os.fsencode(os.path.join(self._root, name)) for name in self.facts["containers"]]
+
     def _check_size(self, name: str, size: int, indexed: int) -> None:
         if size != indexed:
             with suppress(OSError):
-                (self._folder.parent / "stale").touch()
+                (self.folder.parent / "stale").touch()
             raise InputFailed(
                 f"{one_line(name)} has changed since {self._root} was indexed, from {indexed:,} "
                 f"bytes to {size:,}. The next launch indexes it again."

@@ -85,6 +85,14 @@ class View(Source):
         return index if self.rows is None else int(self.rows[index])
 
 
+def underlying(source: Source) -> tuple[Source, Integers]:
+    """The source under any views, and the rows of it that they show."""
+    if not isinstance(source, View):
+        return source, np.arange(len(source))
+    base, rows = underlying(source.base)
+    return base, rows if source.rows is None else rows[source.rows]
+
+
 class Split(NamedTuple):
     """A source as it was found, with the names that its own labels stand for."""
 

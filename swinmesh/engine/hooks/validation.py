@@ -9,6 +9,7 @@ from swinmesh.checkpoint_format import folder_name
 from swinmesh.engine.evaluation import Feed, Interrupted, evaluate
 from swinmesh.engine.hooks.base import BuiltIn, Record
 from swinmesh.engine.hooks.ema import Ema
+from swinmesh.engine.settings import TrainSettings
 from swinmesh.engine.trainer import Trainer
 from swinmesh.errors import UserError, suggest
 from swinmesh.swin.settings import Resolution
@@ -27,12 +28,29 @@ def check_best_metric(name: str, known: list[str]) -> None:
         )
 
 
+def check_best_mode(train: TrainSettings) -> None:
+    name = train.best_metric
+    if name.removeprefix("ema_") not in (*FIELDS, "loss"):
+        if train.best_mode is None and not name.endswith("loss"):
+            raise UserError(
+                f"train.best_metric={name} is not one of our scores, so its direction is "
+                f"unknown.{suggest(name, FIELDS)} Set train.best_mode=max if more is better, or "
+                "train.best_mode=min if less is."
+            )
+    elif train.minimizes != name.endswith("loss"):
+        raise UserError(
+            f"train.best_mode={train.best_mode} would keep the checkpoint with the worst {name}. "
+            "Leave it out."
+        )
+
+
 class Validation(BuiltIn):
     """Scores `whole` at the end, and `sample`, which may be the same feed, along the way.
 
     `basis` describes what a score depends on, apart from the weights. Saved scores with another
     basis are dropped. `check_skipped` raises UserError if too many images were left out. `resize`
-    makes both feeds give the images of a phase.
+    makes both feeds give the images of a phase. Unless the scores may choose, as those of a test
+    split may not, the best checkpoint is the last one that was scored.
     """
 
     def __init__(
@@ -43,9 +61,10 @@ class Validation(BuiltIn):
         basis: dict[str, Any],
         check_skipped: Callable[[list[str]], None] = lambda skipped: None,
         resize: Callable[[Resolution | None], None] = lambda reduced: None,
+        chooses: bool = True,
     ) -> None:
         self.whole, self.sample, self.ema, self.basis = whole, sample, ema, basis
-        self.check_skipped, self.resize = check_skipped, resize
+        self.check_skipped, self.resize, self.chooses = check_skipped, resize, chooses
         self.scored_step = 0
         self.best_step = 0
         self.best_score: float | None = None
@@ -55,7 +74,7 @@ class Validation(BuiltIn):
         """The latest score on the whole split."""
 
     def after_start(self, trainer: Trainer) -> None:
-        if not (self.best_step and trainer.run_dir) or trainer.finished:
+        if not (self.chooses and self.best_step and trainer.run_dir) or trainer.finished:
             return
         best = trainer.run_dir / "checkpoints" / folder_name(self.best_step)
         if not trainer.world.on_main(best.is_dir):
@@ -81,8 +100,9 @@ class Validation(BuiltIn):
         if record:
             trainer.report_evaluation(record)
         if trainer.finished:
+            has_chosen = self.chooses or self.best_score is not None
             trainer.result = self.result | {
-                "best_metric": trainer.settings.best_metric,
+                "best_metric": trainer.settings.best_metric if has_chosen else None,
                 "best_score": self.best_score,
                 "best_step": self.best_step or None,
                 "finished_early": trainer.step < trainer.length,
@@ -102,7 +122,9 @@ class Validation(BuiltIn):
             trainer.settings.best_metric, [k for k in _record(fields) if k != "count"]
         )
         # Candidates for the best checkpoint compete on the same images, at full size.
-        if not reduced:
+        if not self.chooses:
+            self.best_step, self.best_score = trainer.step, None
+        elif not reduced:
             entry = fields if feed is self.sample else self._score(trainer, self.sample)
             self._compare(trainer, _record(entry))
         self.scored_step, fields = trainer.step, fields | trainer.phase_fields
@@ -132,8 +154,8 @@ class Validation(BuiltIn):
         return fields
 
     def _compare(self, trainer: Trainer, record: Record) -> None:
-        name = trainer.settings.best_metric
-        score, sign = record[name], -1 if name.endswith("loss") else 1
+        score = record[trainer.settings.best_metric]
+        sign = -1 if trainer.settings.minimizes else 1
         sound = math.isfinite(score) and math.isfinite(record["val_loss"])
         if sound and (self.best_score is None or sign * score > sign * self.best_score):
             self.best_step, self.best_score, self.since_best = trainer.step, score, 0

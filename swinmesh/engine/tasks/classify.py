@@ -16,7 +16,7 @@ class Run(NamedTuple):
     """What a task is told before training."""
 
     classes: tuple[str, ...]
-    counts: list[int]
+    counts: Sequence[int]
     """The training images of each class."""
     mean: tuple[float, ...]
     std: tuple[float, ...]

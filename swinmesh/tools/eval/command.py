@@ -2,9 +2,13 @@
 
 import json
 import logging
+import math
+from collections.abc import Sequence
 from contextlib import closing
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -12,6 +16,7 @@ import torch
 from swinmesh.checkpoint_format import is_ours, saved
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
+from swinmesh.data.loading.pixel_checks import check_pixels
 from swinmesh.engine import run_dir
 from swinmesh.engine.evaluation import Feed, evaluate
 from swinmesh.engine.metrics import in_words
@@ -20,7 +25,7 @@ from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join, leave_to_watchdog
-from swinmesh.tools.eval.data import is_imagenet_1k, open_validation
+from swinmesh.tools.eval.data import is_imagenet_1k, open_validation, restricts_classes
 from swinmesh.tools.eval.reports import Predictions, write_csv, write_reports
 from swinmesh.tools.wiring import agreement, build, memory
 from swinmesh.tools.wiring.objects import Objects
@@ -59,11 +64,12 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     settled, task = restored.config, _task(config, objects, restored, world)
     agreement.check_keys(settled, "eval", world)
     layout = build.scoring_layout(settled, restored.model, world, settled.train.micro_batch_size)
-    dataset = open_validation(restored, "data.holdout" in config.given, objects.val_data)
+    dataset = open_validation(restored, objects.val_data)
     agreement.check_data(dataset, world)
+    check_pixels([dataset.val], settled.data)
     folder = world.on_main(lambda: _folder(config))
-    title = "test" if config.eval.split == "test" else "validation"
-    log.info(f"Data: {dataset.format}; {len(dataset.val):,} {title} images")
+    log.info(f"Data: {replace(dataset, train=None)}")
+    restricted = restricts_classes(restored, dataset)
 
     if layout.sharded:
         log.info(f"Layout: {layout}")
@@ -84,7 +90,8 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
                 model = ParallelModel(restored.model, layout, world.device)
                 if world.size > 1:
                     leave_to_watchdog(model.mesh)
-                results.append(_score(restored, model, task, dataset, feed, world, place))
+                result = _score(restored, model, task, dataset, restricted, feed, world, place)
+                results.append(result)
     if world.is_main and config.eval.all_checkpoints:
         _tabulate(results, folder)
     log.info(f"The results are in {folder}.")
@@ -99,10 +106,20 @@ def _check_head(restored: Restored) -> None:
             "a choice among classes; `swinmesh predict` gives this head's probability."
         )
     if weights.metadata.multi_label:
-        log.warning(
-            f"{weights.source} is a multi-label model. Top-1 and top-5 rank its logits, and the "
-            "loss is a softmax's, which it was not trained for."
+        log.info(f"{weights.source} is a multi-label model. Its logits are ranked, with no loss.")
+
+
+class _UnknownCounts(Sequence[int]):
+    """`Run.counts` for weights that do not record them. Only a task that reads them is refused."""
+
+    def __len__(self) -> NoReturn:
+        raise UserError(
+            "The task reads run.counts, the training images of each class, which only a run's "
+            "checkpoints record. Score one of those, or pass the counts to the task yourself."
         )
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        self.__len__()
 
 
 def _task(config: Config, objects: Objects, restored: Restored, world: World) -> Classify:
@@ -111,11 +128,10 @@ def _task(config: Config, objects: Objects, restored: Restored, world: World) ->
     task = objects.task or (Classify() if ours else build.task(config))
     if type(task).metrics is not Classify.metrics:
         names, counts = restored.classes.names, restored.weights.metadata.counts
-        if counts is None:
-            log.warning(
-                "These weights do not record their classes' counts. The task is told 1 each."
-            )
-        build.set_up(task, restored.config, names, counts or [1] * len(names), world.device)
+        if counts is None and isinstance(task.class_weights, str):
+            task = copy(task)
+            task.class_weights = None  # They weigh only the training loss.
+        build.set_up(task, restored.config, names, counts or _UnknownCounts(), world.device)
     return task
 
 
@@ -150,6 +166,7 @@ def _score(
     model: ParallelModel,
     task: Classify,
     dataset: Dataset,
+    restricted: bool,
     feed: Feed,
     world: World,
     folder: Path,
@@ -160,7 +177,7 @@ def _score(
     predictions = Predictions(weights.metadata.multi_label)
     on_batch = predictions.add if wanted else None
     absent = np.bincount(dataset.val.labels, minlength=len(dataset.classes)) == 0
-    ruled_out = torch.from_numpy(absent) if config.eval.restrict_classes else None
+    ruled_out = torch.from_numpy(absent) if restricted else None
     share = -(-config.train.batch_size // model.layout.dp)
     fields = evaluate(
         model,
@@ -175,12 +192,14 @@ def _score(
     build.check_skipped(config, dataset)(fields["skipped"])
     rows = sorted(row for part in world.gather(predictions.rows) for row in part)
 
+    fields |= {"split": dataset.split, "copies": dataset.copy_count}
+    if weights.metadata.multi_label:
+        fields["loss"] = math.nan  # It is a softmax's.
     result = fields | {
         "checkpoint": weights.source,
         "step": weights.metadata.step,
         "ema": config.eval.ema,
-        "split": config.eval.split,
-        "restrict_classes": config.eval.restrict_classes,
+        "restrict_classes": restricted,
         "preprocessing": preprocessing(config),
         **build.arithmetic(config, world.device),
     }

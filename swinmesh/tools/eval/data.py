@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,13 +12,17 @@ import numpy as np
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.data.formats.imagenet import is_v2
 from swinmesh.data.storage.python_source import MapDataset
-from swinmesh.data.storage.source import View
+from swinmesh.data.storage.source import View, digest_of
 from swinmesh.errors import UserError, first_few
 from swinmesh.swin.weights.class_names import imagenet
 from swinmesh.text import shell
+from swinmesh.tools.wiring import seen
 from swinmesh.tools.wiring.pretrained import Restored
 
 log = logging.getLogger(__name__)
+
+_IMAGENET_A_AND_R = "e100da38a3fcd4ce48c6759992aee001", "6345507b292f678df876face201997fe"
+"""The digests of their 200 sorted wnids."""
 
 
 def is_imagenet_1k(restored: Restored, val_data: MapDataset | None) -> bool:
@@ -37,53 +42,76 @@ def is_imagenet_1k(restored: Restored, val_data: MapDataset | None) -> bool:
     return set(found) <= set(imagenet()) or (len(found) == 1000 and all(map(str.isdecimal, found)))
 
 
-def open_validation(
-    restored: Restored, hold_out: bool, val_data: MapDataset | None = None
-) -> Dataset:
-    """The validation split, labelled with rows of the head."""
-    config, names, held_out = (
-        restored.config,
-        restored.classes.names,
-        restored.weights.metadata.held_out,
-    )
+def open_validation(restored: Restored, val_data: MapDataset | None = None) -> Dataset:
+    """The images to score, labelled with rows of the head."""
+    config, names = restored.config, restored.classes.names
     if val_data is not None and config.eval.split == "test":
         raise UserError("val_data= is what is scored, so eval.split=test would be ignored.")
-    # An unsplit dataset is a test set, unless the weights' run trained on one.
-    hold_out |= held_out is not None or config.data.kind == "digits"
-    hold_out &= not config.eval.every_image
-    opened = partial(
-        open_dataset,
-        config.data,
-        seed=config.seed,
-        train=False,
-        hold_out=hold_out,
-        val_data=val_data,
-        scored=config.eval.split,
-    )
     whole_imagenet = config.data.kind == "imagenet" and len(names) == 1000 and names == imagenet()
     # Naming ImageNet's classes spares a scan of the training split.
     named = whole_imagenet and not config.eval.by_position
-    dataset = opened(classes=names if named else None)
-    if held_out and dataset.held_out not in (None, held_out["digest"]):
+    dataset = _unseen(restored, val_data, names if named else None)
+    if val_data is not None and dataset.numbered and len(dataset.classes) <= len(names):
+        return replace(dataset, classes=names)  # Integer labels are rows of the head.
+    return dataset if named else _matched(dataset, restored)
+
+
+def _unseen(
+    restored: Restored, val_data: MapDataset | None, classes: Sequence[str] | None
+) -> Dataset:
+    """Without the images that the weights are known to have trained on."""
+    config, weights = restored.config, restored.weights
+    data, held_out, source = config.data, weights.metadata.held_out, weights.source
+    opened = partial(
+        open_dataset, seed=config.seed, classes=classes, val_data=val_data, scored=config.eval.split
+    )
+    if config.eval.every_image:
+        data = config.with_data({"copies": "keep", "holdout_when": "unsplit"}).data
+        return opened(data, train=False, hold_out=False)
+
+    dataset = None
+    is_asked = data.holdout_when != "unsplit"
+    if held_out and val_data is None and config.eval.split == "val":
+        keys = seen.holdout_keys(held_out)
+        if is_asked:
+            keys |= {"holdout": data.holdout, "holdout_when": data.holdout_when}
+        with suppress(UserError):  # It is another dataset, or the error comes again below.
+            dataset = opened(config.with_data(keys).data)
+    if dataset is None or held_out is None or dataset.held_out != held_out["digest"]:
+        dataset = opened(data, train=False, hold_out=is_asked or data.kind == "digits")
+    repeated = seen.by(weights, dataset, data)
+    if repeated is None and held_out and (dataset.is_whole or dataset.held_out):
         raise UserError(
-            f"{restored.weights.source} trained on a dataset with no validation split, less a "
-            "held-out part. These files, seed or data.holdout are not that run's, so a part held "
-            "out now could have images that it trained on. If it saw none of these images, set "
+            f"{source} trained on a dataset with no validation split, less a held-out part. These "
+            "files are not those of that run, which are not at hand to compare, so they may "
+            "include images that it trained on. If it saw none of them, set "
             "eval.every_image=true; otherwise put unseen ones in val/."
         )
-    if val_data is not None and dataset.numbered and len(dataset.classes) <= len(names):
-        dataset = replace(dataset, classes=names)  # Integer labels are rows of the head.
-    elif not named:
-        dataset = _matched(dataset, restored)
-    if (present := len(np.unique(dataset.val.labels))) < len(names):
-        share = f"The data has {present} of the {len(names)} classes"
-        if config.eval.restrict_classes:
-            log.info(f"{share}, and only those compete.")
-        elif re.search(r"(?i)imagenet[-_]?[ar]\b", " ".join(config.data.location.values())):
-            log.warning(f"{share}. Its published scores are with eval.restrict_classes=true.")
-        else:
+    if repeated is not None and repeated.all():
+        raise UserError(
+            f"{source} has trained on all {len(repeated):,} of these images. Give it others, or "
+            "for a score on its training images, set eval.every_image=true."
+        )
+    return dataset if repeated is None else dataset.without(repeated)
+
+
+def restricts_classes(restored: Restored, dataset: Dataset) -> bool:
+    """Whether only the classes that have images compete."""
+    config, wanted = restored.config, restored.config.eval.restrict_classes
+    present = sorted(dataset.classes[label] for label in np.unique(dataset.val.labels))
+    if wanted is None:
+        is_named = re.search(r"(?i)imagenet[-_]?[ar]\b", " ".join(config.data.location.values()))
+        is_part = is_named and set(present) <= set(imagenet())
+        wanted = bool(is_part) or digest_of(*present) in _IMAGENET_A_AND_R
+    if len(present) < len(dataset.classes):
+        share = f"The data has {len(present)} of the {len(dataset.classes)} classes"
+        if not wanted:
             log.info(f"{share}; all of them compete, unless eval.restrict_classes=true.")
-    return dataset
+        elif config.eval.restrict_classes:
+            log.info(f"{share}, and only those compete.")
+        else:
+            log.info(f"{share}, and only those compete, as ImageNet-A and -R are published.")
+    return wanted
 
 
 def _with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
@@ -122,16 +150,14 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
             "order, set eval.by_position=true."
         )
     orders = {"text": sorted(found), "natural": sorted(found, key=_natural)}
-    are_rows = is_v2(found, held.names)
     if config.eval.class_order:
-        if are_rows and config.eval.class_order == "text":
-            log.warning("ImageNet-V2's folders are rows of the head: leave eval.class_order out.")
         dataset = _with_classes(dataset, orders[config.eval.class_order])
-    elif not (held.stated or are_rows) and orders["text"] != orders["natural"]:
-        log.warning(
+    elif not (held.stated or is_v2(found, held.names)) and orders["text"] != orders["natural"]:
+        raise UserError(
             f"{source} does not name its classes, and libraries order these names differently. "
-            "Set eval.class_order=text if it was trained with torchvision's ImageFolder or the "
-            "official repo, or eval.class_order=natural if with timm."
+            f"Set eval.class_order=text ({first_few(orders['text'])}) if it was trained with "
+            "torchvision's ImageFolder or the official repo, or eval.class_order=natural "
+            f"({first_few(orders['natural'])}) if with timm."
         )
     log.info(
         f"Taking the head's rows to be the data's classes, in order: {first_few(dataset.classes)}."

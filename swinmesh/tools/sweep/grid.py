@@ -24,6 +24,7 @@ from swinmesh.configs.schema import Config, flatten
 from swinmesh.errors import UserError
 
 FOLDER_KEYS = "run.dir", "hydra.run.dir", "hydra.sweep.dir"
+_CHOOSING_KEYS = {"train.best_metric", "train.best_mode", "train.patience"}
 MOST_TRIALS = 10_000
 # File systems allow 255 bytes.
 LONGEST_NAME = 200
@@ -157,6 +158,11 @@ class Space:
             words = (f"{key}={_as_typed(value)}" for key, value in flatten(params))
             self._read([*(o for o in map(split, words) if o.key not in typed), *self._overrides])
         self.root = Path(os.path.normpath(self.first.run.dir))
+        # A search chooses by its scores. And if some trials choose, all are scored alike.
+        chooses = self.first.hydra.sweeper.kind == "optuna" or self.swept.keys() & _CHOOSING_KEYS
+        is_typed = any(override.key == "data.holdout_when" for override in self._overrides)
+        if chooses and not is_typed and self.first.data.holdout_when != "always":
+            self._overrides.append(Override("", "data.holdout_when", "no_val"))
 
     def _read(self, overrides: list[Override]) -> None:
         groups = compose.groups(self._config_dir)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from swinmesh.configs import compose, yaml_files
-from swinmesh.configs.schema import Config, flatten, role
+from swinmesh.configs.schema import SETTLED, Config, flatten, role
 from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.data.settings import SPLITTING
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.run_dir import is_claimed
 from swinmesh.errors import UserError
@@ -23,7 +24,7 @@ from swinmesh.text import shell
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.results import read_scores
 from swinmesh.tools.sweep.trial import CONFIG
-from swinmesh.tools.wiring import build, identity, resume
+from swinmesh.tools.wiring import build, defaults, identity, resume
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,11 @@ def _recipe(config: Config) -> dict[str, Any]:
     return {key: value for key, value in recipe_for_scores(config).items() if value is not None}
 
 
+def _stated(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Less the keys whose values a run may have settled as it began."""
+    return {key: value for key, value in recipe.items() if key not in SETTLED}
+
+
 def _runs(root: Path) -> Iterable[Run]:
     for folder in sorted(root.glob("*/")):
         if not (files := _configs(folder)):
@@ -103,15 +109,15 @@ class Matcher:
         self._datasets: dict[tuple[str, int | None], Dataset | UserError] = {}
         self._tasks: dict[str, str | None] = {}
         self._weights: dict[str, str | None] = {}
-        self._has_warned = self._unverified = False
+        self._has_warned = False
 
     def place(self, trials: Sequence[Trial]) -> list[Trial]:
         """No run serves two trials."""
-        matches = []
+        matches, stated = [], {folder: _stated(run.recipe) for folder, run in self._runs.items()}
         for index, trial in enumerate(trials):
-            wanted = _recipe(trial.config)
+            wanted = _stated(_recipe(trial.config))
             for run in self._runs.values():
-                if run.recipe != wanted and not trial.config.run.accept:
+                if stated[run.folder] != wanted and not trial.config.run.accept:
                     continue
                 changes = self._changes(trial, run).keys()
                 if not changes or (run.folder.parent == self._root and changes <= _accepted(trial)):
@@ -160,7 +166,8 @@ class Matcher:
 
     def _changes(self, trial: Trial, run: Run) -> dict[str, str]:
         """Each thing that differs, with a clause that says how."""
-        config, keys = trial.config, dict(flatten(trial.config.plain()))
+        config = trial.config.with_data(defaults.inherited(trial.config, run.config, run.identity))
+        keys = dict(flatten(config.plain()))
         changes = resume.changes(run.config, config)
         if run.finished and run.recipe == _recipe(config):
             changes = {}
@@ -213,13 +220,9 @@ class Matcher:
         result = json.loads((run.folder / "result.json").read_bytes())
         if (count := result["count"] + len(result.get("skipped", ()))) != len(dataset.val):
             return {"dataset": f"it was scored on {count:,} images, not {len(dataset.val):,}"}
-        if not self._unverified:
-            self._unverified = True
-            log.warning(
-                f"{run.folder} has no checkpoint left to say which data it had. Such runs are "
-                "reused if the dataset's path and the number of validation images are the same."
-            )
-        return {}
+        if "dataset" in config.run.accept:
+            return {}
+        return {"dataset": "no checkpoint is left to say whether it had these images"}
 
     def arithmetic(self, config: Config) -> dict[str, str]:
         """What the trial will record, as far as that is known before it starts."""
@@ -273,9 +276,8 @@ class Matcher:
 def data_source(config: Config) -> str:
     """The keys that a dataset's fingerprint depends on, beside the seed of a held-out part."""
     synthetic = {"synthetic_train", "synthetic_val", "synthetic_classes"}
-    return str(
-        config.data.model_dump(include={"kind", "holdout", *synthetic, *config.data.location})
-    )
+    keys = {"kind", "holdout", *SPLITTING, *synthetic, *config.data.location}
+    return str(config.data.model_dump(include=keys))
 
 
 def _can_be_accepted(key: str) -> bool:

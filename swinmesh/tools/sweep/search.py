@@ -16,6 +16,7 @@ from sqlalchemy import URL
 from swinmesh import randomness
 from swinmesh.engine.hooks.base import is_evaluation
 from swinmesh.engine.run_dir import write_file
+from swinmesh.engine.settings import TrainSettings
 from swinmesh.errors import UserError
 from swinmesh.plugins import resolve
 from swinmesh.tools.sweep import costs
@@ -29,6 +30,8 @@ from swinmesh.tools.wiring import build, identity, resume
 log = logging.getLogger(__name__)
 
 STUDY = "study.db"
+_NAME_ONLY_IF_SET = {"train.best_mode": None, "data.interpolation": "bicubic", "data.bands": None}
+"""Stored studies were named without these keys, which had these values then."""
 _COUNTED = TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING
 
 
@@ -40,7 +43,7 @@ def samples(space: Space) -> list[Trial]:
             "hydra/sweeper=optuna needs a key to search, such as "
             "'optim.lr=tag(log,interval(1e-4,1e-2))'."
         )
-    if keys.direction not in (None, _direction(metric)):
+    if keys.direction not in (None, _direction(space.first.train)):
         raise UserError(
             f"hydra.sweeper.direction={keys.direction} does not suit train.best_metric={metric}, "
             "which is what the search optimises. Leave it out, or choose another metric."
@@ -49,7 +52,10 @@ def samples(space: Space) -> list[Trial]:
         if plugin:
             build.instance(plugin, f"hydra.sweeper.{name}")
     if "seed" in space.swept:
-        log.warning("The search takes seed for a key to optimise, and so favours a lucky run.")
+        raise UserError(
+            "The search would take seed for a key to optimise, and so report a lucky run. Search "
+            "with one seed, and then sweep the seeds of the best values."
+        )
     trials = [space.trial({})]
     for key, values in space.swept.items():
         if isinstance(values, Interval):
@@ -58,13 +64,13 @@ def samples(space: Space) -> list[Trial]:
             trials += [space.trial({key: values.spell(x)}) for x in (middle, values.high)]
         else:
             trials += [space.trial({key: value}) for value in values[1:]]
-    if any(trial.config.train.best_metric != metric for trial in trials):
+    if len({(t.config.train.best_metric, t.config.train.minimizes) for t in trials}) > 1:
         raise UserError("train.best_metric is what the search optimises, so it takes one value.")
     return trials
 
 
-def _direction(metric: str) -> Literal["minimize", "maximize"]:
-    return "minimize" if metric.endswith("loss") else "maximize"
+def _direction(train: TrainSettings) -> Literal["minimize", "maximize"]:
+    return "minimize" if train.minimizes else "maximize"
 
 
 def _study_name(space: Space, checked: list[Trial], matcher: Matcher) -> str:
@@ -80,6 +86,7 @@ def _study_name(space: Space, checked: list[Trial], matcher: Matcher) -> str:
             varying |= resume.changes(first.config, trial.config).keys()
     for config in choices:
         recipe = {k: v for k, v in recipe_for_scores(config).items() if k not in varying}
+        recipe = {k: v for k, v in recipe.items() if (k, v) not in _NAME_ONLY_IF_SET.items()}
         if isinstance(dataset := matcher.dataset(config), UserError):
             data, teacher = data_source(config), None
         else:
@@ -121,7 +128,7 @@ class Search(Trials):
         self._study = optuna.create_study(
             storage=storage,
             study_name=name,
-            direction=_direction(self._metric),
+            direction=_direction(space.first.train),
             pruner=build.instance(pruner, "hydra.sweeper.pruner") if pruner else None,
             load_if_exists=True,
         )
@@ -257,7 +264,7 @@ class Search(Trials):
 
     def report(self, command: str, search: Ranking | None = None) -> None:
         complete = self._study.get_trials(states=[TrialState.COMPLETE])
-        sign = 1 if _direction(self._metric) == "minimize" else -1
+        sign = 1 if self._space.first.train.minimizes else -1
         ranked = sorted(complete, key=lambda trial: sign * (trial.value or 0.0))
         scores = {self._folder_of(t): t.value or 0.0 for t in ranked}
         super().report(command, Ranking(self._metric, scores))

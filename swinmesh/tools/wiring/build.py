@@ -1,7 +1,6 @@
 """Building the parts of a training run from a config."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,8 +35,6 @@ from swinmesh.parallel.world import World
 from swinmesh.plugins import resolve
 from swinmesh.settings import Plugin
 
-log = logging.getLogger(__name__)
-
 
 def instance(plugin: Plugin, section: str) -> Any:
     kind = resolve(plugin, section)
@@ -67,16 +64,20 @@ def set_up(
     task: Classify,
     config: Config,
     classes: tuple[str, ...],
-    counts: list[int],
+    counts: Sequence[int],
     device: torch.device,
 ) -> None:
     precision = Precision.choose(config.train.precision, device)
     task.setup(Run(classes, counts, config.data.mean, config.data.std, precision))
     check_task(task, len(classes), config.data.size)
+
+
+def check_rebalancing(config: Config, task: Classify) -> None:
     if isinstance(task.class_weights, str) and config.data.sampler == "balanced":
-        log.warning(
+        raise UserError(
             "data.sampler=balanced evens out the classes already, so task.class_weights=balanced "
-            "favours the rare ones a second time."
+            "would favour the rare ones a second time. Keep one: set task.class_weights=null, or "
+            "data.sampler=uniform."
         )
 
 

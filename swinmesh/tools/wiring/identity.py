@@ -25,6 +25,7 @@ def _of(info: Mapping[str, Any]) -> dict[str, Any]:
     # Checkpoints that do not mention the hardware decoder were made without it.
     arithmetic = {"hardware_decoder": "off"} | info.get("arithmetic", {})
     known = {key: info[key] for key in _KEYS if info.get(key)}
+    known |= {"settled": info["settled"]} if "settled" in info else {}
     return known | arithmetic | {"class_counts": digest([info["classes"], info.get("counts")])}
 
 

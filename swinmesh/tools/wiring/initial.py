@@ -26,13 +26,11 @@ def initial_model(
     *,
     with_weights: bool = True,
     weights: Weights | None = None,
-    held_out: str | None = None,
     modify: edits.Modify | None = None,
 ) -> nn.Module:
     """Drawn from the seed, loaded from `model.weights`, frozen, and changed by `model.modify`.
 
-    `weights` is `model.weights`, if the caller has opened it. `held_out` is the digest of the
-    validation images, if they were drawn from the training ones.
+    `weights` is `model.weights`, if the caller has opened it.
     """
     swin = create_model(
         config.model,
@@ -59,8 +57,11 @@ def initial_model(
         model = model.double() if double else model
     if weights and weights.metadata.edits:
         load_weights(model, weights, classes=classes)
-    if weights:
-        _warn_of_differences(config, weights, classes, held_out)
+    if weights and config.curriculum.phases and config.model.version == 1:
+        log.warning(
+            f"The curriculum shrinks the bias tables of {weights.source}, which loses their detail "
+            "unless they are frozen. It is meant for training from scratch."
+        )
     return model
 
 
@@ -92,27 +93,3 @@ def trained_weights(checkpoint: Checkpoint, module: nn.Module) -> dict[str, Tens
             if (stage := tables.stage_of(name)) is not None:
                 saved[name] = tables.resize(saved[name], full[stage], small[stage], full[stage])
     return saved
-
-
-def _warn_of_differences(
-    config: Config, weights: Weights, classes: Sequence[str], held_out: str | None
-) -> None:
-    metadata = weights.metadata
-    if config.curriculum.phases and config.model.version == 1:
-        log.warning(
-            f"The curriculum shrinks the bias tables of {weights.source}, which loses their detail "
-            "unless they are frozen. It is meant for training from scratch."
-        )
-    redrawn = held_out and metadata.held_out and metadata.held_out["digest"] != held_out
-    if redrawn and set(classes) & set(metadata.classes or ()):
-        log.warning(
-            f"{weights.source} trained on these classes with other images held out. If it saw the "
-            "ones that are held out now, the score will be too high: put unseen images in val/."
-        )
-    for key in ("mean", "std"):
-        ours, theirs = getattr(config.data, key), metadata.preprocessing.get(key)
-        if theirs and tuple(theirs) != ours:
-            log.warning(
-                f"{weights.source} was trained with data.{key}={list(theirs)}, and this run "
-                f"has {list(ours)}. Set it to keep the weights' own."
-            )

@@ -64,11 +64,8 @@ def restore(
     tree = config.plain()
     tree["model"] = _model(config, weights)
     tree["data"] = _dataset(config, weights) | _preprocessing(config, weights)
-    if held_out := weights.metadata.held_out:
-        if "seed" not in config.given:
-            tree["seed"] = held_out["seed"]
-        if "data.holdout" not in config.given:
-            tree["data"]["holdout"] = held_out["share"]
+    if (held_out := weights.metadata.held_out) and "seed" not in config.given:
+        tree["seed"] = held_out["seed"]
     trained_in = (weights.metadata.config or {}).get("train", {}).get("precision")
     if config.train.precision == "auto" and trained_in in ("fp32", "fp64"):
         tree["train"]["precision"] = "fp32"  # on a GPU too
@@ -113,7 +110,7 @@ def _model(config: Config, weights: Weights) -> dict[str, Any]:
     held = measure(weights).model_dump(mode="json", by_alias=True)
     wanted = held | {key: chosen[key] for key in keys} | _given(config, "model") | {"weights": None}
     if config.is_whole_recipe and any(wanted[key] != held[key] for key in SHAPE_KEYS):
-        log.warning(f"The recipe's model is not that of {weights.source}, whose size is used.")
+        log.info(f"The recipe's model is not that of {weights.source}, whose size is used.")
         wanted |= {key: held[key] for key in ("name", *SHAPE_KEYS)}
     return wanted
 

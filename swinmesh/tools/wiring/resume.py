@@ -22,6 +22,7 @@ from swinmesh.stored_config import upgrade
 from swinmesh.swin import edits
 from swinmesh.text import shell
 from swinmesh.tools.wiring import build, initial
+from swinmesh.tools.wiring.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +34,19 @@ _ONLY_IN_STEPS = (
 )
 
 
-def describe(
-    config: Config, dataset: Dataset, task: Classify, device: torch.device
-) -> dict[str, Any]:
+def describe(inputs: Inputs, task: Classify, device: torch.device) -> dict[str, Any]:
     """What a checkpoint records about its run."""
+    config, dataset = inputs.config, inputs.dataset
     root = config.data.root or ("." if config.data.names_splits else None)
-    held_out = {"seed": config.seed, "share": config.data.holdout, "digest": dataset.held_out}
+    data = config.data
+    held_out = {
+        "seed": config.seed if data.holdout_seed is None else data.holdout_seed,
+        "share": data.holdout,
+        "when": data.holdout_when,
+        "copies": data.copies,
+        "seen": inputs.record["seen"],
+        "digest": dataset.held_out,
+    }
     return {
         "config": config.plain(),
         "classes": list(dataset.classes),
@@ -49,6 +57,7 @@ def describe(
         "root": root and os.path.abspath(os.path.expanduser(root)),
         "held_out": held_out if dataset.held_out else None,
         "arithmetic": build.arithmetic(config, device),
+        **inputs.record,
     }
 
 
@@ -63,11 +72,14 @@ def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
         "spot_check": dataset.spot_check,
         "limit": limit,
         "best_metric": config.train.best_metric,
+        "minimizes": config.train.minimizes,
     }
 
 
 def recipe(config: Config) -> dict[str, Any]:
     keys = {key: value for key, value in flatten(config.plain()) if in_recipe(key)}
+    if config.train.minimizes == config.train.best_metric.endswith("loss"):
+        keys["train.best_mode"] = None  # It only repeats what the metric's name says.
     if config.train.patience:
         # Then the evaluations decide where the run ends.
         keys |= {f"train.{k}": getattr(config.train, k) for k in ("eval_every", "eval_batches")}
@@ -133,7 +145,7 @@ def find_start(
     for change in differences.values():
         log.warning(f"Going on with a change: {change}.")
     if checkpoint is None:
-        log.warning(f"The run in {folder} ended before its first checkpoint, and starts again.")
+        log.info(f"The run in {folder} ended before its first checkpoint, and starts again.")
         return None
     # Checkpoints that do not mention the hardware decoder were made without it.
     recorded = {"hardware_decoder": "off"} | checkpoint.info.get("arithmetic", {})

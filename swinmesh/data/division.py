@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swinmesh import randomness
+from swinmesh.data.formats.builtin import SyntheticSource
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage import copies
-from swinmesh.data.storage.source import Source, Split, Splits, View
+from swinmesh.data.storage.source import Source, Split, Splits, View, underlying
 from swinmesh.errors import UserError
 
 SplitName = Literal["val", "test", "train"]
@@ -84,7 +85,7 @@ def for_test(found: Splits, data: DataSettings) -> Division:
 
 def repeats(source: Source, seen: Sequence[Source], data: DataSettings) -> NDArray[np.bool_]:
     """Which images of `source` are to be left out for being in `seen` too."""
-    return copies.found_in(source, seen if _drops_copies(data) else ())
+    return copies.found_in(source, seen if _drops_copies(source, data) else ())
 
 
 def only(source: Source, chosen: NDArray[np.bool_]) -> Source:
@@ -92,8 +93,8 @@ def only(source: Source, chosen: NDArray[np.bool_]) -> Source:
     return View(source, np.asarray(source.labels)[rows], rows)
 
 
-def _drops_copies(data: DataSettings) -> bool:
-    return data.copies == "drop" and data.kind != "synthetic"
+def _drops_copies(source: Source, data: DataSettings) -> bool:
+    return data.copies == "drop" and not isinstance(underlying(source)[0], SyntheticSource)
 
 
 def _less_copies(
@@ -120,7 +121,7 @@ def _hold_out(split: Split, data: DataSettings, seed: int) -> Division | None:
     Identical images are drawn as one. If that one is held out, the others are left out.
     """
     source, every = split.source, np.arange(len(split.source))
-    first = copies.originals(source) if _drops_copies(data) else every
+    first = copies.originals(source) if _drops_copies(source, data) else every
     distinct = np.flatnonzero(first == every)
     labels = np.asarray(source.labels)[distinct]
     counts = np.bincount(labels)

@@ -1,0 +1,253 @@
+"""Which images choose a checkpoint, which are scored, and with which preprocessing."""
+
+import json
+import logging
+import shutil
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+import torch
+
+import swinmesh
+from swinmesh import UserError
+from swinmesh.configs import yaml_files
+from swinmesh.configs.compose import load
+from swinmesh.engine import Classify
+from swinmesh.swin.weights.class_names import imagenet
+from swinmesh.tools.cli import main
+from swinmesh.tools.wiring import resume
+from tests import sweeps
+from tests.data.samples import jpeg, write
+from tests.swin.peers import NANO, randomised, timm_swin
+
+TINY = (
+    *("model=micro", "model.width=4", "model.heads=[1]", "model.depths=[1]", "model.window=2"),
+    *("data.image_size=4", "train.batch_size=8", "train.epochs=1", "augment=none"),
+)
+ROOT = "data=folder", "data.root=d"
+
+
+@pytest.fixture(autouse=True)
+def _here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def photos(folder, seeds, classes="ab"):
+    images = {f"{c}/{n}.jpg": jpeg(1000 * ord(c[-1]) + n, 16, 16) for c in classes for n in seeds}
+    return write(Path(folder), images)
+
+
+def train(folder, *keys, **objects):
+    latest = {key.partition("=")[0]: key for key in (*TINY, *ROOT, *keys)}
+    return swinmesh.train(*latest.values(), f"run.dir={folder}", **objects)
+
+
+def score(checkpoint, *keys, **objects):
+    return swinmesh.evaluate(f"checkpoint={checkpoint}", "run.dir=scores", *keys, **objects)
+
+
+def info(tmp_path, folder):
+    return json.loads((tmp_path / folder / "checkpoints/latest/state.json").read_text())["info"]
+
+
+class Worsens(Classify):
+    """Its metrics rise with each evaluation."""
+
+    def __init__(self):
+        self._calls = 0
+
+    def metrics(self, logits, labels, images):
+        self._calls += 1
+        return {"distance": torch.full((len(labels),), float(self._calls))}
+
+
+def test_a_test_split_chooses_only_on_purpose(tmp_path):
+    photos("d/train", range(10)), photos("d/test", range(10, 13))
+    keys = "train.epochs=3", "optim.lr=0"  # No score improves, so a choice falls on the first.
+    plain = train("plain", *keys)
+    assert (plain["split"], plain["count"], plain["best_metric"]) == ("test", 6, None)
+    links = [(tmp_path / "plain/checkpoints" / name).resolve() for name in ("best", "latest")]
+    assert links[0] == links[1]
+    assert plain["best_step"] == plain["step"] == 6
+    on_purpose = train("on purpose", *keys, "data.val=test")
+    assert (on_purpose["split"], on_purpose["count"], on_purpose["best_step"]) == ("test", 6, 2)
+    assert (score("plain")["split"], score("on purpose")["count"]) == ("test", 6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "when"),
+    [
+        ((), "unsplit"),
+        (("data=digits",), "unsplit"),
+        (("train.best_metric=top1",), "no_val"),
+        (("train.patience=2",), "no_val"),
+        (("data.holdout=0.1",), "always"),
+        (("data.holdout=0.3", "train.patience=2"), "always"),
+        (("data.holdout=0.3", "data.holdout_when=unsplit"), "unsplit"),
+    ],
+)
+def test_the_keys_that_hold_images_out(tmp_path, keys, when):
+    config = load(keys)
+    assert config.data.holdout_when == when
+    (tmp_path / "stored.yaml").write_text(yaml_files.dump(config.plain()))
+    assert load(config_dir=str(tmp_path), config_name="stored").data.holdout_when == when
+
+
+def test_a_run_that_chooses_holds_images_out_and_points_at_its_best(caplog):
+    photos("d/train", range(10)), photos("d/test", range(10, 13))
+    with caplog.at_level(logging.INFO):
+        result = train("r", "train.epochs=2", "optim.lr=0", "train.best_metric=top1")
+    assert (result["split"], result["count"], result["best_step"]) == ("val", 2, 2)
+    assert "swinmesh eval checkpoint=r/checkpoints/best eval.split=test" in caplog.text
+    assert score("r")["loss"] == pytest.approx(result["loss"])
+    assert score("r/checkpoints/best", "eval.split=test")["count"] == 6
+
+
+def test_a_run_on_a_test_split_cannot_begin_to_choose():
+    photos("d/train", range(10)), photos("d/test", range(10, 13))
+    train("r", "train.epochs=2", "train.stop_at=2")
+    with pytest.raises(UserError, match="other images would be held out"):
+        train("r", "train.epochs=2", "train.patience=1", "run.accept=[train.patience,dataset]")
+
+
+@pytest.mark.parametrize("swept", ["train.patience=null,2", "hydra/sweeper=optuna"])
+def test_a_sweep_that_chooses_holds_images_out_of_every_trial(swept):
+    space = sweeps.grid.Space([swept, "optim.lr=0.1,0.2"], None, None)
+    assert space.trial({}).config.data.holdout_when == "no_val"
+    assert "data.holdout_when=no_val" in space.trial({}).arguments
+
+
+def test_training_images_are_left_out_of_any_folder_that_is_scored():
+    photos("d/train", range(8)), photos("d/val", range(6, 11)), photos("other", [0, 1, 2, 20])
+    result = train("r")
+    assert (result["count"], result["copies"]) == (6, 4)
+    assert (score("r")["count"], score("r")["copies"]) == (6, 4)
+    other = score("r", "data.root=other")
+    assert (other["count"], other["copies"]) == (2, 6)
+    assert score("r", "data.root=other", "eval.every_image=true")["count"] == 8
+    with pytest.raises(UserError, match="trained on all 16 of these images"):
+        score("r", "data.root=d/train")
+
+
+def test_fine_tuning_holds_out_what_the_weights_did(tmp_path):
+    photos("d", range(10))
+    train("pre", "seed=3", "data.holdout=0.3")
+    assert main(["export", "checkpoint=pre", "out=w.safetensors"]) == 0
+    for folder, weights in {"a": "pre", "b": "w.safetensors"}.items():
+        assert train(folder, f"model.weights={weights}", "seed=4")["count"] == 6
+        assert (
+            info(tmp_path, folder)["held_out"]["digest"]
+            == info(tmp_path, "pre")["held_out"]["digest"]
+        )
+    wider = train("c", "model.weights=pre", "data.holdout=0.5")
+    assert (wider["count"], wider["copies"]) == (6, 4)
+    assert score("c")["count"] == 6
+
+
+def test_fine_tuning_is_not_scored_on_what_the_weights_trained_on():
+    photos("d/train", range(8)), photos("d/test", [8, 9])
+    photos("e/train", range(20, 28)), photos("e/val", [0, 1, 30])
+    train("pre")
+    with pytest.raises(UserError, match="has trained on all 2 images"):
+        train("asks", "model.weights=pre", "train.patience=3")
+    keys = "model.weights=pre", "data.root=e", "train.epochs=2"
+    train("r", *keys, "train.stop_at=1")
+    assert score("r")["count"] == 2
+    shutil.rmtree("d"), shutil.rmtree("pre")
+    resumed = train("r", *keys)
+    assert (resumed["count"], resumed["copies"]) == (2, 4)
+
+
+def test_a_hold_out_that_the_weights_may_have_seen_is_refused():
+    photos("d", range(10))
+    train("pre")
+    photos("d", range(10, 14))
+    with pytest.raises(UserError, match=r"not at hand .* set data\.unseen=true"):
+        train("r", "model.weights=pre")
+    assert train("r", "model.weights=pre", "data.unseen=true")["count"] == 2
+    photos("e", range(10), "xy")
+    assert train("other classes", "model.weights=pre", "data.root=e")["count"] == 2
+
+
+def test_fine_tuning_normalises_as_the_weights_did(tmp_path):
+    photos("d", range(10))
+    own = "data.mean=[0.1,0.2,0.3]", "data.std=[0.5,0.5,0.5]"
+    train("pre", *own)
+    keys = "model.weights=pre", "train.epochs=2"
+    expected = train("typed", *keys, *own)
+    train("r", *keys, "train.stop_at=1")
+    train("other", *keys, "data.mean=[0.4,0.4,0.4]")
+    assert info(tmp_path, "other")["config"]["data"]["mean"] == [0.4] * 3
+    shutil.rmtree("pre")
+    assert train("r", *keys)["loss"] == expected["loss"]
+
+
+def test_a_sweep_settles_its_trials_keys_and_finds_them_again(tmp_path, monkeypatch):
+    photos("d", range(10))
+    train("pre", "data.mean=[0.1,0.2,0.3]")
+    started = sweeps.in_this_process(monkeypatch)
+    command = ["sweep", *TINY, *ROOT, "model.weights=pre", "seed=0,1", "run.dir=s"]
+    assert main(command) == main(command) == 0
+    assert started == ["seed=0", "seed=1"]
+    assert info(tmp_path, "s/seed=1")["config"]["data"]["mean"] == [0.1, 0.2, 0.3]
+
+
+def test_a_run_from_before_these_defaults_resumes_as_it_began(tmp_path, monkeypatch):
+    photos("d/train", range(8)), photos("d/test", range(6, 11))
+    train("pre", "data.mean=[0.1,0.2,0.3]")
+    keys = "model.weights=pre", "train.epochs=3", "train.patience=9"
+    then = "data.copies=keep", "data.holdout_when=unsplit", "data.mean=[0.485,0.456,0.406]"
+    expected, describe = train("whole", *keys, *then), resume.describe
+    with monkeypatch.context() as patch:
+        old = lambda *a: {k: v for k, v in describe(*a).items() if k not in ("settled", "seen")}  # noqa: E731
+        patch.setattr(resume, "describe", old)
+        train("r", *keys, *then, "train.stop_at=1")
+    train("r", *keys, "train.stop_at=3")
+    assert train("r", *keys) == expected
+    assert expected["count"] == 10
+
+
+def test_a_metric_of_the_users_needs_its_direction():
+    photos("d", range(10))
+    keys = "train.epochs=3", "train.best_metric=distance"
+    with pytest.raises(UserError, match=r"train\.best_mode=max if more is better"):
+        train("r", *keys, task=Worsens())
+    assert train("min", *keys, "train.best_mode=min", task=Worsens())["best_step"] == 2
+    assert train("max", *keys, "train.best_mode=max", task=Worsens())["best_step"] == 6
+    with pytest.raises(UserError, match="would keep the checkpoint with the worst val_loss"):
+        train("r", "train.best_metric=val_loss", "train.best_mode=max")
+
+
+def test_classes_are_not_rebalanced_twice():
+    photos("d", range(10))
+    with pytest.raises(UserError, match="a second time"):
+        train("r", "data.sampler=balanced", "task.class_weights=balanced")
+    assert train("r", "data.sampler=balanced", "task.class_weights=null")["count"] == 2
+
+
+@pytest.mark.parametrize("subset", ["a", "r"])
+def test_imagenet_a_and_r_are_scored_among_their_own_classes(tmp_path, subset):
+    wnids = (files("timm.data") / f"_info/imagenet_{subset}_synsets.txt").read_text().split()
+    write(tmp_path, {f"d/{wnid}/0.jpg": jpeg(0, 8, 8) for wnid in wnids})
+    state = randomised(timm_swin(NANO, classes=1000)).state_dict()
+    outsider = next(row for row, wnid in enumerate(imagenet()) if wnid not in wnids)
+    state["head.fc.bias"][outsider] = 1000
+    torch.save(state, "w.pth")
+    keys = *ROOT, "data.image_size=32", "train.batch_size=200"
+    result = score("w.pth", *keys)
+    assert (result["restrict_classes"], result["top1"]) == (True, 0.5)
+    assert score("w.pth", *keys, "eval.restrict_classes=false")["top1"] == 0
+
+
+def test_a_task_is_not_told_counts_that_the_weights_lack():
+    class Rare(Worsens):
+        def setup(self, run):
+            self.rarest = min(run.counts)
+
+    photos("d", range(10))
+    train("r")
+    assert main(["export", "checkpoint=r", "out=w.safetensors"]) == 0
+    assert score("w.safetensors", *ROOT, task=Worsens())["distance"]
+    with pytest.raises(UserError, match=r"reads run\.counts"):
+        score("w.safetensors", *ROOT, task=Rare())

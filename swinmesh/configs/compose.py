@@ -71,6 +71,7 @@ def load(
     if isinstance(data := tree.get("data"), dict) and data.get("image_size") is None:
         data["image_size"] = check(tree).model.native_size
     config = check(tree)
+    remarks.check_precedence(parsed, config, "sweep" if is_sweep else command)
     given -= set(config.run.unset) - typed
     config = _with_holdout(config, given, typed)
     unset = tuple(key for key in (*SETTLED, *SPLIT_RULES) if is_sweep and key not in given)

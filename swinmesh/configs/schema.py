@@ -32,9 +32,8 @@ from swinmesh.settings import Mark, Plugin, ReadBy, Role, Settings
 from swinmesh.swin.settings import ModelSettings, Resolution
 
 TRAINS = ("train", "sweep")
-SETTLED = tuple(
-    f"data.{key}" for key in ("mean", "std", "crop_mode", "crop_pct", "holdout", "holdout_seed")
-)
+FRAMING_AND_COLOUR = "mean", "std", "crop_mode", "crop_pct"
+SETTLED = tuple(f"data.{key}" for key in (*FRAMING_AND_COLOUR, "holdout", "holdout_seed"))
 """Keys whose defaults follow from the initial weights or the images, as a run starts."""
 SPLIT_RULES = "data.holdout_when", "data.copies"
 """Keys that a stored run may have had other defaults for."""

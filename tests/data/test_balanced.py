@@ -15,7 +15,7 @@ LARGE = [(jpeg(n), "large") for n in range(20)]
 
 def epoch(items, **options):
     """The images and labels of one epoch of 24."""
-    data = settings(sampler="balanced", max_bad_share=1)
+    data = settings(sampler="balanced", max_bad_share=1, copies="keep")
     dataset = open_dataset(data, seed=0, train_data=items, val_data=LARGE)
     with train_feed(data, 8, dataset=dataset, **options) as feed:
         assert feed.steps_per_epoch == 3

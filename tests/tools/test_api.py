@@ -233,7 +233,11 @@ class Shadowing(Classify):
         ([], {"task": Shadowing()}, "metric top1 has the name of one of our fields"),
         ([], {"task": Focal}, "an instance of a subclass"),
         (["task.class_weights=balanced"], {"task": Focal()}, "task.class_weights would be ignored"),
-        (["train.best_metric=margn"], {"task": Focal()}, "Did you mean margin"),
+        (
+            ["train.best_metric=margn", "train.best_mode=max"],
+            {"task": Focal()},
+            "Did you mean margin",
+        ),
         (["train.best_metric=ema_top1"], {}, "no field of an evaluation"),
         (["train.patience=2", "train.eval_every=0"], {}, "leaves none"),
         ([], {"model": "tiny"}, "model= takes a function or a module"),

@@ -36,7 +36,7 @@ def test_it_names_what_is_wrong(tmp_path, caplog, capsys, workers):
     assert report["layout"] == "class folders"
     assert report["counts"] == {
         "train": {"[b]$x_$": 1, "ant": 6, "bee": 4, "cow": 4},
-        "val": {"[b]$x_$": 0, "ant": 2, "bee": 2, "cow": 3},
+        "val": {"[b]$x_$": 0, "ant": 2, "bee": 2, "cow": 2},
     }
     assert report["odd"] == {
         "CMYK JPEG": ["train/ant/press.jpg"],
@@ -45,7 +45,7 @@ def test_it_names_what_is_wrong(tmp_path, caplog, capsys, workers):
     assert list(report["damaged"]) == ["train/ant/cut.jpg"]
     assert report["in_both_splits"] == [["train/cow/cow1.jpg", "val/cow/again.jpg"]]
     printed = capsys.readouterr().out
-    assert ["all", "4", "classes", "15", "7"] in map(str.split, printed.splitlines())
+    assert ["all", "4", "classes", "15", "6"] in map(str.split, printed.splitlines())
     assert all(name in caplog.text for name in ("cut.jpg", "press.jpg", "fake.JPEG", "again.jpg"))
     picture = np.asarray(Image.open(tmp_path / "run/samples.png").convert("RGB"))
     assert (np.ptp(picture, axis=2) > 20).mean() > 0.3  # Much of it is in colour.
@@ -85,6 +85,7 @@ def test_it_shows_the_transform_and_says_what_the_balanced_sampler_does(tmp_path
 def test_it_counts_the_test_split_and_prints_keys_that_read_the_same(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     files = FOLDERS | {"test/bee/1.jpg": FOLDERS["train/bee/bee0.jpg"]}
+    files["test/bee/2.jpg"] = encode(photo(92))
     report = check(tmp_path / "my photos", files)
     assert report["counts"]["test"] == {"ant": 0, "bee": 1, "cow": 0}
     assert report["in_both_splits"] == [["train/bee/bee0.jpg", "test/bee/1.jpg"]]

@@ -76,25 +76,24 @@ def test_no_training_image_is_ever_scored_as_held_out(tmp_path):
 
     shutil.copy(next(root.glob("bee/*")), root / "ant/new.png")
     for source in (run, export):
-        with pytest.raises(UserError, match=r"could have images that it trained on"):
+        with pytest.raises(UserError, match=r"may include images that it trained on"):
             score(out, source, *folder(root))
     assert score(out, run, "eval.every_image=true")["count"] == 21
     assert not (out / "per_class.csv").exists()
 
 
 def test_a_run_with_its_own_split_scores_all_of_a_new_folder(run, tmp_path):
-    fresh = photos(tmp_path / "fresh", ["ant", "bee", "cat"], each=5)
+    fresh = photos(tmp_path / "fresh", ["ant", "bee", "cat"], each=5, seed=9)
     assert score(tmp_path, run, *folder(fresh))["count"] == 15
 
 
 @pytest.mark.parametrize(("order", "rows"), [("text", "1 10 2"), ("natural", "1 2 10")])
-def test_numbered_folders_take_the_order_of_the_library_that_trained(tmp_path, caplog, order, rows):
+def test_numbered_folders_take_the_order_of_the_library_that_trained(tmp_path, order, rows):
     model, root = foreign(tmp_path / "timm.pth", 3), photos(tmp_path / "mine", rows.split())
     result = score(tmp_path, tmp_path / "timm.pth", *folder(root), f"eval.class_order={order}")
     assert_timm_score(result, model, root, rows.split(), crop_pct=0.9)
-    assert "order these names differently" not in caplog.text
-    score(tmp_path, tmp_path / "timm.pth", *folder(root))
-    assert "order these names differently" in caplog.text
+    with pytest.raises(UserError, match=rf"class_order={order} \({', '.join(rows.split())}\)"):
+        score(tmp_path, tmp_path / "timm.pth", *folder(root))
 
 
 def test_a_training_runs_files_are_left_alone(run, tmp_path):
@@ -243,7 +242,7 @@ def test_the_test_split_is_scored_into_the_runs_folder(tmp_path, caplog, monkeyp
     caplog.set_level(logging.INFO)
     test = photos(tmp_path / "photos/test", ["ant", "cat"], each=3, seed=7)
     run = trained_run(tmp_path)
-    assert "There is a test split too" in caplog.text
+    assert "eval.split=test\n" in caplog.text
     before = result_of(run)
     assert main(["eval", f"checkpoint={run}/checkpoints/latest", "eval.split=test"]) == 0
     (place,) = run.glob("test-*")
@@ -264,14 +263,12 @@ def test_a_run_that_keys_describe_is_scored_from_anywhere_and_on_other_data(tmp_
 
 
 @pytest.mark.parametrize("kind", ["imagenet", "folder"])
-def test_restricted_classes_are_the_published_rule_of_imagenet_r(tmp_path, caplog, kind):
+def test_restricted_classes_are_the_published_rule_of_imagenet_r(tmp_path, kind):
     rows = [3, 20, 400, 401, 650, 800, 999]
     root = photos(tmp_path / "imagenet-r", [imagenet()[row] for row in rows], each=2)
     model = foreign(weights := tmp_path / "weights.pth", 1000)
     keys = f"data={kind}", f"data.root={root}", "data.image_size=16"
-    score(tmp_path / "out", weights, *keys)
-    assert "published scores are with eval.restrict_classes=true" in caplog.text
-    result = score(tmp_path / "out", weights, *keys, "eval.restrict_classes=true")
+    result = score(tmp_path / "out", weights, *keys)
     among = torch.nn.Sequential(model, torch.nn.Linear(1000, len(rows), bias=False))
     among[1].weight.data = torch.eye(1000)[rows]
     assert_timm_score(result, among, root, [imagenet()[row] for row in rows], crop_pct=0.9)

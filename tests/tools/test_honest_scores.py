@@ -192,6 +192,16 @@ def test_a_sweep_settles_its_trials_keys_and_finds_them_again(tmp_path, monkeypa
     assert started == ["seed=0", "seed=1"]
     assert info(tmp_path, "s/seed=1")["config"]["data"]["mean"] == [0.1, 0.2, 0.3]
 
+    # A stored trial that had other values is not pooled with the rest.
+    record = json.loads((file := tmp_path / "s/seed=0/identity.json").read_text())
+    record["preprocessing"]["mean"] = [0.5] * 3
+    file.write_text(json.dumps(record))
+    assert main(command) == 0
+    assert [row["data.mean"] for row in sweeps.rows(tmp_path / "s")] == [
+        "[0.5,0.5,0.5]",
+        "[0.1,0.2,0.3]",
+    ]
+
 
 def test_a_run_from_before_these_defaults_resumes_as_it_began(tmp_path, monkeypatch):
     photos("d/train", range(8)), photos("d/test", range(6, 11))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from swinmesh.configs.schema import FRAMING_AND_COLOUR
 from swinmesh.tools.sweep.grid import Trial
 from swinmesh.tools.sweep.matching import ARITHMETIC, data_source
 from swinmesh.tools.wiring import identity
@@ -46,7 +47,8 @@ def _columns(names: Collection[str]) -> list[str]:
 def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
     """What a sweep's finished trials differ in though they asked for the same, and their values.
 
-    That happens when the data changes during a sweep, or `auto` meets different GPUs.
+    That happens when the data changes during a sweep, or `auto` meets different GPUs, or stored
+    runs have settled on another preprocessing.
     """
     facts: dict[Path, Facts] = {}
     by_request: dict[tuple[str, object], list[Facts]] = {}
@@ -60,6 +62,10 @@ def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
         }
         requests |= dict.fromkeys(_DATA, data) | dict.fromkeys(ARITHMETIC, arithmetic)
         facts[trial.folder] = own = _facts(recorded)
+        asked = config.data.model_dump(mode="json", include=set(FRAMING_AND_COLOUR))
+        inputs = str([asked, data[0], config.data.size, config.model.weights])
+        for key, value in recorded.get("preprocessing", asked).items():
+            own[f"data.{key}"], requests[f"data.{key}"] = str(value).replace(" ", ""), inputs
         for name in own:
             by_request.setdefault((name, requests.get(name)), []).append(own)
     names = dict.fromkeys(name for (name, _), group in by_request.items() if _varies(name, group))

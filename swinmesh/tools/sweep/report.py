@@ -37,7 +37,7 @@ SUMMARY = (
     "Scores at the end, and the best top-1 along the way, which a test split does not choose: "
     "mean ± standard deviation over the seeds."
 )
-RANKING = "The finished trials, by their last {} on the validation split."
+RANKING = "The finished trials, by their last {}."
 UNFINISHED = "Trials that have not finished, and are left out of the figures above."
 EFFECTS = (
     "Effects: mean ± standard deviation over the pairs of trials that differ in that key alone."

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from swinmesh.checkpoint_format import Checkpoint, saved
+from swinmesh.configs.schema import FRAMING_AND_COLOUR
 from swinmesh.engine import run_dir
 
 FILE = "identity.json"
@@ -25,7 +26,9 @@ def _of(info: Mapping[str, Any]) -> dict[str, Any]:
     # Checkpoints that do not mention the hardware decoder were made without it.
     arithmetic = {"hardware_decoder": "off"} | info.get("arithmetic", {})
     known = {key: info[key] for key in _KEYS if info.get(key)}
-    known |= {"settled": info["settled"]} if "settled" in info else {}
+    if "settled" in info:
+        data = {key: info["config"]["data"][key] for key in FRAMING_AND_COLOUR}
+        known |= {"settled": info["settled"], "preprocessing": data}
     return known | arithmetic | {"class_counts": digest([info["classes"], info.get("counts")])}
 
 

@@ -27,6 +27,8 @@ from swinmesh.tools.wiring.inputs import Inputs
 log = logging.getLogger(__name__)
 
 _FINGERPRINTS = "dataset", "spot_check", "task"
+_UNRECORDED = "<from Python: unknown>"
+"""What a stored config may hold for an object's argument that was not recorded."""
 _ONLY_IN_STEPS = (
     *("seed", "model.", "augment.", "mixup.", "optim.", "schedule.", "data.sampler", "ema.decay"),
     *("train.batch_size", "train.clip_grad", "train.label_smoothing", "curriculum."),
@@ -92,7 +94,8 @@ def changes(before: Config, now: Config) -> dict[str, str]:
     return {
         key: f"{key} was {json.dumps(old.get(key))}, and is now {json.dumps(new.get(key))}"
         for key in sorted(old | new)
-        if old.get(key) != new.get(key) and (in_recipe(key) or key in old.keys() & new.keys())
+        if old.get(key) not in (new.get(key), _UNRECORDED)
+        and (in_recipe(key) or key in old.keys() & new.keys())
     }
 
 

@@ -110,7 +110,9 @@ def test_val_wins_over_test_and_an_unlabelled_test_is_not_used(tmp_path, caplog)
 
 def test_a_class_may_be_called_train(tmp_path):
     names = ("bus", "test_tube", "train")
-    files = {f"{name}/{n}.jpg": f"{name}{n}".encode() for name in ("bus", "train") for n in range(3)}
+    files = {
+        f"{name}/{n}.jpg": f"{name}{n}".encode() for name in ("bus", "train") for n in range(3)
+    }
     assert opened(write(tmp_path / "a", files)).classes == ("bus", "train")
     files = {f"{name}/{n}.jpg": f"{name}{n}".encode() for name in names for n in range(3)}
     assert opened(write(tmp_path / "b", files)).classes == names

@@ -250,7 +250,12 @@ class Scores(Classify):
 
 def _scripted(folder, steps, *script):
     keys = ["train.eval_every=1", "train.checkpoint_every=4", "train.best_metric=scripted"]
-    keys += ["train.max_steps=20", f"train.stop_at={steps}", f"run.dir={folder}"]
+    keys += [
+        "train.best_mode=max",
+        "train.max_steps=20",
+        f"train.stop_at={steps}",
+        f"run.dir={folder}",
+    ]
     swinmesh.train(*jobs.SMALL, *keys, task=Scores(*script))
     return Checkpoint.open(folder / "checkpoints/best").step
 

@@ -4,7 +4,7 @@
     python benchmarks/index_scale.py 14197122 21841
 
 The index is generated, with ImageNet's names and one watched folder per class. Every entry points
-at the same JPEG, so no dataset is needed. The figures come from a fresh process, on Linux.
+at the same JPEG, so no dataset is needed, and none counts as a copy. The figures come from a fresh process, on Linux.
 """
 
 import argparse
@@ -106,7 +106,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SWINMESH_CACHE"] = f"{scratch}/cache"
         data = DataSettings(
-            kind="imagenet", root=f"{scratch}/root", image_size=224, workers=args.workers
+            copies="keep",
+            kind="imagenet",
+            root=f"{scratch}/root",
+            image_size=224,
+            workers=args.workers,
         )
         for job, extra in [
             (build, (args.samples, args.classes)),

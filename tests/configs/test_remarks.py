@@ -5,9 +5,7 @@ import re
 import pytest
 
 from swinmesh import UserError
-from swinmesh.configs import remarks
 from swinmesh.configs.compose import load
-from swinmesh.configs.overrides import split
 from swinmesh.tools.cli import main
 from swinmesh.tools.wiring import build
 from tests import jobs
@@ -78,8 +76,7 @@ def test_a_key_that_would_be_taken_for_part_of_the_scores_is_refused(command, ke
 
 def test_a_typed_key_that_loses_to_the_recipes_is_refused_with_keys_for_both_readings():
     def warm_up(*keys):
-        remarks.check_precedence(list(map(split, keys)), config := load(keys), "train")
-        return build.schedule(config, 10).warmup
+        return build.schedule(load(keys), 10).warmup
 
     keys = "experiment=imagenet_tiny", "schedule.warmup_fraction=0.5"
     with pytest.raises(UserError, match="warmup_fraction would have no effect") as refusal:

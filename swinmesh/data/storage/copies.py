@@ -21,10 +21,10 @@ from swinmesh.cache import cache_dir
 from swinmesh.data.loading.decode import BadImage
 from swinmesh.data.storage.disk_cache import once
 from swinmesh.data.storage.entries import stamp
-from swinmesh.data.storage.files import may_pass, patiently, read_file
+from swinmesh.data.storage.files import patiently, read_file
 from swinmesh.data.storage.index import FileSource
 from swinmesh.data.storage.python_source import PythonSource, read_item
-from swinmesh.data.storage.source import Source, digest_of, underlying
+from swinmesh.data.storage.source import Pixels, Source, digest_of, underlying
 from swinmesh.terminal import progress
 
 Numbers = NDArray[np.int64]
@@ -41,8 +41,9 @@ _CACHED_ITEMS = 10_000
 def originals(source: Source) -> Numbers:
     """For each sample, the first one that has the same content."""
     (contents,) = _contents([source], across=False)
-    _, first, inverse = np.unique(contents, return_index=True, return_inverse=True)
-    return first[inverse]
+    first = np.full(contents.max() + 1, len(source))
+    np.minimum.at(first, contents, np.arange(len(source)))
+    return first[contents]
 
 
 def found_in(source: Source, others: Sequence[Source]) -> NDArray[np.bool_]:
@@ -50,7 +51,7 @@ def found_in(source: Source, others: Sequence[Source]) -> NDArray[np.bool_]:
     if not others:
         return np.zeros(len(source), dtype=bool)
     own, *theirs = _contents([source, *others], across=True)
-    return np.isin(own, np.concatenate(theirs))
+    return np.isin(own, np.concatenate(theirs), kind="table")
 
 
 def _contents(sources: Sequence[Source], across: bool) -> list[Numbers]:
@@ -64,9 +65,12 @@ def _contents(sources: Sequence[Source], across: bool) -> list[Numbers]:
     across &= all(_place(base) != _place(bases[0]) for base, _ in views[1:])
     compare = partial(_compare, bases, across)
     if folder := _cache(bases, across):
-        once(folder, lambda draft: np.save(draft / "contents.npy", compare()))
-    every = np.load(folder / "contents.npy") if folder else compare()
-    parts = np.split(every, np.cumsum([len(base) for base in bases[:-1]], dtype=np.int64))
+        once(folder, lambda draft: np.save(draft / "copies.npy", compare()))
+    repeats, firsts = np.load(folder / "copies.npy") if folder else compare()
+    ends = np.cumsum([len(base) for base in bases])
+    every = np.arange(ends[-1])
+    every[repeats] = firsts
+    parts = np.split(every, ends[:-1])
     by_place = dict(zip(map(_place, bases), parts, strict=True))
     return [by_place[_place(base)][rows] for base, rows in views]
 
@@ -87,10 +91,10 @@ def _cache(bases: Sequence[Source], across: bool) -> Path | None:
 
 
 def _compare(bases: Sequence[Source], across: bool) -> Numbers:
+    """[2, n]: the samples that have a copy, counted through all `bases`, and the first of each."""
     stores = [_store(base) for base in bases]
     ends = np.cumsum([len(base) for base in bases])
-    contents = np.arange(ends[-1], dtype=np.int64)
-    rows = contents.copy()
+    rows = np.arange(ends[-1], dtype=np.int64)
 
     def keep_matched(marks: Numbers) -> Numbers:
         """Drop the rows that match no other. A mark of 0 is that of an unreadable sample."""
@@ -116,8 +120,7 @@ def _compare(bases: Sequence[Source], across: bool) -> Numbers:
             keep_matched(hashed(whole=False))
         marks = keep_matched(hashed(whole=True))
     _, first, group = np.unique(marks, return_index=True, return_inverse=True)
-    contents[rows] = rows[first][group]
-    return contents
+    return np.stack([rows, rows[first][group]])
 
 
 class _Items:
@@ -127,6 +130,7 @@ class _Items:
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._read: Callable[[int], bytes | Pixels] = source.read
 
     def hashes(self, rows: Numbers, whole: bool) -> Numbers:
         marks: list[int] = []
@@ -143,16 +147,13 @@ class _Items:
         return (work(rows[at : at + _CHUNK]) for at in range(0, len(rows), _CHUNK))
 
     def _hash_chunk(self, rows: Numbers, whole: bool) -> list[int]:
-        return [self._hash(partial(self._source.read, row), row) for row in rows.tolist()]
+        return [self._attempt(partial(_digest, self._read, row), row) for row in rows.tolist()]
 
-    def _hash(self, read: Callable[[], Any], row: int) -> int:
+    def _attempt(self, mark: Callable[[], int], row: int) -> int:
         try:
-            content = patiently(read, partial(self._source.name, row))
+            return patiently(mark, partial(self._source.name, row))
         except (OSError, BadImage):  # The loader deals with those.
             return 0
-        if not isinstance(content, bytes):
-            content = str(content.shape).encode() + content.tobytes()
-        return _mark(content)
 
 
 class _Files(_Items):
@@ -184,29 +185,30 @@ class _Files(_Items):
 
     def _hash_chunk(self, rows: Numbers, whole: bool) -> list[int]:
         if whole:
-            return [self._hash(partial(self._read, row), row) for row in rows.tolist()]
+            return super()._hash_chunk(rows, whole)
         marks = []
         located = zip(rows.tolist(), self._locate(rows), self.sizes[rows].tolist(), strict=True)
         for row, (path, offset), size in located:
             try:
-                marks.append(_mark(_probe(path, offset, size)))
-            except OSError as error:
-                retry = partial(_probe, path, offset, size)
-                marks.append(self._hash(retry, row) if may_pass(error) else 0)
+                marks.append(_probe(path, offset, size))
+            except OSError:
+                marks.append(self._attempt(partial(_probe, path, offset, size), row))
         return marks
 
 
-def _probe(path: bytes, offset: int, size: int) -> bytes:
-    """The middle of a file, where headers and blank margins are least likely."""
-    skipped = max(0, (size - _PROBE_BYTES) // 2)
+def _probe(path: bytes, offset: int, size: int) -> int:
+    """A quick hash of the middle of a file, where headers and blank margins are least likely."""
+    start = offset + (size - _PROBE_BYTES) // 2 if size > _PROBE_BYTES else offset
     file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        return b"%d %b" % (size, os.pread(file, min(size, _PROBE_BYTES), offset + skipped))
+        return hash((size, os.pread(file, min(size, _PROBE_BYTES), start)))
     finally:
         os.close(file)
 
 
-def _mark(content: bytes) -> int:
+def _digest(read: Callable[[int], bytes | Pixels], row: int) -> int:
+    if not isinstance(content := read(row), bytes):
+        content = str(content.shape).encode() + content.tobytes()
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True) if content else 0
 
 

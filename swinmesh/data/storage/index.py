@@ -121,7 +121,7 @@ class FileSource(Source):
         columns = [self._arrays[name][rows] for name in ("container", "storage", "offset")]
         found = zip(*(c.tolist() for c in (*columns, starts[rows], starts[rows + 1])), strict=True)
         return [
-            (homes[home], offset) if storage else (os.path.join(homes[home], bytes(names[a:b])), 0)
+            (homes[home], offset) if storage else (homes[home] + b"/" + names[a:b], 0)
             for home, storage, offset, a, b in found
         ]
 

@@ -4,7 +4,8 @@
     python benchmarks/index_scale.py 14197122 21841
 
 The index is generated, with ImageNet's names and one watched folder per class. Every entry points
-at the same JPEG, so no dataset is needed, and none counts as a copy. The figures come from a fresh process, on Linux.
+at the same JPEG, so no dataset is needed, and none counts as a copy.
+The figures come from a fresh process, on Linux.
 """
 
 import argparse

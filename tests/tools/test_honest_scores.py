@@ -154,9 +154,11 @@ def test_fine_tuning_is_not_scored_on_what_the_weights_trained_on():
     keys = "model.weights=pre", "data.root=e", "train.epochs=2"
     train("r", *keys, "train.stop_at=1")
     assert score("r")["count"] == 2
+    photos("e/val", [31])
+    train("r", *keys, "train.stop_at=2", "run.accept=[dataset]")
     shutil.rmtree("d"), shutil.rmtree("pre")
     resumed = train("r", *keys)
-    assert (resumed["count"], resumed["copies"]) == (2, 4)
+    assert (resumed["count"], resumed["copies"]) == (4, 4)
 
 
 def test_a_hold_out_that_the_weights_may_have_seen_is_refused():

@@ -37,6 +37,14 @@ def of_run(config: Config, objects: Objects, world: World) -> Inputs:
         config = defaults.settle(config, values, "as the run began")
         dataset = opened(config.data, seed=config.seed)
         rows = info.get("seen", []) if info["dataset"] == dataset.fingerprint else []
+        if (
+            info.get("seen")
+            and not rows
+            and "dataset" in config.run.accept
+            and config.model.weights
+        ):
+            repeated = seen.by_initial(open_weights(config.model.weights), dataset, config.data)
+            rows = np.flatnonzero(repeated).tolist()
         record = {"settled": info.get("settled", [f"data.{key}" for key in values]), "seen": rows}
         return Inputs(config, dataset.without(seen.mask(dataset, rows)), None, record)
 

@@ -185,6 +185,17 @@ def test_fine_tuning_normalises_as_the_weights_did(tmp_path):
     assert train("r", *keys)["loss"] == expected["loss"]
 
 
+def test_a_users_oblong_images_are_scored_whole(tmp_path):
+    write(tmp_path, {f"d/{'ab'[n % 2]}/{n}.jpg": jpeg(n, 32, 16) for n in range(20)})
+    whole = train("typed", "data.crop_mode=squash", "data.crop_pct=1")
+    train("r", "train.stop_at=1")
+    assert train("r")["loss"] == whole["loss"] == pytest.approx(score("r")["loss"])
+    train("centre", "data.crop_mode=center")
+    assert score("centre")["preprocessing"]["crop_pct"] == 0.875
+    with pytest.raises(UserError, match="crop_mode was"):
+        train("typed")
+
+
 def test_a_sweep_settles_its_trials_keys_and_finds_them_again(tmp_path, monkeypatch):
     photos("d", range(10))
     train("pre", "data.mean=[0.1,0.2,0.3]")

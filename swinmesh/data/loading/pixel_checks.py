@@ -27,7 +27,7 @@ from swinmesh.data.loading.raster import AmbiguousImage, Span, span_of, to_pictu
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.files import patiently, read_file
 from swinmesh.data.storage.python_source import PythonSource, read_item
-from swinmesh.data.storage.source import Source, View
+from swinmesh.data.storage.source import Source, underlying
 from swinmesh.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ which are what the published centre crop is meant for, and less of 16:9 ones."""
 
 def check_pixels(sources: list[Source], data: DataSettings) -> None:
     """Refuse images that would be nearly black, and refuse early what decoding would refuse."""
-    arrays = [_base(source, 0)[0] for source in sources if len(source) and not source.encoded]
+    arrays = [underlying(source)[0] for source in sources if not source.encoded]
     if data.changes_rgb and not all(isinstance(source, PythonSource) for source in arrays):
         raise UserError("data.bands does not apply to this format of dataset. Leave it out.")
     samples = [_sample(source, _DECODED, partial(_span, data=data), data) for source in sources]
@@ -103,13 +103,15 @@ def _sample(
     source: Source, count: int, look: Callable[[Header], T], data: DataSettings
 ) -> dict[str, T]:
     """What `look` finds in evenly spaced images, by their names."""
-    found = {}
+    found, (base, rows) = {}, underlying(source)
     with heartbeat.Wait("a sample of the images", heartbeat.last_read):
         for index in np.linspace(0, len(source) - 1, min(count, len(source)), dtype=int).tolist():
             name = partial(source.name, index)
             try:
                 with suppress(BadImage):  # The loader deals with those.
-                    found[name()] = look(patiently(partial(_header, source, index, data), name))
+                    found[name()] = look(
+                        patiently(partial(_header, base, int(rows[index]), data), name)
+                    )
             except AmbiguousImage as error:
                 raise error.named(name()) from None
     return found
@@ -117,7 +119,6 @@ def _sample(
 
 def _header(source: Source, index: int, data: DataSettings) -> Header:
     """A user's dataset is asked directly, because its source converts an image to 8 bits."""
-    source, index = _base(source, index)
     with as_bad_image():
         if isinstance(source, PythonSource):
             image = read_item(source.dataset, source.title, index).image
@@ -125,10 +126,3 @@ def _header(source: Source, index: int, data: DataSettings) -> Header:
             image = source.read(index)
         image = read_file(image) if isinstance(image, Path) else image
     return read_header(image, data) if isinstance(image, bytes) else as_header(image, data)
-
-
-def _base(source: Source, index: int) -> tuple[Source, int]:
-    while isinstance(source, View):
-        index = index if source.rows is None else int(source.rows[index])
-        source = source.base
-    return source, index

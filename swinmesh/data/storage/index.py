@@ -30,7 +30,7 @@ from swinmesh.text import as_unicode, one_line
 
 log = logging.getLogger(__name__)
 
-_FORMAT = "5"
+_FORMAT = "6"
 MOST_CLASSES = 1_000_000
 _COLUMNS = {
     "container": np.int32,

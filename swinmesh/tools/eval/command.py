@@ -77,7 +77,7 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     results = []
     with closing(build.eval_feed(settled, dataset, layout, world)) as feed:
         # The ranks agree on the loader as they open it, so it is known only now.
-        arithmetic = build.arithmetic(settled, world.device)
+        arithmetic = build.arithmetic(settled, world.device, scoring=True)
         decoder = ", with the hardware decoder" if arithmetic["hardware_decoder"] == "on" else ""
         log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
         for index, source in enumerate(sources):
@@ -201,7 +201,7 @@ def _score(
         "ema": config.eval.ema,
         "restrict_classes": restricted,
         "preprocessing": preprocessing(config),
-        **build.arithmetic(config, world.device),
+        **build.arithmetic(config, world.device, scoring=True),
     }
     kind = ", EMA weights" if config.eval.ema else ""
     log.info(f"Swin {config.model.name}{kind}: {in_words(fields)}")

@@ -89,7 +89,7 @@ def _classify(
     precision = Precision.choose(config.train.precision, device)
     feed = EvalFeed(
         source,
-        config.data.for_precision(precision.name).model_copy(update={"exif": upright}),
+        config.data.for_scoring().model_copy(update={"exif": upright}),
         indices=range(len(source)),
         batch_size=min(len(source), config.train.micro_batch_size or at_once),
         device=device,

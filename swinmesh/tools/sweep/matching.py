@@ -4,13 +4,14 @@ import itertools
 import json
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from swinmesh.configs import compose, yaml_files
-from swinmesh.configs.schema import SETTLED, Config, flatten, role
+from swinmesh.configs.schema import FRAMING_AND_COLOUR, SETTLED, Config, flatten, role
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.data.settings import SPLITTING
 from swinmesh.engine.precision import Precision
@@ -19,7 +20,7 @@ from swinmesh.errors import UserError
 from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
 from swinmesh.swin import edits
-from swinmesh.swin.weights.sources import open_weights
+from swinmesh.swin.weights.sources import Weights, open_weights
 from swinmesh.text import shell
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.results import read_scores
@@ -109,6 +110,8 @@ class Matcher:
         self._datasets: dict[tuple[str, int | None], Dataset | UserError] = {}
         self._tasks: dict[str, str | None] = {}
         self._weights: dict[str, str | None] = {}
+        self._descriptions: dict[str | None, Weights] = {}
+        """The initial weights that could be opened, less their tensors."""
         self._has_warned = False
 
     def place(self, trials: Sequence[Trial]) -> list[Trial]:
@@ -167,6 +170,9 @@ class Matcher:
     def _changes(self, trial: Trial, run: Run) -> dict[str, str]:
         """Each thing that differs, with a clause that says how."""
         config = trial.config.with_data(defaults.inherited(trial.config, run.config, run.identity))
+        if any(f"data.{key}" not in config.given for key in FRAMING_AND_COLOUR):
+            # The run was given a value that the trial leaves open.
+            config = self.settled(config)
         keys = dict(flatten(config.plain()))
         changes = resume.changes(run.config, config)
         if run.finished and run.recipe == _recipe(config):
@@ -249,6 +255,13 @@ class Matcher:
         self._datasets[where, config.seed if dataset.held_out else None] = dataset
         return dataset
 
+    def settled(self, config: Config) -> Config:
+        """With the preprocessing that a new run would take, as far as that is known here."""
+        if isinstance(dataset := self.dataset(config), UserError):
+            return config
+        self.initial_weights(config)
+        return defaults.preprocessing(config, dataset, self._descriptions.get(config.model.weights))
+
     def task(self, config: Config, dataset: Dataset) -> str | None:
         """The task's fingerprint; None if it cannot be set up on this machine."""
         if (key := config.task.model_dump_json()) not in self._tasks:
@@ -266,7 +279,9 @@ class Matcher:
             return None
         if source not in self._weights:
             try:
-                self._weights[source] = edits.digest(open_weights(source).tensors)
+                weights = open_weights(source)
+                self._weights[source] = edits.digest(weights.tensors)
+                self._descriptions[source] = replace(weights, tensors={}, derived={})
             except UserError as error:
                 self._weights[source] = None
                 log.warning(f"Stored runs match by the path in model.weights alone: {error}")

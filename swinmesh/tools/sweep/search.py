@@ -30,7 +30,8 @@ from swinmesh.tools.wiring import build, identity, resume
 log = logging.getLogger(__name__)
 
 STUDY = "study.db"
-_NAME_ONLY_IF_SET = {"train.best_mode": None, "data.interpolation": "bicubic", "data.bands": None}
+_NAME_ONLY_IF_SET = {"data.interpolation": "bicubic", "data.alpha": False}
+_NAME_ONLY_IF_SET |= dict.fromkeys(("train.best_mode", "data.bands", "data.value_range"))
 """Stored studies were named without these keys, which had these values then."""
 _COUNTED = TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING
 
@@ -85,7 +86,9 @@ def _study_name(space: Space, checked: list[Trial], matcher: Matcher) -> str:
         else:  # Other keys may follow an interval's, as the rate can follow the batch size.
             varying |= resume.changes(first.config, trial.config).keys()
     for config in choices:
-        recipe = {k: v for k, v in recipe_for_scores(config).items() if k not in varying}
+        recipe = {
+            k: v for k, v in recipe_for_scores(matcher.settled(config)).items() if k not in varying
+        }
         recipe = {k: v for k, v in recipe.items() if (k, v) not in _NAME_ONLY_IF_SET.items()}
         if isinstance(dataset := matcher.dataset(config), UserError):
             data, teacher = data_source(config), None

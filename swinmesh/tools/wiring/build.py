@@ -115,13 +115,13 @@ def compiles(config: Config, device: torch.device) -> bool:
     return device.type == "cuda" if wanted == "auto" else wanted
 
 
-def arithmetic(config: Config, device: torch.device) -> dict[str, str]:
+def arithmetic(config: Config, device: torch.device, *, scoring: bool = False) -> dict[str, str]:
     """The settings outside the recipe that affect the results, with `auto` resolved.
 
     On several ranks the loader is known once they have opened a feed.
     """
     precision = Precision.choose(config.train.precision, device).name
-    hardware = uses_hardware_decoder(config.data.for_precision(precision), device)
+    hardware = uses_hardware_decoder(_with_decoder(config, device, scoring), device)
     return {
         "precision": precision,
         "loader": choose_loader(config.data.loader, device)[0],
@@ -170,9 +170,14 @@ def check_skipped(config: Config, dataset: Dataset) -> Callable[[list[str]], Non
     return partial(damage.check_validation, len(dataset.val), config.data.max_bad_share)
 
 
-def _loader_settings(config: Config, world: World) -> DataSettings:
+def _with_decoder(config: Config, device: torch.device, scoring: bool) -> DataSettings:
+    precision = Precision.choose(config.train.precision, device).name
+    return config.data.for_scoring() if scoring else config.data.for_precision(precision)
+
+
+def _loader_settings(config: Config, world: World, *, scoring: bool = False) -> DataSettings:
     """The `data` keys for a feed. Every rank calls this, since they agree on the loader here."""
-    data = config.data.for_precision(Precision.choose(config.train.precision, world.device).name)
+    data = _with_decoder(config, world.device, scoring)
     agree_on_loader(data, world.device, world.rank, world.gather)
     return data
 
@@ -208,7 +213,7 @@ def eval_feed(
     size = min(-(-batch // world.size), layout.pass_size(batch, config.train.micro_batch_size))
     return EvalFeed(
         dataset.val,
-        _loader_settings(config, world),
+        _loader_settings(config, world, scoring=True),
         indices=shard(range(0, count, -(-count // (limit or count))), world),
         batch_size=size,
         device=world.device,

@@ -10,6 +10,8 @@ from typing import Any
 
 from swinmesh.configs.schema import SETTLED, SPLIT_RULES, Config
 from swinmesh.data.dataset import Dataset
+from swinmesh.data.loading.pixel_checks import framing
+from swinmesh.data.storage.source import underlying
 from swinmesh.swin.weights.sources import Weights
 
 log = logging.getLogger(__name__)
@@ -39,11 +41,16 @@ def inherited(config: Config, stored: Config, record: Mapping[str, Any]) -> dict
 
 
 def preprocessing(config: Config, dataset: Dataset, weights: Weights | None) -> Config:
-    """Fine-tuning normalises the images as the weights' training did."""
+    """Normalise as the initial weights' training did, and score a user's oblong images whole."""
     if weights:
         recorded = weights.metadata.preprocessing
         values = {key: tuple(recorded[key]) for key in ("mean", "std") if key in recorded}
         config = settle(config, values, f"as {weights.source} was trained")
+    is_framed = config.given & {"data.crop_mode", "data.crop_pct"}
+    if config.data.kind in ("folder", "python") and dataset.train and not is_framed:
+        # With its held-out images, so that the seed has no say.
+        whole = framing(underlying(dataset.train)[0], config.data)
+        config = settle(config, whole, "since a centre crop would cut off much of each image")
     return config
 
 

@@ -139,13 +139,13 @@ def test_every_command_resolves_auto_and_a_resume_warns(monkeypatch, tmp_path, c
     run, photos = tmp_path / "run", write(tmp_path / "photos", {"a.jpg": jpeg(0)})
     train = f"train model=micro train.batch_size=4 train.max_steps=2 run.dir={run}"
     train += " data.synthetic_train=8 data.synthetic_val=4 train.precision=bf16"
-    assert command(f"{train} train.stop_at=1") == {True}
+    assert command(f"{train} train.stop_at=1") == {True, False}
     assert command(f"{train} data.hardware_decoder=false") == {False}
     assert sum("hardware_decoder was on, and is now off" in m for m in caplog.messages) == 1
     for line in (f"eval run.dir={tmp_path}/eval", f"predict images={photos}"):
-        line += f" checkpoint={run} data.hardware_decoder=auto"
-        assert command(f"{line} train.precision=bf16") == {True}
-        assert command(f"{line} train.precision=fp32") == {False}
+        line += f" checkpoint={run} train.precision=bf16"
+        assert command(f"{line} data.hardware_decoder=auto") == {False}
+        assert command(f"{line} data.hardware_decoder=true") == {True}
 
 
 def on_null_gpu(line):

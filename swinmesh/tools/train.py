@@ -125,6 +125,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             check_skipped=build.check_skipped(config, dataset),
             resize=partial(_resize, config, (whole, sample)),
             chooses=_may_choose(config, dataset),
+            about={"split": dataset.split, "copies": dataset.copy_count},
         )
         schedule, phases = build.schedule(config, feed.steps_per_epoch), build.phases(config)
         every = hooks.active(ours, own_hooks)
@@ -289,7 +290,6 @@ def _introduce(config: Config, dataset: Dataset, trainer: Trainer) -> None:
 
 
 def _conclude(folder: Path, result: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
-    result = result | {"split": dataset.split, "copies": dataset.copy_count}
     if not result["loss"] < float("inf") and not result["top5"]:
         raise UserError(
             f"The trained model's outputs are not finite, so it has no score. {folder} keeps "

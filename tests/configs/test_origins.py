@@ -48,9 +48,9 @@ def test_a_file_that_names_no_dataset_leaves_the_runs_own(tmp_path, words):
 def test_a_recipes_keys_for_training_do_not_stop_an_evaluation(run, tmp_path, capsys):
     command = ["eval", f"checkpoint={run}", f"run.dir={tmp_path}/out", "experiment=finetune_folder"]
     assert jobs.main([*command, "data=synthetic"]) == 0
-    printed = capsys.readouterr().err
-    assert "model.weights is a key of train" in printed
-    assert "The recipe's model is not that of" in printed
+    printed = capsys.readouterr()
+    assert "model.weights is a key of train" in printed.err
+    assert "The recipe's model is not that of" in printed.out
 
 
 def test_a_groups_own_file_only_supplies_defaults():

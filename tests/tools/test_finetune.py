@@ -29,6 +29,7 @@ def test_a_recipe_starts_from_published_weights_of_the_chosen_size(recipe):
 
 
 def test_a_run_is_fine_tuned_to_other_classes_and_another_window(tmp_path, caplog):
+    caplog.set_level("INFO")
     source = trained_run(tmp_path)
     photos(tmp_path / "mine", ["dog", "eel"], each=10)
     keys = [f"data.root={tmp_path}/mine", f"model.weights={source}", f"run.dir={tmp_path}/tuned"]

@@ -196,6 +196,14 @@ def test_a_users_oblong_images_are_scored_whole(tmp_path):
         train("typed")
 
 
+def test_an_export_reads_the_bands_that_its_run_did():
+    photos("d", range(10))
+    result = train("r", "data.bands=[3,2,1]")
+    assert main(["export", "checkpoint=r", "out=w.safetensors"]) == 0
+    assert score("w.safetensors", *ROOT)["loss"] == pytest.approx(result["loss"], abs=1e-7)
+    assert score("w.safetensors", *ROOT, "data.bands=null")["loss"] != score("r")["loss"]
+
+
 def test_a_sweep_settles_its_trials_keys_and_finds_them_again(tmp_path, monkeypatch):
     photos("d", range(10))
     train("pre", "data.mean=[0.1,0.2,0.3]")

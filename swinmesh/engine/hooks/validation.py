@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from swinmesh.checkpoint_format import folder_name
@@ -50,7 +50,8 @@ class Validation(BuiltIn):
     `basis` describes what a score depends on, apart from the weights. Saved scores with another
     basis are dropped. `check_skipped` raises UserError if too many images were left out. `resize`
     makes both feeds give the images of a phase. Unless the scores may choose, as those of a test
-    split may not, the best checkpoint is the last one that was scored.
+    split may not, the best checkpoint is the last one that was scored. `about` holds further fields
+    for the result.
     """
 
     def __init__(
@@ -62,9 +63,11 @@ class Validation(BuiltIn):
         check_skipped: Callable[[list[str]], None] = lambda skipped: None,
         resize: Callable[[Resolution | None], None] = lambda reduced: None,
         chooses: bool = True,
+        about: Mapping[str, Any] | None = None,
     ) -> None:
         self.whole, self.sample, self.ema, self.basis = whole, sample, ema, basis
         self.check_skipped, self.resize, self.chooses = check_skipped, resize, chooses
+        self.about = dict(about or {})
         self.scored_step = 0
         self.best_step = 0
         self.best_score: float | None = None
@@ -106,6 +109,7 @@ class Validation(BuiltIn):
                 "best_score": self.best_score,
                 "best_step": self.best_step or None,
                 "finished_early": trainer.step < trainer.length,
+                **self.about,
             }
         elif self.is_out_of_patience(trainer):
             log.info(f"No new best in {self.since_best} evaluations, so the run finishes here.")

@@ -15,6 +15,8 @@ from swinmesh.swin.weights.state_dicts import description_of
 
 PREPROCESSING = ("image_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 """The keys of `data` that belong to the weights rather than to the images."""
+READING = ("bands", "alpha", "bit_depth", "value_range")
+"""The keys that say how a file becomes RGB. Our own weights carry those that were set."""
 WNID = re.compile(r"n\d{8}")
 IMAGENET_COLOURS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -32,7 +34,7 @@ _MULTI_LABEL = "multi_label_classification"
 @dataclass(frozen=True)
 class Metadata:
     preprocessing: dict[str, Any] = field(default_factory=dict)
-    """Those of `PREPROCESSING` that the source states."""
+    """Those of `PREPROCESSING` and `READING` that the source states."""
     origin: str = ""
     """Where it states them, for the log."""
     classes: tuple[str, ...] | None = None
@@ -82,6 +84,7 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
         **{k: v for k, v in config["model"].items() if k in (*_DESCRIBED, "modify")}
     )
     preprocessing = {key: (_BICUBIC | config["data"])[key] for key in PREPROCESSING}
+    preprocessing |= {key: value for key in READING if (value := config["data"].get(key))}
     preprocessing["image_size"] = preprocessing["image_size"] or settings.native_size
     # The path as it was typed may be relative to another working directory.
     if (root := info.get("root")) and os.path.exists(root):

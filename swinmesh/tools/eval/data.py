@@ -14,7 +14,7 @@ from swinmesh.data.formats.imagenet import is_v2
 from swinmesh.data.storage.python_source import MapDataset
 from swinmesh.data.storage.source import View, digest_of
 from swinmesh.errors import UserError, first_few
-from swinmesh.swin.weights.class_names import imagenet
+from swinmesh.swin.weights.class_names import imagenet, sorted_names
 from swinmesh.text import shell
 from swinmesh.tools.wiring import seen
 from swinmesh.tools.wiring.pretrained import Restored
@@ -120,10 +120,6 @@ def _with_classes(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     return replace(dataset, val=View(dataset.val, labels), classes=tuple(classes))
 
 
-def _natural(name: str) -> list[int | str]:
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
-
-
 def _matched(dataset: Dataset, restored: Restored) -> Dataset:
     config, held, by_position = restored.config, restored.classes, restored.config.eval.by_position
     found, rows = dataset.classes, set(held.names)
@@ -149,7 +145,7 @@ def _matched(dataset: Dataset, restored: Restored) -> Dataset:
             f"{first_few(held.names)}. Rename the folders, or if they are its classes in the same "
             "order, set eval.by_position=true."
         )
-    orders = {"text": sorted(found), "natural": sorted(found, key=_natural)}
+    orders = {order: sorted_names(found, order) for order in ("text", "natural")}
     if config.eval.class_order:
         dataset = _with_classes(dataset, orders[config.eval.class_order])
     elif not (held.stated or is_v2(found, held.names)) and orders["text"] != orders["natural"]:

@@ -30,13 +30,14 @@ def built_in(
     check_skipped: Callable[[list[str]], None] = lambda skipped: None,
     resize: Callable[[Resolution | None], None] = lambda reduced: None,
     chooses: bool = True,
+    about: dict[str, Any] | None = None,
 ) -> dict[str, Hook | None]:
     """The built-in hooks, under their names in checkpoints; None for one that is off.
 
     They do nothing until a trainer runs them. Without `info`, no checkpoint is saved.
     """
     folder, ema = Path(config.run.dir), Ema(config.ema.decay) if config.ema.enabled else None
-    validation = Validation(whole, sample, ema, basis or {}, check_skipped, resize, chooses)
+    validation = Validation(whole, sample, ema, basis or {}, check_skipped, resize, chooses, about)
     return {
         "history": History(folder, config.data.mean, config.data.std),
         "console": Console(),

@@ -19,7 +19,8 @@ from swinmesh.data.settings import DESCRIPTION, SPLITS, DataSettings
 from swinmesh.errors import UserError
 from swinmesh.swin import edits
 from swinmesh.swin.weights.class_names import Classes, classes_of, with_1k_head
-from swinmesh.swin.weights.metadata import PREPROCESSING, usual
+from swinmesh.swin.weights.fidelity import check_keys
+from swinmesh.swin.weights.metadata import PREPROCESSING, READING, usual
 from swinmesh.swin.weights.rebuild import fill, rebuild
 from swinmesh.swin.weights.shapes import SHAPE_KEYS, measure
 from swinmesh.swin.weights.sources import Weights, open_weights
@@ -61,6 +62,10 @@ def restore(
     if only_1k:
         weights = with_1k_head(weights)
     classes = classes_of(weights) if needs_head or weights.num_classes else Classes((), False)
+    # A module that is built already has its windows.
+    check_keys(
+        weights, config.given | ({"model.window"} if isinstance(model, nn.Module) else set())
+    )
     tree = config.plain()
     tree["model"] = _model(config, weights)
     tree["data"] = _dataset(config, weights) | _preprocessing(config, weights)
@@ -95,7 +100,8 @@ def _cannot_follow(config: Config, message: str) -> None:
 
 
 def preprocessing(config: Config) -> dict[str, Any]:
-    return config.data.model_dump(mode="json", include=set(PREPROCESSING))
+    keys = {*PREPROCESSING, *(key for key in READING if getattr(config.data, key))}
+    return config.data.model_dump(mode="json", include=keys)
 
 
 def _given(config: Config, section: str) -> dict[str, Any]:
@@ -159,7 +165,7 @@ def _preprocessing(config: Config, weights: Weights) -> dict[str, Any]:
         f"usual for {weights.naming} weights": usual(weights.naming, measure(weights)),
     }
     values, by_origin = {}, defaultdict(list)
-    for key in PREPROCESSING:
+    for key in (*PREPROCESSING, *filter(weights.metadata.preprocessing.get, READING)):
         origin = next(origin for origin, stated in origins.items() if key in stated)
         values[key] = origins[origin][key]
         by_origin[origin].append(

@@ -53,6 +53,14 @@ def test_v2_without_its_windows_is_refused_with_those_of_each_published_model():
     check_keys(weights, {"model.window"})
 
 
+def test_v2_without_its_windows_is_scored_once_they_are_given(scores_as, tmp_path):
+    theirs = randomised(timm_swin(NANO_V2, classes=2, window_size=2))
+    torch.save(theirs.state_dict(), file := tmp_path / "w.pth")
+    with pytest.raises(UserError, match="does not record its windows"):
+        scores_as(file)
+    scores_as(file, ["model.window=2", "data.image_size=16"], theirs)
+
+
 def test_v2_in_other_windows_is_refused_with_both_readings(scores_as, tmp_path):
     theirs = randomised(timm_swin(NANO_V2, classes=2, window_size=2))
     file = checkpoint(theirs, tmp_path / "w.pth", model="swinv2_nano_window2_16")
@@ -93,8 +101,7 @@ def test_preprocessing_that_we_lack_needs_the_users_key(scores_as, tmp_path):
     theirs = randomised(timm_swin(NANO, classes=2))
     file = checkpoint(theirs, tmp_path / "w.pth", interpolation="lanczos")
     with pytest.raises(UserError, match="asks for interpolation=lanczos") as refusal:
-        check_keys(open_weights(file), set())
-    check_keys(open_weights(file), {"data.interpolation"})
+        scores_as(file)
     scores_as(file, advised(refusal, "data."), theirs)
     stated = of_repository({"model_type": "swin"}, {"resample": 0, "do_rescale": False}, "w")
     assert set(stated.unsettled) == {"interpolation", "mean", "std"}

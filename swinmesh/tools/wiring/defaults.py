@@ -44,7 +44,7 @@ def preprocessing(config: Config, dataset: Dataset, weights: Weights | None) -> 
     """Normalise as the initial weights' training did, and score a user's oblong images whole."""
     if weights:
         recorded = weights.metadata.preprocessing
-        values = {key: tuple(recorded[key]) for key in ("mean", "std") if key in recorded}
+        values = {key: tuple(value) for key, value in recorded.items() if key in ("mean", "std")}
         config = settle(config, values, f"as {weights.source} was trained")
     is_framed = config.given & {"data.crop_mode", "data.crop_pct"}
     if config.data.kind in ("folder", "python") and dataset.train and not is_framed:

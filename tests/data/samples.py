@@ -17,6 +17,7 @@ from PIL import Image
 from swinmesh.data.batches import EvalFeed, TrainFeed
 from swinmesh.data.dataset import open_dataset
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
+from swinmesh.errors import UserError
 
 CPU = torch.device("cpu")
 has_dali = find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
@@ -99,6 +100,18 @@ def pasted(text, **options):
     )
     keys = dict(word.removeprefix("data.").split("=", 1) for word in words)
     return open_dataset(settings(kind=keys.pop("data"), **keys), seed=0, **options)
+
+
+def refusal(root, **keys):
+    """The message with which a dataset is refused."""
+    with pytest.raises(UserError) as caught:
+        described(root, **keys)
+    return str(caught.value)
+
+
+def advised(message, **options):
+    """The dataset of each line of keys in a refusal."""
+    return [pasted(line, **options) for line in message.splitlines()[1:] if "data.root=" in line]
 
 
 def contents(dataset, split):

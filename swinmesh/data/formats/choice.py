@@ -1,107 +1,149 @@
 """For each split, the first of its possible origins that has labelled images."""
 
-from swinmesh.data.formats.description import Description, Origin
-from swinmesh.data.formats.folders import is_archive
-from swinmesh.data.formats.names import TEST, WORDS, is_parquet
+from contextlib import suppress
+
+from swinmesh.data.formats.columns import is_header
+from swinmesh.data.formats.description import Candidates, Origin
+from swinmesh.data.formats.names import is_parquet
 from swinmesh.data.formats.reader import Read, Reader
-from swinmesh.data.formats.refusals import NoImages, NotAList, Unlabelled
+from swinmesh.data.formats.refusals import NoImages, NotAList, Refusal, Unlabelled
+from swinmesh.data.formats.tables import read_table
 from swinmesh.data.settings import SPLITS
 from swinmesh.data.storage.index import Listing
 from swinmesh.errors import InputFailed, UserError
 
 
 class Choice:
-    def __init__(self, reader: Reader, description: Description) -> None:
+    def __init__(self, reader: Reader, candidates: Candidates) -> None:
         self.listings: dict[str, Listing] = {}
-        self._reader, self._description, self._scan = reader, description, reader.scan
-        self._origins: dict[str, Origin] = {}
-        words = {split: (split,) for split in SPLITS} if reader.data.names_splits else WORDS
-        words = words | {"val": tuple(word for word in words["val"] if word not in TEST)}
-        self._words = {s: [w for w in words[s] if w in description.splits] for s in SPLITS}
-        """For each split, the names (such as "val" or "test") that are still candidates."""
-        for first, *others in description.splits.values():
-            if first.paths[0].is_dir():  # The folder is most likely these archives, unpacked.
-                description.understood.update(
-                    p for o in others for p in o.paths if is_archive(p.name)
-                )
+        self.origins = {split: candidates[split][0] for split in SPLITS if split in candidates}
+        """The origins that were read, and the likeliest one for each other split."""
+        self._reader, self._candidates, self._scan = reader, candidates, reader.scan
+
+    @property
+    def unread(self) -> list[Origin]:
+        """The candidates for the splits that were not wanted, or that gave no listing."""
+        return [
+            o for split in self._candidates.keys() - self.listings for o in self._candidates[split]
+        ]
 
     def make(self) -> None:
+        """Read the wanted splits. A missing `val` brings in `test`, and failing that `train`."""
         wanted = self._reader.wanted
+        if "train" in wanted:
+            self._choose("train")
         if "val" in wanted:
             self._choose("val")
-        if "test" in wanted or ("val" in wanted and not self.listings):
+        needs_other = "val" in wanted and "val" not in self.listings
+        if "test" in wanted or needs_other:
             self._choose("test")
-        if "train" in wanted or ("val" in wanted and not self.listings):
+        if needs_other and "train" not in wanted and "test" not in self.listings:
             self._choose("train")
-
-    def origins(self) -> dict[str, Origin]:
-        """The origins that were read, and the most likely one for each other split."""
-        likeliest = {
-            split: self._reader.probe(self._description.splits[words[0]][0], split)
-            for split, words in self._words.items()
-            if words and split not in self._origins
-        }
-        return self._origins | likeliest
-
-    def has_table(self, split: str) -> bool:
-        """Whether any candidate for the split is a list or a Parquet file."""
-        splits = self._description.splits
-        origins = (o for word in (split, *WORDS[split]) for o in splits.get(word, ()))
-        return any(origin.is_list or is_parquet(origin.paths[0].name) for origin in origins)
+        self._check_keys_are_used()
 
     def _choose(self, split: str) -> None:
-        words = self._words[split]
-        while words:
-            origins = self._description.splits[words[0]]
-            try:
-                return self._take_first(split, origins)
-            except NoImages as error:
-                if self._reader.data.names_splits:
-                    raise
-                self._scan.warnings.append(str(error))
-            except UserError as error:
-                if not self._can_go_without(split, error):
-                    raise
-                self._scan.warnings.append(f"The test split is not used. {error}")
-                self._description.understood.update(p for o in origins for p in o.paths)
-            words.pop(0)
-
-    def _can_go_without(self, split: str, error: UserError) -> bool:
-        """Whether an unreadable test split only deserves a warning.
-
-        It does if it is not the split being scored, or if it has no labels, as in competitions, and
-        validation images can be held out of the training split.
-        """
-        if split != "test" or "val" not in self._reader.wanted or isinstance(error, InputFailed):
-            return False
-        return "val" in self.listings or (
-            isinstance(error, Unlabelled) and bool(self._words["train"])
-        )
+        if split not in self.origins:
+            return
+        wanted = self._reader.wanted
+        try:
+            self._take_first(split, self._candidates[split])
+            return
+        except UserError as error:
+            is_spare = split == "test" and "val" in wanted and not isinstance(error, InputFailed)
+            is_empty = isinstance(error, NoImages) and not self._reader.data.names_splits
+            is_unlabelled = is_spare and isinstance(error, Unlabelled) and len(self.origins) > 1
+            can_go = is_unlabelled or (is_spare and "val" in self.listings)
+            if split == "train" or not (is_empty or can_go):
+                raise
+            self._scan.notes.append(f"The {split} split is not used. {error}")
+        del self.origins[split]
 
     def _take_first(self, split: str, origins: list[Origin]) -> None:
-        for number, origin in enumerate(origins, 1):
-            later = origins[number:]
-            try:
-                read = self._reader.read(origin, split)
-                listing = self._reader.listing(read, split)
-            except (NoImages, NotAList, Unlabelled) as error:
-                if not later or (origin.is_list and all(other.is_list for other in later)):
-                    raise
-                if origin.is_list:
-                    self._scan.warnings.append(f"{origin.paths[0].name} is not used. {error}")
-                    self._description.understood.add(origin.paths[0])
+        reader, errors = self._reader, []
+        folder = next((origin for origin in origins if origin.paths[0].is_dir()), None)
+        for origin in origins:
+            is_first_list = origin.is_list and folder in origins[origins.index(origin) :]
+            if folder and is_first_list and reader.prefers_folders(origin, folder, split):
                 continue
-            self._check_all_parts_are_used(origin, read)
-            self._scan.warnings += read.warnings
-            self._origins[split], self.listings[split] = read.origin, listing
-            return
+            try:
+                return self._take(split, reader.read(self._with_train_column(origin, split), split))
+            except (NoImages, NotAList, Unlabelled) as error:
+                errors.append(error)
+        raise next((error for error in errors if not isinstance(error, NoImages)), errors[0])
 
-    def _check_all_parts_are_used(self, origin: Origin, read: Read) -> None:
-        description, data = self._description, self._reader.data
-        users = sum(origin in origins for origins in description.splits.values())
-        if users < len(read.parts) and not data.names_splits:
-            every = {split: read.origin for split in SPLITS if read.part(split)}
-            raise UserError(
-                f"{origin.paths[0]} has a column of splits. To use it, set "
-                f"{description.keys(every, data)}"
+    def _take(self, split: str, read: Read) -> None:
+        listing, path = self._reader.listing(read, split), read.origin.paths[0]
+        if split != "train" and (train := self.listings.get("train")):
+            listing = self._as_in_training(listing, read, set(train.labels), split)
+        unused = set(read.labelled.splits or ()) - {split}
+        unused -= {other for other, origin in self.origins.items() if origin.paths[0] == path}
+        if (
+            unused
+            and len(set(read.labelled.splits or ())) > 1
+            and not self._reader.data.names_splits
+        ):
+            self._scan.doubts.append(f"No split reads the {min(unused)} rows of {path}.")
+        self._scan.add(read.remarks)
+        self.origins[split], self.listings[split] = read.origin, listing
+
+    def _as_in_training(self, listing: Listing, read: Read, known: set[str], split: str) -> Listing:
+        """Spell 7 as 007 if the training split does, and refuse a test split's dummy labels."""
+        names, path = set(listing.labels), read.origin.paths[0]
+        if listing.classes is not None:
+            return listing
+        numbers = {int(name): name for name in known if name.isdecimal()}
+        if len(numbers) == len(known) and not names <= known and all(map(str.isdecimal, names)):
+            same = {name: numbers.get(int(name), name) for name in names}
+            listing = listing._replace(labels=[same[label] for label in listing.labels])
+            names = set(same.values())
+        if split != "test":
+            return listing
+        by_folder = not read.labelled.column and (read.origin.is_list or len(names) == 1)
+        if names.isdisjoint(known) and by_folder:
+            raise Unlabelled(f"The folders of the images in {path} are not classes.")
+        is_constant = read.labelled.column and len(names) == 1 < min(
+            len(known), len(listing.labels)
+        )
+        if is_constant and not self._reader.data.names_splits:
+            raise Refusal(
+                f"Every image in {path} has the label {listing.labels[0]}, which may be a dummy.",
+                [{"test": ""}, {}],
+            )
+        return listing
+
+    def _with_train_column(self, origin: Origin, split: str) -> Origin:
+        """A test list that lacks a column of the training list has no labels.
+
+        Its other columns, such as `age`, could otherwise be mistaken for them.
+        """
+        train, data = self._candidates.get("train", [origin])[0], self._reader.data
+        if split != "test" or not (origin.is_list and train.is_list) or data.label_column:
+            return origin
+        with suppress(UserError):
+            own, all_ = (
+                read_table(o.paths[0], data.encoding).first_row()[1] for o in (origin, train)
+            )
+            if len(own) > 1 and set(own) < set(all_) and not is_header(own):
+                lacking = ", ".join(head for head in all_ if head not in own)
+                origin = origin._replace(label_column=lacking)
+        return origin
+
+    def _check_keys_are_used(self) -> None:
+        data = self._reader.data
+        tables = [
+            split
+            for split, origins in self._candidates.items()
+            if any(origin.is_list or is_parquet(origin.paths[0].name) for origin in origins)
+        ]
+        for split in set(SPLITS).difference(tables):
+            if getattr(data, f"{split}_images"):
+                raise UserError(
+                    f"data.{split}_images is where a list's paths start, and the {split} split has "
+                    f"no list. For class folders, set data.{split}."
+                )
+        is_parquet_folder = any(found.format == "Parquet" for found in self.listings.values())
+        if (data.path_column or data.label_column) and not (tables or is_parquet_folder):
+            raise Refusal(
+                "data.label_column and data.path_column name columns of a list, and no split has "
+                "one. Name the list with data.train, or leave those keys out."
             )

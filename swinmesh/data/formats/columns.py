@@ -1,14 +1,15 @@
-"""Find the label column of a list, and check that its values are valid classes."""
+"""Which columns of a list hold the labels and the splits."""
 
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+import posixpath
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from swinmesh.data.formats.names import TRAIN, VALIDATION, words
-from swinmesh.data.formats.refusals import Unlabelled
-from swinmesh.data.formats.tables import Row, label_text
+from swinmesh.data.formats.labels import is_split_column, label_text, may_be_classes
+from swinmesh.data.formats.names import SPLIT_OF, hinted_splits, split_folders, words
+from swinmesh.data.formats.refusals import Refusal, Unlabelled
+from swinmesh.data.formats.tables import Row
+from swinmesh.data.storage.entries import Entry
 from swinmesh.errors import UserError, first_few, suggest
 
 ONE_HOT = "_classes.csv"
@@ -17,24 +18,16 @@ _LABEL_HEADS = (
     *("label", "labels", "class", "classname", "labelname", "category", "target"),
     *("classid", "labelid", "classindex", "labelindex", "categoryid"),
 )
-_SPLIT_HEADS = ("split", "set", "subset", "partition")
-_OTHER_SPLIT_HEADS = (
-    "isvalid",
-    "isval",
-    "istest",
-    "istrain",
-    "usage",
-    "phase",
-    "datasplit",
-    "dataset",
-)
 _COUNTER_HEADS = ("id", "index", "unnamed", "no", "row")
-_NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "?", "-"})
-
-
-class Columns(NamedTuple):
-    labels: list[str] | None
-    splits: list[str] | None
+_FLAGS = {
+    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("train", "val")),
+    **dict.fromkeys(("istest", "test"), ("train", "test")),
+    **dict.fromkeys(
+        ("istrain", "istraining", "istrainingimage", "istrainingimg"), ("test", "train")
+    ),
+}
+"""Columns such as fastai's `is_valid`, with the splits that false and true stand for."""
+_TRUTHS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 
 
 def position(name: str, heads: Sequence[str]) -> int | None:
@@ -53,146 +46,156 @@ def no_such_column(path: Path, key: str, name: str, heads: Sequence[str]) -> str
     )
 
 
-def find_columns(
-    path: Path, above: list[Row], body: list[Row], paths: int, wanted: str | None
-) -> Columns:
-    """Each row's label and split, given the column of the paths, and perhaps the labels' name."""
-    headed = [row for row in above if len(row.cells) > 1 and row.cell(paths)]
-    known = [row for row in headed if wanted in row.cells] or list(filter(is_header, headed))
-    header = (known or headed or [Row(0, [])])[-1]
-    width = len(header.cells) if known else max(len(header.cells), len(body[0].cells))
-    count = max(width, len(body[0].cells))
-    values = {c: [row.cell(c) for row in body] for c in range(count) if c != paths}
-    heads = {column: _head(header.cell(column)) for column in values}
-    if wide := next((row for row in body if len(row.cells) > max(width, paths + 1)), None):
-        raise UserError(
-            f"{path}, line {wide.line}: there are more cells than in line "
-            f"{header.line or body[0].line}. Put quotes around a value that holds the separator."
-        )
-    if wanted is None:
-        values = {c: cells for c, cells in values.items() if any(cells) or heads[c] == "label"}
-        named = [column for column in values if heads[column] in _LABEL_HEADS]
-        if path.name == ONE_HOT:  # Its classes may be called anything, such as "target".
-            named, heads = [], dict.fromkeys(heads, "")
-        named.sort(key=lambda column: _LABEL_HEADS.index(heads[column]))
-    elif (chosen := position(wanted, list(map(header.cell, range(count))))) in values:
-        values = {c: cells for c, cells in values.items() if any(cells) or c == chosen}
-        named = [column for column in values if column == chosen]
-    else:
-        cells = header.cells or body[0].cells
-        raise Unlabelled(no_such_column(path, "data.label_column", wanted, cells))
-
-    def names_splits(column: int) -> bool:
-        return {cell.lower() for cell in values[column]} <= {*TRAIN, *VALIDATION}
-
-    def counts_rows(column: int) -> bool:
-        cells = values[column]
-        counter = cells[0] in ("0", "1") and cells == [
-            str(int(cells[0]) + n) for n in range(len(cells))
-        ]
-        return heads[column] in _COUNTER_HEADS or (counter and len(values) > 1 and column == 0)
-
-    rest = [column for column in values if column not in named]
-    split = next((c for c in rest if heads[c] in _SPLIT_HEADS or names_splits(c)), None)
-    splits = None if split is None else [cell.lower() for cell in values[split]]
-    options = named or [column for column in rest if column != split and not counts_rows(column)]
-    if not options:
-        return Columns(None, splits)
-    every = [column for column in values if column != split and not counts_rows(column)]
-    if wanted is None and len(every) > 2 and _one_flag_per_row(values[column] for column in every):
-        named, options = [], every  # One-hot, even if a column is named class_0 or target.
-    flags = {header.cell(column): values[column] for column in options}
-    is_one_hot = not named and len(flags) == len(options) > 1 and all(flags)
-    binary = ({*map(label_text, set(cells))} <= {"0", "1"} for cells in flags.values())
-    if is_one_hot and (path.name == ONE_HOT or all(binary)):
-        return Columns(list(_one_hot(path, body, flags)), splits)
-    # Columns such as class_id and class_name may say the same thing.
-    pairs = set(zip(*(values[column] for column in options), strict=True))
-    agree = bool(named) and all(len(set(values[column])) == len(pairs) for column in options)
-    if len(options) > 1 and not agree:
-        raise UserError(
-            f"{path}, line {body[0].line}: the label could be "
-            f"{' or '.join(repr(body[0].cell(column)) for column in options[:10])}. Set "
-            f"data.label_column, such as to {header.cell(options[0]) or options[0] + 1}."
-        )
-    if cut := next((row for row in body if "\n" in row.cell(options[0])), None):
-        raise UserError(f"{path}, line {cut.line}: the label has a line break. Mend its quotes.")
-    return Columns(list(map(label_text, values[options[0]])), splits)
-
-
-def _one_flag_per_row(columns: Iterable[list[str]]) -> bool:
-    return all(
-        sorted(filter("0".__ne__, map(label_text, row))) == ["1"]
-        for row in zip(*columns, strict=True)
-    )
-
-
-def _one_hot(path: Path, body: list[Row], flags: dict[str, list[str]]) -> Iterator[str]:
-    for row, *cells in zip(body, *flags.values(), strict=True):
-        if odd := [cell for cell in cells if label_text(cell) not in ("0", "1")]:
-            raise UserError(f"{path}, line {row.line}: {odd[0]!r} is neither 0 nor 1.")
-        marked = [name for name, cell in zip(flags, cells, strict=True) if label_text(cell) == "1"]
-        if len(marked) != 1:
-            raise UserError(
-                f"{path}, line {row.line}: it is marked as {first_few(marked) or 'nothing'}. "
-                "An image has one class: mend or remove the line, or set data.label_column to the "
-                "one column to learn."
-            )
-        yield label_text(marked[0])
-
-
-def is_header(row: Row) -> bool:
-    return any(_head(cell) in _LABEL_HEADS for cell in row.cells)
+def is_header(cells: Sequence[str]) -> bool:
+    return any(_head(cell) in _LABEL_HEADS for cell in cells)
 
 
 def _head(cell: str) -> str:
     return "".join(words(cell))
 
 
-def check_labels(path: Path, body: list[Row], labels: list[str]) -> None:
-    if {label.lower() for label in set(labels)} <= {*_NO_VALUE, "-1"}:  # As in a hidden test split.
-        raise Unlabelled(
-            f"{path}, line {body[0].line}: {labels[0]!r} is no label, nor is any other."
-        )
-    spellings: dict[str, tuple[int, str]] = {}
-    for row, label in zip(body, labels, strict=True):
-        if label.lower() in _NO_VALUE:
+class Columns(NamedTuple):
+    """The rows of a list that name images."""
+
+    path: Path
+    lines: list[int]
+    entries: list[Entry]
+    heads: list[str]
+    """Empty strings if there is no header."""
+    values: dict[int, list[str]]
+    """Every column but that of the paths."""
+
+    @classmethod
+    def of(
+        cls, path: Path, above: list[Row], body: list[Row], entries: list[Entry], paths: int,
+        wanted: str | None,
+    ) -> Self:  # fmt: skip
+        """`above` has the titles and the header, and `paths` is the column of the paths."""
+        headed = [row for row in above if len(row.cells) > 1 and row.cell(paths)]
+        known = [row for row in headed if wanted in row.cells]
+        known = known or [row for row in headed if is_header(row.cells)]
+        header = (known or headed or [Row(0, [])])[-1]
+        width = len(header.cells) if known else max(len(header.cells), len(body[0].cells))
+        width = max(width, paths + 1)
+        if wide := next((row for row in body if len(row.cells) > width), None):
             raise UserError(
-                f"{path}, line {row.line}: {label!r} is no label. Write the image's class, "
-                "or remove the line. A class of that very name needs another."
+                f"{path}, line {wide.line}: there are more cells than in line "
+                f"{header.line or body[0].line}. Put quotes around a value with the separator."
             )
-        key = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
-        key = str(int(key)) if key.isdecimal() else key.casefold().rstrip(".")
-        line, first = spellings.setdefault(key, (row.line, label))
-        if first != label:
-            raise UserError(
-                f"{path}, line {row.line}: is {label!r} the class {first!r} of line {line}? "
-                "Spell them the same way, or give them clearly different names."
+        values = {c: [row.cell(c) for row in body] for c in range(width) if c != paths}
+        heads = [header.cell(column) for column in range(width)]
+        return cls(path, [row.line for row in body], entries, heads, values)
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}"
+
+    def name(self, column: int) -> str:
+        return self.heads[column] or str(column + 1)
+
+    def named_labels(self, wanted: str | None) -> list[int]:
+        """The column that `data.label_column` names, or those whose headers say "label"."""
+        if wanted is not None:
+            if (chosen := position(wanted, self.heads)) is None or chosen not in self.values:
+                names = [self.name(column) for column in range(len(self.heads))]
+                raise Unlabelled(no_such_column(self.path, "data.label_column", wanted, names))
+            return [chosen]
+        heads = {c: _head(self.heads[c]) for c in self.values if self.path.name != ONE_HOT}
+        named = [c for c, head in heads.items() if head in _LABEL_HEADS]
+        named = [c for c in named if any(self.values[c]) or heads[c] == "label"]
+        return sorted(named, key=lambda column: _LABEL_HEADS.index(heads[column]))
+
+    def split_column(self, named: list[int]) -> int | None:
+        if self.path.name == ONE_HOT:  # Its classes may be called anything, such as "set".
+            return None
+        others = ((c, cells) for c, cells in self.values.items() if c not in named and any(cells))
+        found = [c for c, cells in others if is_split_column(self.heads[c], cells, self.path.name)]
+        if len({tuple(self.values[column]) for column in found}) > 1:
+            names = first_few(map(self.name, found))
+            raise UserError(f"The columns {names} of {self.path} give different splits. Keep one.")
+        return next(iter(found), None)
+
+    def implied_splits(self) -> tuple[list[str], str] | None:
+        """Each row's split by a column of true and false or by its folder, and which of those."""
+        for column, cells in self.values.items():
+            meanings = _FLAGS.get(_head(self.heads[column]))
+            if meanings and {_TRUTHS.get(cell.lower()) for cell in set(cells)} == {0, 1}:
+                splits = [meanings[_TRUTHS[cell.lower()]] for cell in cells]
+                return splits, f"the column {self.heads[column]}"
+        if hinted_splits(self.path.name):
+            return None
+        folders = [entry.name.rpartition("/")[0] for entry in self.entries]
+        parts = {folder: [*folder.split("/"), ""] for folder in set(folders)}
+        depth = len(posixpath.commonprefix(list(parts.values())))
+        tops = {folder: own[min(depth, len(own) - 1)] for folder, own in parts.items()}
+        found = {name: SPLIT_OF[word] for word, name in split_folders(set(tops.values())).items()}
+        if len(set(found.values())) < 2:
+            return None
+        return [found.get(tops[folder], tops[folder]) for folder in folders], "the images' folders"
+
+    def others(self, split: int | None) -> list[int]:
+        """The columns that could hold labels."""
+
+        def says_nothing(column: int) -> bool:
+            head, cells = _head(self.heads[column]), self.values[column]
+            if self.path.name == ONE_HOT:
+                return not any(cells)
+            if head in _COUNTER_HEADS or (head in _FLAGS and head != "test") or not any(cells):
+                return True
+            is_first = column == 0 and len(self.values) > 1 and cells[0] in ("0", "1")
+            return is_first and cells == [str(n) for n, _ in enumerate(cells, int(cells[0]))]
+
+        return [column for column in self.values if column != split and not says_nothing(column)]
+
+    def labels(self, wanted: str | None, split: int | None) -> tuple[list[str], str] | None:
+        """Each row's label, and the name of their column, which is "" for one-hot columns."""
+        named, others = self.named_labels(wanted), self.others(split)
+        flags = {self.heads[column]: self.values[column] for column in others}
+        if wanted is None and len(flags) == len(others) > 1 and all(flags):
+            texts = {cell: label_text(cell) for cells in flags.values() for cell in set(cells)}
+            is_binary = set(texts.values()) <= {"0", "1"}
+            if self.path.name == ONE_HOT or (is_binary and not named):
+                return list(self._one_hot(flags, texts)), ""
+            # One-hot all the same, though a column is named class_0 or target.
+            rows = zip(*flags.values(), strict=True)
+            if (
+                is_binary
+                and len(flags) > 2
+                and all(sum(int(texts[c]) for c in r) == 1 for r in rows)
+            ):
+                return list(self._one_hot(flags, texts)), ""
+        if not (options := named or others):
+            return None
+        # Columns such as class_id and class_name may say the same thing.
+        if len(options) > 1 and not (named and agree(*(self.values[c] for c in options))):
+            fit = [c for c in options if may_be_classes(self.heads[c], self.values[c])]
+            raise Refusal(
+                f"The labels in {self.path} could be in the columns "
+                f"{first_few(map(self.name, options), 10)}. Set data.label_column to one.",
+                ({"label_column": self.name(column)} for column in fit),
             )
+        cells = self.values[options[0]]
+        if cut := [cell for cell in set(cells) if "\n" in cell]:
+            row = min(map(cells.index, cut))
+            raise UserError(f"{self.where(row)}: the label has a line break. Mend its quotes.")
+        return cells, self.name(options[0])
+
+    def _one_hot(self, flags: dict[str, list[str]], texts: dict[str, str]) -> Iterator[str]:
+        """A row that has only empty cells has no label, as in a hidden test split."""
+        for row, cells in enumerate(zip(*flags.values(), strict=True)):
+            if any(cells) and (odd := [cell for cell in cells if texts[cell] not in ("0", "1")]):
+                raise UserError(f"{self.where(row)}: {odd[0]!r} is neither 0 nor 1.")
+            marked = [name for name, cell in zip(flags, cells, strict=True) if texts[cell] == "1"]
+            if any(cells) and len(marked) != 1:
+                raise Refusal(
+                    f"{self.where(row)}: it is marked as {first_few(marked) or 'nothing'}, and "
+                    "multi-label is not a task yet. Mend or remove the line, or set "
+                    "data.label_column to the one column to learn.",
+                    ({"label_column": name} for name in flags),
+                )
+            yield next(iter(marked), "")
 
 
-def unused_splits(path: Path, above: list[Row], body: list[Row]) -> Iterator[str]:
-    """A warning for a column such as fastai's `is_valid`."""
-    for column, head in enumerate(above[-1].cells if above else ()):
-        if _head(head) in _OTHER_SPLIT_HEADS and len({row.cell(column) for row in body}) > 1:
-            yield (
-                f"The column {head} of {path} looks like a split, and is not used. Head it split "
-                "and write train, val or test in it, or make lists for data.train and data.val."
-            )
-
-
-def tags(path: Path, labels: Iterable[str]) -> Iterator[str]:
-    """A warning if labels such as `cat|animal`, `[1, 4]` or `haze road` look like several."""
-    names = set(labels)
-
-    def is_several(label: str) -> bool:
-        parts = re.split(r"[ ,+/]+", label)
-        known = all(part in names or part.isdecimal() for part in parts)
-        return bool(re.search(r"\w\s*[|;]\s*\w|^\[.*,.*]$", label)) or (len(parts) > 1 and known)
-
-    if several := sorted(filter(is_several, names)):
-        yield (
-            f"Labels in {path} look like several tags: {first_few(several, 3)}. Each combination "
-            "is taken as a class of its own. If an image has one class, name its column with "
-            "data.label_column."
-        )
+def agree(*columns: Sequence[object]) -> bool:
+    """Whether the columns group the rows in the same way."""
+    groups = len(set(zip(*columns, strict=True)))
+    return all(len(set(column)) == groups for column in columns)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from swinmesh.data.formats.description import Candidates, Origin
 from swinmesh.data.formats.general import Folder
+from swinmesh.data.formats.labels import Labelled
 from swinmesh.data.formats.tables import read_table
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, on_disk, stamp
@@ -22,26 +23,21 @@ def is_split_file(path: Path) -> bool:
     return path.name == _FILES[0] and all((path.parent / name).is_file() for name in _FILES)
 
 
-def other_files(path: Path) -> set[Path]:
-    return {path.parent / name for name in (*_FILES, "attributes", "parts")}
-
-
-def describe(
-    reader: "Reader", folder: Folder, named: Candidates, understood: set[Path]
-) -> Candidates | None:
+def describe(reader: "Reader", folder: Folder, named: Candidates) -> Candidates | None:
     if not is_split_file(path := folder.path / _FILES[0]):
         return None
-    understood.update(other_files(path))
+    others = (*_FILES, "bounding_boxes.txt", "attributes", "parts")
+    reader.description.understood.update(folder.path / name for name in others)
     return named or {word: [Origin((path,), (folder.path / "images",))] for word in _WORDS.values()}
 
 
-def read(scan: Scan, origin: Origin, data: DataSettings) -> tuple[dict[str, Listing], Origin]:
+def read(scan: Scan, origin: Origin, data: DataSettings) -> tuple[Labelled, Origin]:
     folder = origin.paths[0].parent
     place = (
         origin.images[0] if len(origin.images) == 1 and not origin.elsewhere else folder / "images"
     )
     splits, names, labels, classes = (_by_id(scan, folder / name, data) for name in _FILES)
-    listings: dict[str, Listing] = {}
+    listing, words = Listing("CUB-200's lists", [], []), []
     for id_, name in names.items():
         scan.tick()
         word, label = _WORDS.get(splits.get(id_, "")), classes.get(labels.get(id_, ""))
@@ -51,10 +47,10 @@ def read(scan: Scan, origin: Origin, data: DataSettings) -> tuple[dict[str, List
                 f"{folder / faulty} has no valid line for image {id_}. Download it again."
             )
         scan.watch((file := place / on_disk(name)).parent)
-        listing = listings.setdefault(word, Listing("CUB-200's lists", [], []))
+        words.append(word)
         listing.entries.append(Entry(scan.relative(place), on_disk(name), (stamp(file) or [0])[0]))
         listing.labels.append(label)
-    return listings, Origin(origin.paths, (place,))
+    return Labelled(listing, words), origin._replace(images=(place,), elsewhere=(), search=())
 
 
 def _by_id(scan: Scan, path: Path, data: DataSettings) -> dict[str, str]:

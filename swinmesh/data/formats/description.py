@@ -1,15 +1,14 @@
 """What a dataset is made of: for each split, where its images and its labels are."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from glob import escape
-from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 
 from swinmesh.data.formats.names import is_list
-from swinmesh.data.settings import SPLITS, DataSettings
+from swinmesh.data.formats.patterns import pattern_of
+from swinmesh.data.formats.refusals import Keys
+from swinmesh.data.settings import DESCRIPTION, DataSettings
 from swinmesh.text import shell
 
 
@@ -22,55 +21,60 @@ class Origin(NamedTuple):
     """Base folders to try for a list's paths. The first with the most matches is used."""
     elsewhere: tuple[Path, ...] = ()
     """Fallback base folders, for when none of `images` matches. A tie is an error."""
+    search: tuple[Path, ...] = ()
+    """Where to look for the images by name, if no one base folder has them all."""
     label_column: str | None = None
+    is_shared: bool = False
+    """Keys name this list for several splits, so its rows must say which is which."""
+    is_exact: bool = False
+    """Keys name each of `paths`, so a gap in their numbers is meant."""
 
     @property
     def is_list(self) -> bool:
         return is_list(self.paths[0].name)
 
     @property
-    def is_in_meta(self) -> bool:
-        """Whether the list is in a meta/ folder without images, as in Food-101 and OpenMMLab."""
-        folder = self.paths[0].parent
-        return folder.name == "meta" and not any(p.is_relative_to(folder) for p in self.images)
+    def has_positions(self) -> bool:
+        """Whether a list's numbers are class indices, as in a map file and in OpenMMLab's meta/."""
+        path, folder = self.paths[0], self.paths[0].parent
+        in_meta = folder.name == "meta" and not any(p.is_relative_to(folder) for p in self.images)
+        return self.is_list and (path.stem.endswith("_map") or (in_meta and path.suffix == ".txt"))
 
 
 Candidates = dict[str, list[Origin]]
-"""Origins by split name, such as "valid". The first that has labelled images is used."""
+"""Origins by split. The first that has labelled images is used."""
 
 
 @dataclass
 class Description:
     root: Path
-    """The value of `data.root` in the overrides that `keys` returns."""
+    """The value of `data.root` in the overrides that `overrides` returns."""
     base: Path
     """What the overrides' paths are relative to: `root`, or an archive or its unpacked files."""
     splits: Candidates = field(default_factory=dict)
     understood: set[Path] = field(default_factory=set)
-    """Files that belong to the format but are not read, and so need no warning."""
+    """Files that belong to the format, and that change nothing by being left unread."""
 
-    def keys(self, origins: Mapping[str, Origin], data: DataSettings) -> str:
-        """The config overrides that select `origins` as the splits, to paste into a shell."""
-        keys: dict[str, object] = {"data": data.kind, "data.root": self.root}
-        for split in filter(origins.__contains__, SPLITS):
-            origin = origins[split]
-            keys[f"data.{split}"] = _pattern([self.spelt(path) for path in origin.paths])
-            if len(origin.images) == 1:
-                keys[f"data.{split}_images"] = self.spelt(origin.images[0])
-            keys["data.label_column"] = keys.get("data.label_column") or origin.label_column
-        for key in ("path_column", "label_column", "encoding"):
-            keys[f"data.{key}"] = getattr(data, key) or keys.get(f"data.{key}")
-        return shell(*(f"{key}={value}" for key, value in keys.items() if value))
+    def keys(self, origins: Mapping[str, Origin]) -> Keys:
+        """The keys that select `origins` as the splits."""
+        keys = {}
+        for split, origin in origins.items():
+            keys[split] = self.spelt(*origin.paths, exactly=origin.is_exact)
+            if origin.images and not origin.search:
+                keys[f"{split}_images"] = self.spelt(*origin.images)
+            if origin.label_column:
+                keys["label_column"] = origin.label_column
+        return keys
 
-    def spelt(self, path: Path) -> str:
-        return str(path.relative_to(self.base) if path.is_relative_to(self.base) else path)
+    def overrides(self, keys: Keys, data: DataSettings) -> str:
+        """`keys` and the user's own keys for columns, to paste into a shell."""
+        typed = {key: getattr(data, key) for key in ("path_column", "label_column", "encoding")}
+        values = ((key, typed.get(key) or keys.get(key)) for key in DESCRIPTION)
+        words = (f"data.{key}={value}" for key, value in values if value)
+        return shell(f"data={data.kind}", f"data.root={self.root}", *words)
 
-
-def _pattern(names: list[str]) -> str:
-    if len(names) == 1:
-        return names[0]
-    shapes = {re.sub(r"\d+", "[0-9]*", escape(name)) for name in names}
-    if len(shapes) == 1:
-        return shapes.pop()
-    start = commonprefix(names)  # noqa: RUF071
-    return f"{escape(start)}*{Path(names[0]).suffix}"
+    def spelt(self, *paths: Path, exactly: bool = False) -> str:
+        """A key's value for these paths."""
+        base = self.base
+        names = [str(p.relative_to(base) if p.is_relative_to(base) else p) for p in paths]
+        return pattern_of(names, None if exactly else base)

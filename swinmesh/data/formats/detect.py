@@ -1,99 +1,131 @@
 """Detect a dataset's splits when the config names none: by known format, or by general rules."""
 
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-from swinmesh.data.formats import competition, cub200, food101, inner_lists, tiny_imagenet
-from swinmesh.data.formats.description import Candidates, Description, Origin
-from swinmesh.data.formats.folders import is_to_be_unpacked, splits_within
-from swinmesh.data.formats.general import Folder, in_series, named_splits, own_folder
+from swinmesh.data.formats import cub200, food101, inner_lists, tiny_imagenet
+from swinmesh.data.formats.description import Candidates, Origin
+from swinmesh.data.formats.folders import WRAPPERS, is_to_be_unpacked, splits_within
+from swinmesh.data.formats.general import Folder, holds_images, in_series, named_splits, own_folder
 from swinmesh.data.formats.imagenet import KAGGLE
 from swinmesh.data.formats.names import (
+    JSON_LINES,
     LISTS,
     PARQUET,
+    SPLIT_OF,
     TABLES,
+    hinted_splits,
     is_list,
     is_parquet,
-    own_word,
-    split_word,
+    is_prose,
+    own_split,
+    split_folders,
 )
 from swinmesh.data.formats.parquet import holds_shards
 from swinmesh.data.formats.reader import Reader
-from swinmesh.data.formats.refusals import NotAList, NotText, Unlabelled
+from swinmesh.data.formats.refusals import Refusal, Unlabelled
 from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.errors import UserError
 
-_FORMATS = cub200, food101, tiny_imagenet, inner_lists, competition
+_FORMATS = cub200, food101, tiny_imagenet, inner_lists
 
 
-def describe(reader: Reader, description: Description, given: Path, file: Path | None) -> None:
-    """Fill in the splits. `file` is the one file to read, if `data.root` names one."""
+def describe(reader: Reader, given: Path, file: Path | None) -> Candidates:
+    """The splits. `file` is the one file to read, if `data.root` names one."""
     if file is None:
-        splits = _in_folder(reader, description, description.base)
+        splits = _in_folder(reader, reader.description.base)
     elif is_list(file.name):
         splits = _in_list(reader, Folder.of(reader.scan, file.parent).listed_alone(file))
     elif is_parquet(file.name):
-        splits = _in_list(reader, Origin((file,)))
+        splits = _in_list(reader, Origin((file,), is_exact=True))
     else:
-        splits = _in_tar(reader, description, file)
-    description.splits = {word or own_word(given.name): found for word, found in splits.items()}
+        splits = _in_tar(reader, file)
+    return {split or own_split(given.name): found for split, found in splits.items()}
 
 
-def _in_folder(reader: Reader, description: Description, path: Path) -> Candidates:
+def _in_folder(reader: Reader, path: Path) -> Candidates:
     scan = reader.scan
     folder = Folder.of(scan, next((path / p for p in KAGGLE if (path / p).is_dir()), path))
     named = named_splits(scan, folder)
     for format in _FORMATS:
-        named = format.describe(reader, folder, named, description.understood) or named
+        named = format.describe(reader, folder, named) or named
     # A list such as labels.csv has the labels of a flat train/.
     train = own_folder(named.get("train", []))
     if not named or (train and Folder.of(scan, train).is_flat):
-        named = _by_one_list(reader, folder) or named
+        named = _by_one_list(reader, folder, bool(named)) or named
+    elif "val" not in named and "train" in named and named["train"][0].is_list:
+        with suppress(Refusal):  # Its rows may be divided further.
+            parts = _in_list(reader, named["train"][0])
+            named = parts | named if "train" in parts else named
     if named:
         return named
     if len(sharded := list(filter(holds_shards, folder.folders))) > 1:
-        raise UserError(f"Both {sharded[0]} and {sharded[1]} have shards. Set data.root to one.")
-    if sharded:
-        return _in_folder(reader, description, sharded[0])
-    if len(folder.folders) == 1 and not Folder.of(scan, folder.folders[0]).is_flat:
-        return _in_folder(reader, description, folder.folders[0])
-    if not folder.folders and len(folder.archives) == 1:
+        raise Refusal(f"Both {sharded[0]} and {sharded[1]} have shards. Set data.root to one.")
+    if inner := sharded or _only_folder(reader, folder):
+        return _in_folder(reader, inner[0])
+    if not any(map(holds_images, folder.folders)) and len(folder.archives) == 1:
         (archive,) = folder.archives
-        is_plain = archive.suffix.lower() == ".tar"
-        return (_in_tar if is_plain else _unpacked)(reader, description, archive)
-    tables = [] if folder.folders or folder.has_images else in_series(folder.ending(PARQUET))
+        return (_in_tar if archive.suffix.lower() == ".tar" else _unpacked)(reader, archive)
+    tables = [] if holds_images(folder.path) else in_series(folder.ending(PARQUET))
     if len(tables) > 1:
-        raise UserError(f"The names of {tables[0][0]} and {tables[1][0]} do not say their splits.")
+        raise Refusal(f"The names of {tables[0][0]} and {tables[1][0]} do not say their splits.")
     return _in_list(reader, Origin(tables[0])) if tables else {"": [Origin((folder.path,))]}
 
 
-def _by_one_list(reader: Reader, folder: Folder) -> Candidates | None:
-    found, refusal = {}, None
-    for path in folder.ending(*LISTS):
-        if split_word(path.name) or competition.is_submission(path):
+def _only_folder(reader: Reader, folder: Folder) -> list[Path]:
+    """The one folder that holds the dataset, if there is one, and if it is not a class."""
+    found = folder.folders
+    if len(found) > 1:
+        found = list(islice(filter(holds_images, found), 2))
+    if len(found) != 1 or (inner := Folder.of(reader.scan, found[0])).is_flat:
+        return []
+    # Among other folders, images/ is read as a wrapper of the classes, and stays in their names.
+    is_wrapper = len(folder.folders) > 1 and found[0].name.lower() in WRAPPERS
+    return [] if is_wrapper and not split_folders(p.name for p in inner.folders) else found
+
+
+def _by_one_list(reader: Reader, folder: Folder, is_flat: bool) -> Candidates | None:
+    """The fullest list of labelled images. Any other must not contradict it."""
+    found, data = {}, reader.data
+    for path in folder.ending(*LISTS, JSON_LINES):
+        if hinted_splits(path.name) - {"train"} or is_prose(path.name):
+            continue
+        origin = folder.listed_alone(path)
+        with suppress(UserError):  # The search for unread tables reports it, if it matters.
+            found[origin] = reader.parse(reader.refine(origin, "train"))
+    if len(found) > 1:  # One of them may only name the images, or describe them.
+        found = {o: parsed for o, parsed in found.items() if parsed.columns.others(None)} or found
+        headed = {o: parsed for o, parsed in found.items() if parsed.columns.named_labels(None)}
+        found = headed if headed and not data.label_column else found
+    folders = Origin(tuple(_only_folder(reader, folder)) or (folder.path,))
+    for origin in sorted(found, key=lambda origin: -len(found[origin].columns.entries)):
+        if not is_flat and reader.prefers_folders(origin, folders, "train"):
             continue
         try:
-            found[path] = _in_list(reader, folder.listed_alone(path))
-        except (NotAList, Unlabelled, NotText) as error:
-            if isinstance(error, NotText) and path.suffix.lower() in TABLES:
+            return _in_list(reader, origin)
+        except Unlabelled:
+            if data.label_column and len(found) == 1 and origin.paths[0].suffix.lower() in TABLES:
                 raise
-            refusal = error if path.suffix.lower() in TABLES else refusal
-    if refusal and not found and (reader.data.path_column or reader.data.label_column):
-        raise refusal
-    if len(found) > 1:
-        raise UserError("Both {} and {} list images.".format(*found))
-    return next(iter(found.values()), None)
+    return None
 
 
 def _in_list(reader: Reader, origin: Origin) -> Candidates:
-    return {word: [origin] for word in reader.words(origin)}
+    return {split: [origin] for split in reader.splits(origin)}
 
 
-def _in_tar(reader: Reader, description: Description, file: Path) -> Candidates:
-    if is_to_be_unpacked(entries := reader.gather((file,))):
-        return _unpacked(reader, description, file)
-    return {word: [Origin((file / inside,))] for word, inside in splits_within(entries).items()}
+def _in_tar(reader: Reader, file: Path) -> Candidates:
+    with reader.scan.holding_remarks():
+        entries = reader.files.gather(file)
+    if is_to_be_unpacked(entries):
+        return _unpacked(reader, file)
+    found: Candidates = {}
+    for word, inside in sorted(splits_within(entries).items()):
+        found.setdefault(SPLIT_OF.get(word, ""), []).append(Origin((file / inside,)))
+    return found
 
 
-def _unpacked(reader: Reader, description: Description, archive: Path) -> Candidates:
+def _unpacked(reader: Reader, archive: Path) -> Candidates:
+    description = reader.description
     description.root, description.base = archive, unpacked(reader.scan.watch(archive))
-    return _in_folder(reader, description, description.base)
+    return _in_folder(reader, description.base)

@@ -1,93 +1,61 @@
 """Labels from the files themselves: class folders, `.cls` files, or ImageNet's names."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-from swinmesh.data.formats import imagenet, shards, webdataset
-from swinmesh.data.formats.names import LISTS, TABLES, split_folders, split_word
-from swinmesh.data.formats.refusals import Unlabelled
-from swinmesh.data.storage.disk_cache import ARCHIVES, COMPRESSED_TARS, unpacked
+from swinmesh.data.formats import imagenet, webdataset
+from swinmesh.data.formats.names import (
+    LISTS,
+    TABLES,
+    hinted_splits,
+    is_masks,
+    split_folders,
+    split_word,
+)
+from swinmesh.data.formats.refusals import NoImages, Unlabelled
 from swinmesh.data.storage.entries import Entry, Scan, is_image
 from swinmesh.data.storage.index import Listing
-from swinmesh.errors import first_few
+from swinmesh.errors import UserError, first_few
 
-_WRAPPERS = ("images", "imgs", "data")
+CLASS_FOLDERS = "class folders"
+WRAPPERS = ("images", "imgs", "data")
 _WNID = re.compile(r"(n\d{8})_")
-_UNREAD = (".heic", ".heif", ".jp2", ".jxl", ".dng", ".cr2", ".nef", ".svg", ".dcm", ".psd")
+_UNREAD = (
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".raw"),
+    *(".dcm", ".dicom", ".nii", ".nii.gz", ".svs", ".fits", ".exr", ".hdr", ".tga"),
+    *(".heic", ".heif", ".jp2", ".jxl", ".svg", ".psd"),
+)
+_NOT_A_CLASS = re.compile(
+    r"(.*[-_ ])?(jpeg)?(images|imgs)([-_ ]?(part)?[-_ ]?\d+)?|image|img"
+    r"|(.*[-_ ])?(part|batch|fold|shard|chunk|patient)[-_ ]?\d+"
+)
+_MASK_SUFFIX = re.compile(r"[-_ ](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.IGNORECASE)
 
 
-def is_archive(name: str) -> bool:
-    return name.lower().endswith(ARCHIVES)
-
-
-def archive_of(path: Path) -> tuple[Path, str]:
-    """Split a path into an archive and the path inside it; (path, "") if it is in none."""
-    for above in path.parents:
-        if is_archive(above.name) and above.is_file():
-            return above, str(path.relative_to(above))
-    return path, ""
-
-
-def gather(scan: Scan, places: list[Path]) -> list[Entry]:
-    """The files in some folders and archives. A folder without images stands for its archives."""
-    entries = [entry for place in places for entry in _entries(scan, place)]
-    scan.warnings += shards.gaps(place.name for place in places if is_archive(place.name))
-    archives = [entry for entry in entries if is_archive(entry.name)]
-    if not archives:
-        return entries
-    if places[0].is_dir() and not any(is_image(entry.name) for entry in entries):
-        return entries + _from_archives(scan, archives)
-    folders = {entry.name.rpartition("/")[0] for entry in entries}
-    if packed := [archive.name for archive in archives if _stem(archive) not in folders]:
-        scan.warnings.append(
-            f"{places[0]} has archives beside its images, which are left out: "
-            f"{first_few(packed, 3)}. Unpack or remove them."
-        )
-    return entries
-
-
-def _from_archives(scan: Scan, archives: list[Entry]) -> list[Entry]:
-    """An archive counts as a folder, since ImageNet's training split is one tar per class.
-
-    The exception is numbered parts such as `part1.tar`, whose own folders are the classes.
-    """
-    found = [(_stem(a), entry) for a in archives for entry in _entries(scan, scan.root / a.path)]
-    series, *others = {re.sub(r"\d+", "", _stem(archive)) for archive in archives}
-    parts = not others and len(series) > 1 and "/" not in series  # Not 7.tar or n01440764.tar.
-    parts = parts and all("/" in entry.name for _, entry in found if is_image(entry.name))
-    if parts or any(webdataset.is_label(entry) for _, entry in found):
-        scan.warnings += shards.gaps(archive.name for archive in archives)
-    if parts:
-        return [entry for _, entry in found]
-    return [entry._replace(within=f"{stem}/") for stem, entry in found]
-
-
-def _stem(archive: Entry) -> str:
-    return re.sub(r"(?i)\.(tar\.\w+|\w+)$", "", archive.name)
-
-
-def _entries(scan: Scan, place: Path) -> list[Entry]:
-    packed = place.name.lower().endswith(COMPRESSED_TARS) and place.is_file()
-    return scan.entries(unpacked(scan.watch(place)) if packed else place)
-
-
-def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -> Listing | None:
-    """A split's listing, or None if it has no images. Its classes start `depth` folders down."""
+def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -> Listing:
+    """A split's listing. Its classes start `depth` folders down."""
     images = [entry for entry in entries if is_image(entry.name)]
-    if unread := [entry.name for entry in entries if entry.name.lower().endswith(_UNREAD)]:
-        scan.warnings.append(
-            f"{place} has images in a format that cannot be read, which are left out: "
-            f"{first_few(unread, 3)}. Convert them to JPEG or PNG."
+    others = [e for e in entries if not is_image(e.name)] if len(images) < len(entries) else []
+    if unread := unreadable(images, [entry.name for entry in others]):
+        problem = (
+            f"{place} has images in a format that cannot be read: {first_few(unread, 3)}. "
+            "Convert them to JPEG or PNG, or decode them in a dataset that you pass as train_data."
         )
+        if not images:
+            raise UserError(problem)
+        scan.doubts.append(problem)
     if not images:
-        return None
-    if labels := [entry for entry in entries if webdataset.is_label(entry)]:
+        raise NoImages(f"{place} holds no images.")
+    if labels := list(filter(webdataset.is_label, others)):
         return webdataset.shard_listing(scan, images, labels)
 
-    while _is_wrapper(top := {_folder(image, depth) for image in images}, place):
+    while _is_wrapper(top := set(folders := _folders(images, depth)), place):
         depth += 1
-    folders = [_folder(image, depth) for image in images]
-    loose = [image for image, folder in zip(images, folders, strict=True) if not folder]
+    loose = (
+        [e for e, folder in zip(images, folders, strict=True) if not folder] if "" in top else []
+    )
     if any(imagenet.VALIDATION_IMAGE.fullmatch(image.name) for image in loose):
         return imagenet.validation_listing(scan, place, images)
     if top == {""}:
@@ -99,13 +67,52 @@ def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -
             "or add a CSV file of paths and labels."
         )
     if loose:
-        scan.warnings.append(
-            f"{place} has images outside its class folders, which are left out: "
+        scan.doubts.append(
+            f"{place} has images outside its class folders, which no split reads: "
             f"{first_few((image.name for image in loose), 3)}."
         )
-    inside = [image for image, folder in zip(images, folders, strict=True) if folder]
+        images = [image for image, folder in zip(images, folders, strict=True) if folder]
+        folders = list(filter(None, folders))
+    scan.doubts += (f"In {place}, {why}." for why in _not_classes(images, folders, depth))
     where = "" if place.is_dir() else f" in {place.name}"
-    return Listing(f"class folders{where}", inside, [folder for folder in folders if folder])
+    return Listing(f"{CLASS_FOLDERS}{where}", images, folders)
+
+
+def unreadable(images: list[Entry], names: list[str]) -> list[str]:
+    """Those of `names` that are images we cannot decode, less raw files beside their JPEGs."""
+    names = [name for name in names if name.lower().endswith(_UNREAD)]
+    stems = {entry.name.rpartition(".")[0] for entry in images} if names else set()
+    return [name for name in names if name.rpartition(".")[0] not in stems]
+
+
+def _not_classes(images: list[Entry], folders: list[str], depth: int) -> Iterator[str]:
+    """The reasons to doubt that each folder is a class, and that each of its images is a sample."""
+    classes = sorted(set(folders))
+    if len(classes) > 1 and (
+        any(_NOT_A_CLASS.fullmatch(name.lower()) or is_masks(name) for name in classes)
+        or all(map(hinted_splits, classes))
+        or _are_paired(images, folders)
+    ):
+        yield f"the folders {first_few(classes)} look like parts, splits or masks, not classes"
+    inner = {entry.name.rpartition("/")[0] for entry in images}
+    masks = [path for path in inner if any(map(is_masks, path.split("/")[depth + 1 :]))]
+    if named := [entry.name for entry in images if _MASK_SUFFIX.search(entry.name[-24:])]:
+        stems = {entry.name.rpartition(".")[0] for entry in images}
+        masks += (name for name in named if _MASK_SUFFIX.sub("", name) in stems)
+    if masks and not any(map(is_masks, classes)):
+        yield f"masks would count as images: {first_few(sorted(masks), 3)}"
+
+
+def _are_paired(images: list[Entry], folders: list[str]) -> bool:
+    """Whether two folders have the same names with other extensions, as photos and masks do."""
+    if len(set(folders)) != 2 or 2 * folders.count(folders[0]) != len(folders):
+        return False
+    stems, suffixes = defaultdict(set), defaultdict(set)
+    for image, folder in zip(images, folders, strict=True):
+        stem, _, suffix = image.name.rpartition("/")[2].rpartition(".")
+        stems[folder].add(stem)
+        suffixes[folder].add(suffix.lower())
+    return not set.symmetric_difference(*stems.values()) and set.isdisjoint(*suffixes.values())
 
 
 def is_to_be_unpacked(entries: list[Entry]) -> bool:
@@ -120,24 +127,24 @@ def splits_within(entries: list[Entry]) -> dict[str, Path]:
     """The folder of each split in an archive, by its word, which is "" if there are no splits."""
     images, above = [entry for entry in entries if is_image(entry.name)], Path()
     while True:
-        depth = len(above.parts)
-        top = {_folder(image, depth) for image in images}
-        splits = split_folders(top)
+        tops, below = (_folders(images, len(above.parts) + n) for n in range(2))
+        splits = split_folders(top := set(tops))
         if len(splits) == 1 < len(top - {""}):
             # Beside bus/ and car/, a train/ that is full of images is a class.
             (name,) = splits.values()
-            if not any(_folder(e, depth + 1) for e in images if _folder(e, depth) == name):
+            if not any(inner for own, inner in zip(tops, below, strict=True) if own == name):
                 splits = {}
         if splits:
             return {word: above / name for word, name in splits.items()}
-        if len(top) != 1 or not any(_folder(image, depth + 1) for image in images):
+        if len(top) != 1 or not any(below):
             return {"": above}
         above /= top.pop()
 
 
-def _folder(entry: Entry, depth: int) -> str:
-    parts = (entry.within + entry.name).split("/", depth + 1)
-    return parts[depth] if len(parts) > depth + 1 else ""
+def _folders(entries: list[Entry], depth: int) -> list[str]:
+    """Each file's folder at that depth, or "" if it lies higher."""
+    paths = ((entry.within + entry.name).split("/", depth + 1) for entry in entries)
+    return [parts[depth] if len(parts) > depth + 1 else "" for parts in paths]
 
 
 def _is_wrapper(top: set[str], place: Path) -> bool:
@@ -145,4 +152,4 @@ def _is_wrapper(top: set[str], place: Path) -> bool:
     if len(top) != 1 or not (name := next(iter(top)).lower()):
         return False
     repeats = split_word(name) is not None and split_word(name) == split_word(place.name)
-    return repeats or name in (*_WRAPPERS, place.name.lower().partition(".")[0])
+    return repeats or name in (*WRAPPERS, place.name.lower().partition(".")[0])

@@ -70,7 +70,7 @@ def _labelled(scan: Scan, place: Path, images: list[Entry], key: Path) -> Listin
             "Remove the files that are not ImageNet's, or download the labels again."
         )
     if absent := len(wnids) - len(set(ids)):
-        scan.warnings.append(f"{place} lacks {absent} of the {len(wnids)} images in {key.name}.")
+        scan.doubts.append(f"{place} lacks {absent} of the {len(wnids)} images in {key.name}.")
     return Listing(f"ImageNet's images labelled by {key.name}", images, [wnids[i] for i in ids])
 
 

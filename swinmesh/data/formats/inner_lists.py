@@ -6,8 +6,8 @@ from pathlib import Path
 from swinmesh.data.formats.columns import ONE_HOT, is_header
 from swinmesh.data.formats.description import Candidates, Origin
 from swinmesh.data.formats.general import Folder, own_folder
-from swinmesh.data.formats.names import TEST, TRAIN
-from swinmesh.data.formats.reader import Reader, has_positions
+from swinmesh.data.formats.names import split_word
+from swinmesh.data.formats.reader import Reader
 from swinmesh.data.formats.refusals import NoImages, NotAList, Unlabelled
 from swinmesh.data.formats.tables import read_table
 from swinmesh.data.storage.source import class_order
@@ -16,21 +16,21 @@ from swinmesh.errors import InputFailed, UserError
 _METADATA = "metadata.csv", "metadata.jsonl"
 
 
-def describe(
-    reader: Reader, folder: Folder, named: Candidates, understood: set[Path]
-) -> Candidates:
+def describe(reader: Reader, folder: Folder, named: Candidates) -> Candidates:
     lists = _in_splits(reader, folder, named) or _beside_splits(reader, folder, named)
-    if named and _folders_agree(reader, named, lists, understood):
-        return named | {word: [*named.get(word, []), origin] for word, origin in lists.items()}
-    return named | {word: [origin] for word, origin in lists.items()}
+    if named and _folders_agree(reader, named, lists):
+        return named | {split: [*named.get(split, []), origin] for split, origin in lists.items()}
+    return named | {split: [origin] for split, origin in lists.items()}
 
 
 def _in_splits(reader: Reader, folder: Folder, named: Candidates) -> dict[str, Origin]:
     lists = {}
-    for word, origins in named.items():
+    for split, origins in named.items():
         place = own_folder(origins)
-        if place and (path := _list_of(reader, place, folder.path / "meta" / f"{word}.txt")):
-            lists[word] = Origin((path,), (place, folder.path))
+        if place and (
+            path := _list_of(reader, place, folder.path / "meta" / f"{split_word(place.name)}.txt")
+        ):
+            lists[split] = Origin((path,), (place, folder.path), search=(place,))
     return lists
 
 
@@ -40,10 +40,10 @@ def _beside_splits(reader: Reader, folder: Folder, named: Candidates) -> dict[st
     if path is None or any(origins[0].is_list for origins in named.values()):
         return {}
     try:
-        words = reader.words(origin := folder.listed_alone(path))
+        splits = reader.splits(origin := folder.listed_alone(path))
     except (NotAList, Unlabelled):
         return {}
-    return dict.fromkeys(words, origin) if len(words) > 1 or not named else {}
+    return dict.fromkeys(splits, origin) if len(splits) > 1 or not named else {}
 
 
 def _list_of(reader: Reader, place: Path, *apart: Path) -> Path | None:
@@ -53,29 +53,26 @@ def _list_of(reader: Reader, place: Path, *apart: Path) -> Path | None:
             continue
         if reader.data.label_column or Folder.of(reader.scan, place).is_flat:
             return path
-        with suppress(UserError):  # A later warning reports it as unused, with the reason.
-            if is_header(read_table(path, reader.data.encoding).first_row()):
+        with suppress(UserError):  # The search for unread tables reports it.
+            if is_header(read_table(path, reader.data.encoding).first_row()[1]):
                 return path
     return next((p for p in (place / ONE_HOT, *apart) if reader.scan.watch(p).is_file()), None)
 
 
-def _folders_agree(
-    reader: Reader, named: Candidates, lists: dict[str, Origin], understood: set[Path]
-) -> bool:
+def _folders_agree(reader: Reader, named: Candidates, lists: dict[str, Origin]) -> bool:
     """Whether the lists agree with the class folders, by name or by a one-to-one numbering.
 
     If so, the folders are read and the lists are only a fallback.
     """
     pairs: set[tuple[str, str]] = set()
     has_flat_split = False
-    for word, origin in lists.items():
-        split = "train" if word in TRAIN else "test" if word in TEST else "val"
+    for split, origin in lists.items():
         if split == "train" and split not in reader.wanted:
             continue
-        if word not in named:
+        if split not in named:
             return False
         try:
-            folders = _labels(reader, named[word][0], split)
+            folders = _labels(reader, named[split][0], split)
         except (Unlabelled, NoImages):
             has_flat_split = True
             continue
@@ -83,13 +80,11 @@ def _folders_agree(
             listed = _labels(reader, origin, split)
         except InputFailed:
             raise
-        except UserError as error:
-            reader.scan.warnings.append(f"{origin.paths[0]} is not used. {error}")
-            understood.add(origin.paths[0])
+        except UserError:  # The search for unread tables reports it.
             continue
         pairs |= {(label, folders[path]) for path, label in listed.items() if path in folders}
         if listed.keys() == folders.keys():
-            understood.add(origin.paths[0])
+            reader.description.understood.add(origin.paths[0])
     if all(label == name for label, name in pairs):
         return True
     names = dict(pairs)
@@ -102,10 +97,10 @@ def _folders_agree(
 
 def _is_as_sorted(names: dict[str, str], origin: Origin) -> bool:
     ordered = class_order(set(names.values()))
-    return has_positions(origin) and names == {str(n): name for n, name in enumerate(ordered)}
+    return origin.has_positions and names == {str(n): name for n, name in enumerate(ordered)}
 
 
 def _labels(reader: Reader, origin: Origin, split: str) -> dict[str, str]:
-    if (listing := reader.read(origin, split).part(split)) is None:
-        raise NoImages
+    found = reader.read(origin, split).labelled
+    listing = found.part(split)
     return {entry.path: label for entry, label in zip(listing.entries, listing.labels, strict=True)}

@@ -1,67 +1,83 @@
 """Describe a dataset from `data.train`, `data.val`, `data.test` and their `_images` keys."""
 
 import os
+import re
 from glob import glob
 from pathlib import Path
 
-from swinmesh.data.formats.description import Description, Origin
-from swinmesh.data.formats.folders import archive_of, is_archive
-from swinmesh.data.formats.general import MOST_FOLDERS_TO_TRY
-from swinmesh.data.formats.names import WORDS, is_list, is_parquet
+from swinmesh.data.formats.description import Candidates, Origin
+from swinmesh.data.formats.files import archive_of, is_archive
+from swinmesh.data.formats.general import to_try
+from swinmesh.data.formats.names import OTHER_DATASETS, WORDS, is_list, is_parquet
+from swinmesh.data.formats.patterns import expanded
 from swinmesh.data.settings import SPLITS, DataSettings
 from swinmesh.data.storage.disk_cache import COMPRESSED_TARS, unpacked
 from swinmesh.data.storage.entries import Scan
 from swinmesh.errors import UserError, suggest
 
 
-def describe(scan: Scan, description: Description, data: DataSettings) -> None:
-    """Fill in the splits that the keys name, and no others."""
-    base = scan.watch(description.base) if data.root else description.base
-    for split in SPLITS:
-        if not (value := getattr(data, split)):
-            continue
-        paths = _matching(scan, base, f"data.{split}", value)
+def describe(scan: Scan, base: Path, data: DataSettings) -> Candidates:
+    """The splits that the keys name, and no others."""
+    if data.root:
+        scan.watch(base)
+    values = {split: value for split in SPLITS if (value := getattr(data, split))}
+    found = {s: _matching(scan, base, f"data.{s}", value) for s, value in values.items()}
+    splits = {}
+    for split, paths in found.items():
+        users = [other for other in found if found[other] == paths]
         origin = Origin(paths)
         if any(is_list(path.name) for path in paths):
             if len(paths) > 1:
-                raise UserError(f"data.{split}={value} matches several lists. Join them into one.")
-            origin = _listed(base, paths[0], split)
-        description.splits[split] = [origin]
+                raise UserError(f"data.{split}={values[split]} matches several lists. Join them.")
+            origin = listed(base, paths[0], users[0])
+            if len(users) > 1 or not (data.root and paths[0].is_relative_to(base)):
+                origin = origin._replace(search=(base if data.root else paths[0].parent,))
+        is_exact = not re.search(r"[*?]", values[split]) and not paths[0].is_dir()
+        splits[split] = [origin._replace(is_shared=len(users) > 1, is_exact=is_exact)]
+    return splits
 
 
-def _listed(base: Path, path: Path, split: str) -> Origin:
+def listed(base: Path, path: Path, split: str) -> Origin:
     """A list, with the places where its paths may start."""
     above = dict.fromkeys([base, path.parent, path.parent.parent])
     around = [child for folder in above for child in sorted(folder.glob("[!.]*/"))]
     own = [folder for word in WORDS[split] for folder in around if folder.name.lower() == word]
-    near = dict.fromkeys(filter(Path.is_dir, [*own[:1], path.parent, base]))
-    return Origin((path,), tuple(near), tuple(dict.fromkeys(around))[:MOST_FOLDERS_TO_TRY])
+    near = tuple(dict.fromkeys(filter(Path.is_dir, [*own[:1], path.parent, base])))
+    search = (
+        near[-1:]
+        if split == "train" and not re.search("(?i)train", f"{path.parent.name}/{path.name}")
+        else ()
+    )
+    return Origin((path,), near, to_try(around), search or tuple(own[:1]) or near[-1:])
 
 
-def refine(
-    scan: Scan, description: Description, data: DataSettings, origin: Origin, split: str
-) -> Origin:
-    """`origin` with the image folder from `data.SPLIT_images`, if that is set."""
-    key = f"data.{split}_images"
-    if not (value := getattr(data, f"{split}_images")):
+def refine(scan: Scan, base: Path, data: DataSettings, origin: Origin, split: str) -> Origin:
+    """`origin` with the image folders from `data.SPLIT_images`, if that is set."""
+    value = getattr(data, f"{split}_images")
+    if not (value and (origin.is_list or is_parquet(origin.paths[0].name))):
         return origin
-    if not (origin.is_list or is_parquet(origin.paths[0].name)):
-        return origin
-    place, *others = _matching(scan, description.base, key, value, whole=True)
-    if others:
-        raise UserError(f"{key}={value} matches several places. Give one folder or archive.")
-    return origin._replace(images=(place,), elsewhere=())
+    places = _matching(scan, base, f"data.{split}_images", value, whole=True)
+    return origin._replace(images=places if len(places) == 1 else (), elsewhere=(), search=places)
+
+
+def unread_kind(name: str) -> str:
+    """What to do with a file that may hold a dataset in a form that we do not read, or ""."""
+    kinds = (kind for pattern, kind in OTHER_DATASETS.items() if re.search(pattern, name.lower()))
+    way = "pass each split from Python, as in swinmesh.train(train_data=[(image, label), ...])."
+    return next((f"{name} is {kind} {way}" for kind in kinds), "")
 
 
 def _matching(
     scan: Scan, base: Path, key: str, value: str, whole: bool = False
 ) -> tuple[Path, ...]:
-    """The paths that a key's value matches. It may be a glob pattern, or lead into an archive.
+    """The paths that a key's value matches. It may be a pattern, or lead into an archive.
 
     Class folders in an archive are read in place, unless it is a compressed tar or `whole` is set.
     For anything else the archive is unpacked.
     """
     path = Path(os.path.normpath(base / os.path.expanduser(value)))
+    if len(several := expanded(value)) > 1 and not path.exists():
+        return tuple(p for one in several for p in _matching(scan, base, key, one, whole))
     archive, inside = archive_of(path)
     if inside:
         is_file = is_list(inside) or is_parquet(inside) or is_archive(inside)
@@ -82,11 +98,9 @@ def _matching(
         raise UserError(f"{key}={value} does not exist in {base}.{near}")
     for match in paths:
         name = scan.watch(match).name
-        if not (
-            match.is_dir()
-            or is_archive(name)
-            or (not whole and (is_list(name) or is_parquet(name)))
-        ):
+        is_table = not whole and (is_list(name) or is_parquet(name))
+        if not (match.is_dir() or is_archive(name) or is_table):
             forms = "" if whole else ", a list (.csv, .tsv, .txt, .jsonl), a Parquet file"
-            raise UserError(f"{key}: {match} is not a folder{forms} or an archive.")
+            problem = f"{key}: {match} is not a folder{forms} or an archive."
+            raise UserError(f"{problem} {unread_kind(name)}".rstrip())
     return tuple(paths)

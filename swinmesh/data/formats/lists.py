@@ -1,141 +1,102 @@
-"""A list of paths and labels: which images it names, and where they are."""
+"""A list of paths and labels: how it is split into cells, and which images it names."""
 
 import csv
 import posixpath
 import re
-import stat
-import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice, repeat
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from swinmesh.data.formats import columns, tables
+from swinmesh.data.formats.columns import Columns, is_header, no_such_column, position
 from swinmesh.data.formats.description import Origin
-from swinmesh.data.formats.folders import gather
-from swinmesh.data.formats.names import TRAIN, VALIDATION, split_folders
-from swinmesh.data.formats.refusals import NotAList, Unlabelled
-from swinmesh.data.formats.tables import Row, Table, read_table
-from swinmesh.data.settings import DataSettings
+from swinmesh.data.formats.files import Files
+from swinmesh.data.formats.labels import Labelled, split_names
+from swinmesh.data.formats.names import SPLIT_OF, hinted_splits
+from swinmesh.data.formats.places import Place, Search, stem_and_suffix, tidy_path
+from swinmesh.data.formats.refusals import NotAList, Refusal, Unlabelled
+from swinmesh.data.formats.tables import IMAGE_SUFFIX, PATH_THEN_REST, Row, Table, read_table
+from swinmesh.data.settings import SPLITS, DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image, is_litter, on_disk
-from swinmesh.data.storage.files import patiently
 from swinmesh.data.storage.index import Listing, numbered_listing
-from swinmesh.errors import InputFailed, UserError
+from swinmesh.errors import UserError, first_few
 
-METADATA = "metadata"
-"""What Hugging Face calls its lists."""
 _SAMPLE_ROWS = 60
 _MOST_COLUMNS = 50
-_LEFT_OFF_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".JPG", ".tif")
 
 
-class _Place(NamedTuple):
-    """A folder or archive that a list's paths may start from."""
-
-    path: Path
-    find: Callable[[str], Entry | None]
+class Parsed(NamedTuple):
+    columns: Columns
+    origin: Origin
+    """The origin, with `images` set to where the images were found."""
+    was_searched: bool
+    """Whether the paths do not all fit one folder as they are written."""
 
 
 class _Reading(NamedTuple):
-    """One way to parse a list. The first three fields rank it, the most important first."""
+    """One way to parse a list. The first four fields rank it, the most important first."""
 
     suffixed: bool
     files: int
     tidy: bool
-    place: _Place
+    exact: bool
+    place: Place | Search
     delimiter: str
     column: int
+    lines: set[int]
 
 
-def read_list(scan: Scan, origin: Origin, data: DataSettings) -> tuple[dict[str, Listing], Path]:
-    """The listings by split name, and the folder or archive that the list's paths start from.
-
-    A list without a split column gives one listing, under "".
-    """
+def parse_list(files: Files, origin: Origin, data: DataSettings) -> Parsed:
+    scan = files.scan
     table = read_table(scan.watch(origin.paths[0]), data.encoding)
-    try:
-        found = _read(scan, table, origin, data)
-    except UserError as error:
-        raise type(error)(f"{error} {table.doubt}".rstrip()) from None
-    scan.warnings += filter(None, [table.doubt])
-    return found
-
-
-def start_of(scan: Scan, origin: Origin, data: DataSettings) -> Path:
-    """The folder or archive that a list's paths start from, judged by its first rows."""
-    table = read_table(origin.paths[0], data.encoding)
-    return _how_to_read(scan, table, origin, data.path_column).place.path
-
-
-def _read(
-    scan: Scan, table: Table, origin: Origin, data: DataSettings
-) -> tuple[dict[str, Listing], Path]:
-    path = table.path
-    *_, place, delimiter, column = _how_to_read(scan, table, origin, data.path_column)
-    try:
-        rows = list(table.rows(delimiter))
-    except csv.Error as error:
-        raise UserError(
-            f"Cannot read {path}: {error}. Look for a quote that is not closed."
-        ) from None
+    with scan.holding_remarks():
+        reading = _how_to_read(files, table, origin, data.path_column)
+    place, column, wanted = reading.place, reading.column, data.label_column or origin.label_column
+    rows = _rows(table, reading, wanted)
+    find, found = _finder(files, table.path, place, column), []
     for row in rows:
-        # A quoted cell may span lines, but an image name in a later line means an unclosed quote.
-        if any(tables.IMAGE_SUFFIX.search(cell.partition("\n")[2]) for cell in row.cells):
-            raise UserError(f"{path}, line {row.line}: a quote is not closed. Close or remove it.")
-    above, body, entries = _locate(scan, path, rows, column, place)
-    wanted = data.label_column or origin.label_column
-    labels, splits = columns.find_columns(path, above, body, column, wanted)
-    if labels is None:
-        labels = [posixpath.basename(posixpath.dirname(entry.name)) for entry in entries]
-        if not all(labels) or len(set(labels)) < 2:
-            raise Unlabelled(f"{path} has no labels. Add a column with each image's class.")
-        if not origin._replace(images=(place.path,)).is_in_meta:
-            scan.warnings.append(
-                f"{path} has no labels, so each image's folder is taken as its class."
-            )
-    if splits is None:
-        scan.warnings += columns.unused_splits(path, above, body)
-    columns.check_labels(path, body, labels)
-    scan.warnings += columns.tags(path, labels)
-    if splits is None and path.stem == METADATA:
-        splits = _by_top_folder(entries)
-    return _listings(scan, path, body, entries, labels, splits), place.path
+        scan.tick()
+        found.append(find(row))
+    # The rows below the first image that name none may name images in other folders.
+    first = next((n for n, row in enumerate(rows) if found[n] or is_image(row.cell(column))), 0)
+    is_short = None in found[first:] or _lost_row(rows[:first], rows[first:], column)
+    if isinstance(place, Place) and origin.search and is_short:
+        search = files.search(origin.search)
+        more = [search.find(row.cell(column)) for row in rows]
+        pairs = zip(found, more, strict=True)
+        if more.count(None) < found.count(None) and all(new for old, new in pairs if old):
+            place, found = search, more
+    if isinstance(place, Search):
+        scan.notes.append(
+            f"The images of {table.path} are found by their names, in {first_few(place.paths)}."
+        )
+    above, body, entries = _locate(scan, table.path, rows, found, column, place)
+    return Parsed(
+        Columns.of(table.path, above, body, entries, column, wanted),
+        origin._replace(images=place.paths, elsewhere=(), search=()),
+        isinstance(place, Search),
+    )
 
 
-def _by_top_folder(entries: list[Entry]) -> list[str] | None:
-    """Hugging Face lets one list beside train/ and test/ serve both."""
-    tops = [entry.name.partition("/")[0] for entry in entries]
-    words = {name: word for word, name in split_folders(set(tops)).items()}
-    return [words[top] for top in tops] if 1 < len(words) == len(set(tops)) else None
-
-
-def _listings(
-    scan: Scan,
-    path: Path,
-    body: list[Row],
-    entries: list[Entry],
-    labels: list[str],
-    splits: list[str] | None,
-) -> dict[str, Listing]:
-    listings: dict[str, Listing] = {}
-    seen: dict[tuple[str, str], tuple[int, str]] = {}
-    for row, entry, label, split in zip(body, entries, labels, splits or repeat(""), strict=False):
-        if splits and split not in TRAIN + VALIDATION:
-            raise UserError(f"{path}, line {row.line}: the split is {split!r}. Write train or val.")
-        line, first = seen.setdefault((split, entry.name), (row.line, label))
-        if first != label:
-            raise UserError(
-                f"{path}, line {row.line}: {entry.name} is {label!r} here and {first!r} in line "
-                f"{line}. An image has one label: remove one of the lines."
-            )
-        if line == row.line:
-            listing = listings.setdefault(split, Listing(f"the list {path.name}", [], []))
-            listing.entries.append(entry)
-            listing.labels.append(label)
-    if repeats := len(body) - len(seen):
-        scan.warnings.append(f"{path} repeats {repeats} of its lines. Each image counts once.")
-    return listings
+def labelled(scan: Scan, parsed: Parsed, wanted: str | None) -> Labelled:
+    columns, origin, _ = parsed
+    path, entries = columns.path, columns.entries
+    split = columns.split_column(columns.named_labels(wanted))
+    splits = None if split is None else split_names(columns.values[split], columns.where)
+    if splits is None and (implied := columns.implied_splits()):
+        if origin.is_shared or path.stem == "metadata":  # Hugging Face's list serves all splits.
+            splits = split_names(implied[0], columns.where)
+        else:
+            scan.doubts.append(f"{path} is read as one split, though {implied[1]} may divide it.")
+    listing = Listing(f"the list {path.name}", entries, [])
+    if found := columns.labels(wanted, split):
+        return Labelled(listing._replace(labels=found[0]), splits, columns.where, found[1])
+    folders = _folders(entries)
+    if not all(folders) or len(set(folders)) < 2 or SPLIT_OF.keys() >= set(folders):
+        raise Unlabelled(f"{path} has no labels. Add a column with each image's class.")
+    scan.notes.append(f"{path} has no labels, so each image's folder is its class.")
+    return Labelled(listing._replace(labels=folders), splits, columns.where)
 
 
 def by_position(listing: Listing, train: bool) -> Listing:
@@ -143,7 +104,7 @@ def by_position(listing: Listing, train: bool) -> Listing:
     listing = numbered_listing(listing)
     if not (train and listing.numbered and listing.classes):
         return listing
-    folders = [posixpath.basename(posixpath.dirname(entry.name)) for entry in listing.entries]
+    folders = _folders(listing.entries)
     pairs = set(zip(listing.labels, folders, strict=True))
     if not len(pairs) == len(set(folders)) == len(dict(pairs)) == len(listing.classes):
         return listing
@@ -151,165 +112,195 @@ def by_position(listing: Listing, train: bool) -> Listing:
     return Listing(listing.format, listing.entries, folders, [names[n] for n in listing.classes])
 
 
-def _how_to_read(scan: Scan, table: Table, origin: Origin, wanted: str | None) -> _Reading:
+def _folders(entries: list[Entry]) -> list[str]:
+    return [entry.name.rpartition("/")[0].rpartition("/")[2] for entry in entries]
+
+
+def _how_to_read(files: Files, table: Table, origin: Origin, wanted: str | None) -> _Reading:
     """The place, delimiter and column that lead to the most files."""
     path, samples = table.path, {}
     for delimiter in table.delimiters:
         with suppress(csv.Error):
             samples[delimiter] = list(islice(table.rows(delimiter), _SAMPLE_ROWS))
-
     choices = {delimiter: _path_columns(rows, wanted) for delimiter, rows in samples.items()}
     if wanted and not any(choices.values()):
-        heads = table.first_row().cells
-        raise NotAList(columns.no_such_column(path, "data.path_column", wanted, heads))
+        raise NotAList(no_such_column(path, "data.path_column", wanted, table.first_row()[1]))
 
-    for paths in (origin.images, origin.elsewhere):
-        places = [_place(scan, where) for where in paths]
-        readings = [reading for place in places for reading in _readings(place, samples, choices)]
-        if not readings:
+    def rounds() -> Iterator[list[Place] | list[Search]]:
+        yield list(map(files.place, origin.images))
+        yield list(map(files.place, origin.elsewhere))
+        yield [files.search(origin.search)] if origin.search else []
+
+    for number, places in enumerate(rounds()):
+        if not (readings := [r for place in places for r in _readings(place, samples, choices)]):
             continue
-        best = max(readings, key=lambda reading: reading[:3])
+        best = max(readings, key=lambda reading: reading[:4])
         for other in readings:
-            if other.delimiter != best.delimiter or other.suffixed != best.suffixed:
+            if other[:1] + other[3:4] != best[:1] + best[3:4] or other.delimiter != best.delimiter:
                 continue
-            if (
-                other.place != best.place
-                and other.files == best.files
-                and paths is origin.elsewhere
-            ):
-                raise UserError(
-                    f"The paths in {path} fit both {best.place.path} and {other.place.path}. "
-                    "Set data.train_images, data.val_images or data.test_images to the right one."
+            if number and other.place != best.place and other.lines == best.lines:
+                pair = best.place.paths[0], other.place.paths[0]
+                raise Refusal(
+                    f"The paths in {path} fit both {pair[0]} and {pair[1]}. Set "
+                    "data.train_images, data.val_images or data.test_images to the right one.",
+                    ({f"{split}_images": str(place) for split in SPLITS} for place in pair),
                 )
             close = other.files > max(1, 0.9 * best.files)
             if other.place == best.place and other.column != best.column and close:
-                raise UserError(
-                    f"Columns {best.column + 1} and {other.column + 1} of {path} both name images. "
-                    "Set data.path_column to the right one."
+                numbers = sorted((best.column + 1, other.column + 1))
+                raise Refusal(
+                    f"Columns {numbers[0]} and {numbers[1]} of {path} both name images. "
+                    "Set data.path_column to the right one.",
+                    ({"path_column": str(number)} for number in numbers),
                 )
         return best
     rows = samples.get(table.delimiters[-1], [])
-    example = next((row for row in rows if "." in "".join(row.cells)), None)
+    example = next((row for row in [*rows, *rows[-1:]] if "." in "".join(row.cells)), None)
     line = f" Line {example.line} is {' '.join(example.cells)[:120]!r}." if example else ""
     raise NotAList(
-        f"{path} names no image that is there.{line} "
-        f"Each line needs a label, and a path that is absolute or starts from {origin.images[-1]}."
+        f"{path} names no image that is there.{line} Each line needs the path of an image, or a "
+        f"name that only one image in {first_few(origin.search or origin.images)} has."
     )
 
 
 def _path_columns(rows: list[Row], wanted: str | None) -> list[int]:
     if wanted is None:
         return list(range(min(_MOST_COLUMNS, max((len(row.cells) for row in rows), default=0))))
-    found = (columns.position(wanted, row.cells) for row in rows)
+    found = (position(wanted, row.cells) for row in rows)
     return list(islice((column for column in found if column is not None), 1))
 
 
 def _readings(
-    place: _Place, samples: dict[str, list[Row]], choices: dict[str, list[int]]
+    place: Place | Search, samples: dict[str, list[Row]], choices: dict[str, list[int]]
 ) -> Iterator[_Reading]:
     for delimiter, rows in samples.items():
         for column in choices[delimiter]:
-            if hits := [row for row in rows if _find(place, row.cell(column))]:
-                names = {row.cell(column) for row in hits}
-                # Spaces separate columns only if no path or label has one of its own.
-                even = delimiter != " " or len({len(row.cells) for row in hits}) == 1
-                tidy = even and len(hits[0].cells) > 1
-                yield _Reading(
-                    any(map(is_image, names)), len(names), tidy, place, delimiter, column
-                )
+            found = {cell: place.find(cell) for cell in {row.cell(column) for row in rows}}
+            if not (names := {cell: entry.name for cell, entry in found.items() if entry}):
+                continue
+            hits = [row for row in rows if row.cell(column) in names]
+            # Spaces separate columns only if no path or label has one of its own.
+            even = delimiter != " " or len({len(row.cells) for row in hits}) == 1
+            exact = all(_stem(cell) == _stem(name) for cell, name in names.items())
+            rank = any(map(is_image, names)), len(names), even and len(hits[0].cells) > 1, exact
+            yield _Reading(*rank, place, delimiter, column, {row.line for row in hits})
 
 
-def _place(scan: Scan, path: Path) -> _Place:
-    if not path.is_dir():
-        entries = gather(scan, [path])
-        unwrapped = {entry.name.partition("/")[2]: entry for entry in entries}
-        return _Place(path, (unwrapped | {entry.name: entry for entry in entries}).get)
-    container = scan.relative(path)
-
-    def find(name: str) -> Entry | None:
-        try:
-            status = patiently((file := path / name).stat, lambda: file)
-        except InputFailed:
-            raise
-        except (OSError, ValueError):
-            return None
-        return Entry(container, name, status.st_size) if stat.S_ISREG(status.st_mode) else None
-
-    return _Place(path, find)
+def _stem(path: str) -> str:
+    return stem_and_suffix(posixpath.basename(tidy_path(path)))[0]
 
 
-def _normalised_path(cell: str, folder: Path) -> str:
-    """An absolute path is made relative where it can be, so that a copy has the same names."""
-    return posixpath.normpath(cell.replace("\\", "/")).removeprefix(f"{folder}/")
+def _rows(table: Table, reading: _Reading, wanted: str | None) -> list[Row]:
+    try:
+        rows = list(table.rows(reading.delimiter))
+    except csv.Error as error:
+        raise UserError(
+            f"Cannot read {table.path}: {error}. Look for a quote that is not closed."
+        ) from None
+    for row in rows if '"' in table.text else ():
+        # A quoted cell may span lines, but an image name in a later line means an unclosed quote.
+        if any("\n" in cell and IMAGE_SUFFIX.search(cell.partition("\n")[2]) for cell in row.cells):
+            raise UserError(f"{table.path}, line {row.line}: a quote is not closed. Close it.")
+    if reading.delimiter not in (" ", PATH_THEN_REST) or reading.column:
+        return rows
+    body = [row.cells for row in rows if row.line >= min(reading.lines) and row.cells[0][0] != "#"]
+    if reading.delimiter == " ":
+        # The rest of the line is one label, unless it is the same few columns throughout.
+        sample = [cell for cells in body[:_SAMPLE_ROWS] for cell in cells[1:]]
+        are_words = all(cell[0].isalpha() and cell.lower() not in SPLIT_OF for cell in sample)
+        has_header = len(rows[0].cells) == len(body[0]) and rows[0].line not in reading.lines
+        is_phrase = len(body[0]) > 2 and are_words and not (wanted or has_header)
+        if len(set(map(len, body))) == 1 and not is_phrase:
+            return rows
+        rows = list(table.rows(PATH_THEN_REST))
+    labels = {cells[-1] for _, cells in rows if len(cells) > 1 and not is_header(cells)}
+    if all(" " in text and SPLIT_OF.keys() & {*text.lower().split()} for text in labels or [""]):
+        raise UserError(
+            f"{table.path} has a split and a label with spaces in each line. Separate the columns "
+            "with commas or tabs."
+        )
+    return rows
 
 
-def _find(place: _Place, cell: str) -> Entry | None:
-    name = _normalised_path(cell, place.path)
-    forms = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
-    # Competitions write /train/1.jpg for a path from the dataset's folder.
-    spellings = dict.fromkeys([*forms, *(form.lstrip("/") for form in forms)])
-    for suffix in ("",) if is_image(name) else _LEFT_OFF_SUFFIXES:
-        for spelling in spellings:
-            if entry := place.find(on_disk(spelling + suffix)):
+def _finder(
+    files: Files, path: Path, place: Place | Search, column: int
+) -> Callable[[Row], Entry | None]:
+    """One list may serve train/ and val/, with names that start from each row's own split."""
+    folder, beside = place.paths[0], {}
+    if folder.name.lower() in SPLIT_OF and folder.is_dir() and not hinted_splits(path.name):
+        named = {SPLIT_OF.get(other.name.lower()): other for other in folder.parent.glob("*/")}
+        others = {word: named.get(split, folder) for word, split in SPLIT_OF.items()}
+        beside = {word: files.place(other) for word, other in others.items() if other != folder}
+
+    def find(row: Row) -> Entry | None:
+        for cell in row.cells if beside else ():
+            if (own := beside.get(cell.lower())) and (entry := own.find(row.cell(column))):
                 return entry
-    return None
+        return place.find(row.cell(column))
+
+    return find
 
 
 def _locate(
-    scan: Scan, path: Path, rows: list[Row], column: int, place: _Place
+    scan: Scan,
+    path: Path,
+    rows: list[Row],
+    found: list[Entry | None],
+    column: int,
+    place: Place | Search,
 ) -> tuple[list[Row], list[Row], list[Entry]]:
     """The rows above the table, the rows that name an image, and those images."""
     above: list[Row] = []
     body: list[Row] = []
-    entries, missing = [], []
-    in_folder = place.path.is_dir()
-    for row in rows:
-        scan.tick()
-        name = _normalised_path(row.cell(column), place.path)
-        entry = _find(place, name)
-        if name != "." and is_litter(posixpath.basename(name)):
+    entries, missing, folder = [], [], place.paths[0]
+    for row, entry in zip(rows, found, strict=True):
+        name = entry.name if entry else tidy_path(row.cell(column)).removeprefix(f"{folder}/")
+        if name != "." and is_litter(name[name.rfind("/") + 1 :]):
             continue
         if entry is None:
-            if (row.cells[0].startswith("#") and body) or any(row.cells == r.cells for r in above):
+            is_comment = row.cells[0].startswith("#")
+            if (is_comment and body) or any(row.cells == other.cells for other in above):
                 continue
-            if not body and (not is_image(name) or row.cells[0].startswith("#")):
+            if not body and (is_comment or not is_image(name)):
                 above.append(row)
                 continue
-            if not is_image(name) or "\n" in name or not in_folder:
+            if not is_image(name) or "\n" in name or isinstance(place, Search) or folder.is_file():
                 raise _not_an_image(path, row, column, place)
             missing.append(row)
-            entry = Entry(scan.relative(place.path), on_disk(name), 0)
+            entry = Entry(scan.relative(folder), on_disk(name), 0)
         body.append(row)
         entries.append(entry)
     if lost := _lost_row(above, body, column):
         raise _not_an_image(path, lost, column, place)
-    marked = [row for row in body if column and row.cells[0].startswith("#")]
+    marked = [row for row in body if row.cells[0].startswith("#")] if column else []
     if 0 < len(marked) < len(body):
         raise UserError(
             f"{path}, line {marked[0].line}: is this a comment, or is {marked[0].cells[0]!r} a "
             "value? Remove the line, or put the paths in the first column."
         )
-    if in_folder:
-        for folder in {posixpath.dirname(entry.name) for entry in entries}:
-            scan.watch(place.path / folder)
+    if folder.is_dir():
+        for container, inside in {(e.container, e.name.rpartition("/")[0]) for e in entries}:
+            scan.watch(scan.root / container / inside)
     if missing:
-        scan.warnings.append(
-            f"{path} names {len(missing)} files that are missing, the first in line "
-            f"{missing[0].line}: {missing[0].cell(column)}."
+        scan.notes.append(
+            f"{path} names {len(missing)} files that are missing and count as damaged, the first "
+            f"in line {missing[0].line}: {missing[0].cell(column)}."
         )
     return above, body, entries
 
 
-def _not_an_image(path: Path, row: Row, column: int, place: _Place) -> UserError:
+def _not_an_image(path: Path, row: Row, column: int, place: Place | Search) -> UserError:
+    what = "the name of just one image" if isinstance(place, Search) else "an image"
     return UserError(
-        f"{path}, line {row.line}: {row.cell(column)[:120]!r} is not an image in {place.path}. "
-        "Mend or remove the line."
+        f"{path}, line {row.line}: {row.cell(column)[:120]!r} is not {what} in "
+        f"{first_few(place.paths)}. Mend or remove the line."
     )
 
 
 def _lost_row(above: list[Row], body: list[Row], column: int) -> Row | None:
     """A data row that was mistaken for a title, as its file is missing and has no extension."""
-    if all(is_image(row.cell(column)) for row in body):
+    body = body[:1000]
+    if not above or all(is_image(row.cell(column)) for row in body):
         return None
 
     def pattern(row: Row) -> str:
@@ -322,7 +313,7 @@ def _lost_row(above: list[Row], body: list[Row], column: int) -> Row | None:
         if row.cells[0].startswith("#") or not row.cell(column):
             continue
         fits = len(row.cells) == len(body[0].cells) and (below_header or pattern(row) in patterns)
-        if (fits and not columns.is_header(row)) or values & set(enumerate(row.cells)):
+        if (fits and not is_header(row.cells)) or values & set(enumerate(row.cells)):
             return row
-        below_header |= len(row.cells) > 1 and columns.is_header(row)
+        below_header |= len(row.cells) > 1 and is_header(row.cells)
     return None

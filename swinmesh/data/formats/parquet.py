@@ -8,22 +8,22 @@ import json
 import logging
 import posixpath
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from swinmesh import heartbeat
 from swinmesh.cache import cache_dir
-from swinmesh.data.formats import columns, imagenet, shards
+from swinmesh.data.formats import columns, imagenet
 from swinmesh.data.formats.description import Origin
-from swinmesh.data.formats.names import TRAIN, VALIDATION
-from swinmesh.data.formats.refusals import NotAList, Unlabelled
-from swinmesh.data.formats.tables import Row, label_text
+from swinmesh.data.formats.labels import Labelled, is_split_column, label_text, split_names
+from swinmesh.data.formats.refusals import NotAList, Refusal, Unlabelled
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.disk_cache import ALWAYS_UNPACKED, MOST_GROWTH, once
 from swinmesh.data.storage.entries import Entry, Scan, Storage, damaged_archive, stamp
 from swinmesh.data.storage.files import open_regular
-from swinmesh.data.storage.index import Listing, numbered_listing
+from swinmesh.data.storage.index import Listing
 from swinmesh.data.storage.source import digest_of
 from swinmesh.errors import UserError, first_few, require
 
@@ -33,40 +33,40 @@ _ROWS_AT_ONCE = 64
 _PATH_HEADS = "file_name", "path", "image"
 
 
-def read(scan: Scan, origin: Origin, data: DataSettings) -> dict[str, Listing]:
-    """The listings by split name, or one under "" if there is no split column."""
+def read(scan: Scan, origin: Origin, data: DataSettings) -> Labelled:
     arrow = require("pyarrow", "parquet", f"Reading {origin.paths[0].name}")
-    scan.warnings += shards.gaps(path.name for path in origin.paths)
-    found: list[tuple[str, Entry, str]] = []
-    names: list[str] | None = None
+    entries: list[Entry] = []
+    labels: list[str] = []
+    splits: list[str] = []
+    starts, classes, column = [], None, ""
     for path in origin.paths:
         try:
             shard = _Shard(scan.watch(path), data)
-            if found and shard.classes != names:
+            if entries and shard.classes != classes:
                 raise UserError(f"{path} has other classes than {origin.paths[0].name}.")
-            names, labels = shard.classes, shard.labels()
-            entries = shard.entries(scan, (*origin.images, path.parent)[0], labels, len(found))
-            found += zip(shard.splits(), entries, labels, strict=True)
+            classes, column, own = shard.classes, shard.label, shard.labels()
+            starts.append(len(labels))
+            entries += shard.entries(scan, (*origin.images, path.parent)[0], own, len(labels))
+            labels += own
+            splits += shard.splits()
         except (arrow.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
             raise damaged_archive(path, error) from error
-    if not found:
+    if not entries:
         raise NotAList(f"{origin.paths[0]} has no rows.")
-    if empty := [entry.path for _, entry, _ in found if not entry.length]:
-        scan.warnings.append(
-            f"{origin.paths[0]} has {len(empty):,} images that are missing: {first_few(empty, 3)}. "
-            "If it names files, set data.train_images or data.val_images to their folder."
-        )
-    scan.warnings += columns.tags(origin.paths[0], [] if names else (row[2] for row in found))
-    listings: dict[str, Listing] = {}
-    for word, entry, label in found:
-        if word not in listings:
-            listings[word] = Listing("Parquet", [], [], names)
-        listings[word].entries.append(entry)
-        listings[word].labels.append(label)
-    is_numbered = data.kind == "imagenet" and names is None
-    return {w: numbered_listing(part) if is_numbered else part for w, part in listings.items()}
+
+    def where(row: int) -> str:
+        number = bisect_right(starts, row) - 1
+        return f"{origin.paths[number]}, row {row - starts[number] + 1}"
+
+    if missing := [entry.path for entry in entries if not entry.length]:
+        problem = f"{origin.paths[0]} has {len(missing):,} images that are missing"
+        if len(missing) == len(entries):
+            raise NotAList(f"{problem}. Set data.train_images or data.val_images to their folder.")
+        scan.notes.append(f"{problem}, and count as damaged: {first_few(missing, 3)}.")
+    listing = Listing("Parquet", entries, labels, classes)
+    return Labelled(listing, split_names(splits, where) if any(splits) else None, where, column)
 
 
 def holds_shards(folder: Path) -> bool:
@@ -86,16 +86,17 @@ class _Shard:
             named = {k: list(map(str, v["names"])) for k, v in features.items() if "names" in v}
         except (KeyError, TypeError, ValueError, AttributeError):
             named = {}
+        self._named = named
         held = [
             f.name for f in schema if re.match(r"struct<.*bytes: |(large_)?binary", str(f.type))
         ]
         images = held or [name for name in _PATH_HEADS if name in schema.names][:1]
         self._image = self._column("data.path_column", data.path_column, images, NotAList)
-        headed = [name for name in schema.names if columns.is_header(Row(0, [name]))]
+        headed = [name for name in schema.names if columns.is_header([name])]
         fine = [name for name in named if name == "fine_label"]  # CIFAR-100 also has coarse ones.
         labels = [name for name in headed if name == "label"] or fine or list(named) or headed
-        self._label = self._column("data.label_column", data.label_column, labels, Unlabelled)
-        self.classes = imagenet.with_wnids(named[self._label]) if self._label in named else None
+        self.label = self._column("data.label_column", data.label_column, labels, Unlabelled)
+        self.classes = imagenet.with_wnids(named[self.label]) if self.label in named else None
         if self.classes and len(set(self.classes)) < len(self.classes):
             self.classes = [f"{number} {name}" for number, name in enumerate(self.classes)]
 
@@ -107,7 +108,8 @@ class _Shard:
             return heads[position]
         if len(fit) != 1:
             message = f"{self.path} needs {key}, as one of {first_few(fit or heads, 10)}."
-            raise UserError(message) if fit else lack(message)
+            options = ({key.removeprefix("data."): name} for name in fit)
+            raise Refusal(message, options) if fit else lack(message)
         return fit[0]
 
     def _values(self, column: str) -> Iterator[Any]:
@@ -115,26 +117,38 @@ class _Shard:
             yield from batch.column(0).to_pylist()
 
     def splits(self) -> list[str]:
-        if "split" in self._file.schema_arrow.names:
-            words = [str(v).lower() for v in self._file.read(["split"]).column(0).to_pylist()]
-            if set(words) <= {*TRAIN, *VALIDATION}:
-                return words
+        """Each row's cell in the column of splits, if there is one."""
+        for field in self._file.schema_arrow:
+            is_text = "string" in str(field.type) and "<" not in str(field.type).replace(
+                "dictionary<", ""
+            )
+            if field.name not in (self.label, self._image) and (
+                is_text or field.name.lower() == "split"
+            ):
+                values = self._file.read([field.name]).column(0).to_pylist()
+                names = dict(enumerate(self._named.get(field.name, ())))
+                cells = [str(names.get(value, value)).strip() for value in values]
+                if cells and is_split_column(field.name, cells, self.path.name):
+                    return cells
         return [""] * self._file.metadata.num_rows
 
     def labels(self) -> list[str]:
-        values = self._file.read([self._label]).column(0).to_pylist()
-        if values and all(value in (-1, None) for value in values):  # As in a hidden test split.
-            raise Unlabelled(f"{self.path} has no labels: {self._label} is -1 or empty throughout.")
+        """Each row's class, or "" if it has none, as in a hidden test split."""
         labels = []
-        for row, value in enumerate(values, 1):
-            if self.classes is not None:
-                is_valid = isinstance(value, int) and 0 <= value < len(self.classes)
+        for row, value in enumerate(self._file.read([self.label]).column(0).to_pylist(), 1):
+            if isinstance(value, list):
+                raise UserError(
+                    f"{self.path}, row {row}: {self.label} is a list, and multi-label is not a "
+                    "task yet. Set data.label_column to a column with one class for each image."
+                )
+            if value in (-1, None):
+                labels.append("")
+            elif self.classes is None and isinstance(value, str | int | float):
+                labels.append(label_text(str(value)))
+            elif self.classes and isinstance(value, int) and 0 <= value < len(self.classes):
+                labels.append(self.classes[value])
             else:
-                is_valid = isinstance(value, str | int | float) and value not in (-1, "")
-                is_valid = is_valid and value == value  # False for NaN.
-            if not is_valid:
-                raise UserError(f"{self.path}, row {row}: {self._label}={value!r:.80} is no class.")
-            labels.append(self.classes[value] if self.classes else label_text(str(value)))
+                raise UserError(f"{self.path}, row {row}: {self.label}={value!r:.80} is no class.")
         return labels
 
     def entries(self, scan: Scan, place: Path, labels: list[str], before: int) -> Iterator[Entry]:

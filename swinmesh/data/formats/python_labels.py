@@ -134,7 +134,7 @@ def _classes(dataset: MapDataset, title: str, labels: list[Label]) -> tuple[Labe
         relabelled = _moves_labels(dataset, positions)
     if relabelled:
         if ranks.rank() == 0:
-            log.warning(
+            log.info(
                 "%s changes its labels as it is read, so its .classes are not used, and the "
                 "classes are numbered. To name them, return names as labels.",
                 title,

@@ -1,116 +1,150 @@
 """Read a split's images and labels from its origin, in any format."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from swinmesh.data.formats import cub200, parquet
-from swinmesh.data.formats.description import Origin
-from swinmesh.data.formats.folders import archive_of, gather, label_files
-from swinmesh.data.formats.lists import by_position, read_list, start_of
-from swinmesh.data.formats.names import TRAIN, WORDS, is_parquet, own_word, split_word
-from swinmesh.data.formats.refusals import NoImages
+from swinmesh.data.formats import cub200, keys, parquet, shards
+from swinmesh.data.formats.columns import agree
+from swinmesh.data.formats.description import Description, Origin
+from swinmesh.data.formats.files import Files, archive_of
+from swinmesh.data.formats.folders import label_files
+from swinmesh.data.formats.labels import Labelled, check_are_classes, other_reading
+from swinmesh.data.formats.lists import Parsed, by_position, labelled, parse_list
+from swinmesh.data.formats.names import JSON_LINES, is_parquet, own_split, split_word
+from swinmesh.data.formats.refusals import NoImages, Refusal
 from swinmesh.data.settings import DataSettings
-from swinmesh.data.storage.entries import Entry, Scan, is_image
-from swinmesh.data.storage.index import Listing
+from swinmesh.data.storage.entries import Remarks, is_image
+from swinmesh.data.storage.index import Listing, numbered_listing
 from swinmesh.errors import UserError, first_few
 
 
 class Read(NamedTuple):
-    parts: dict[str, Listing]
-    """The listings by split name, or one under "" if there is no split column."""
+    labelled: Labelled
     origin: Origin
     """The origin, with `images` set to where a list's images were found."""
-    warnings: list[str]
-
-    def part(self, split: str) -> Listing | None:
-        if len(self.parts) == 1:
-            return next(iter(self.parts.values()))
-        return next((self.parts[word] for word in WORDS[split] if word in self.parts), None)
-
-
-def has_positions(origin: Origin) -> bool:
-    """Whether a list's numbers are positions, as in a map file and in OpenMMLab's meta/."""
-    path = origin.paths[0]
-    return origin.is_list and (
-        path.stem.endswith("_map") or (origin.is_in_meta and path.suffix == ".txt")
-    )
+    remarks: Remarks
 
 
 class Reader:
-    """Reads each origin once. Its warnings are deferred, since detection may discard it."""
+    """Reads each origin once. Its remarks are held back, since detection may discard it."""
 
     def __init__(
-        self,
-        scan: Scan,
-        data: DataSettings,
-        wanted: tuple[str, ...],
-        refine: Callable[[Origin, str], Origin],
+        self, files: Files, description: Description, data: DataSettings, wanted: tuple[str, ...]
     ) -> None:
-        self.scan, self.data, self.wanted, self._refine = scan, data, wanted, refine
-        self.gathered: dict[tuple[Path, ...], list[Entry]] = {}
-        self._gather_warnings: dict[tuple[Path, ...], list[str]] = {}
+        self.files, self.scan, self.description = files, files.scan, description
+        self.data, self.wanted = data, wanted
         self._read: dict[Origin, Read] = {}
+        self._parsed: dict[Origin, tuple[Parsed, Remarks]] = {}
 
-    def gather(self, places: tuple[Path, ...]) -> list[Entry]:
-        if places not in self.gathered:
-            with self.scan.holding_warnings() as self._gather_warnings[places]:
-                self.gathered[places] = gather(self.scan, list(places))
-        return self.gathered[places]
+    def refine(self, origin: Origin, split: str) -> Origin:
+        return keys.refine(self.scan, self.description.base, self.data, origin, split)
 
-    def words(self, origin: Origin) -> list[str]:
-        """The names of the splits in a list."""
-        split = "train" if own_word(origin.paths[0].name) in TRAIN else "val"
-        return list(self.read(origin, split).parts)
+    def parse(self, origin: Origin) -> Parsed:
+        """A list's cells and images, whatever they mean."""
+        if origin not in self._parsed:
+            with self.scan.holding_remarks() as remarks:
+                self._parsed[origin] = parse_list(self.files, origin, self.data), remarks
+        return self._parsed[origin][0]
 
     def read(self, origin: Origin, split: str) -> Read:
-        origin = self._refine(origin, split)
+        origin = self.refine(origin, split)
         if origin not in self._read:
-            with self.scan.holding_warnings() as warnings:
-                self._read[origin] = Read(*self._parts(origin), warnings)
+            with self.scan.holding_remarks() as remarks:
+                self._read[origin] = Read(*self._labelled(origin, split), remarks)
         return self._read[origin]
 
-    def probe(self, origin: Origin, split: str) -> Origin:
-        """`origin` with `images` set to where a list's paths start, if its first rows show it."""
-        origin = self._refine(origin, split)
-        with suppress(UserError, OSError), self.scan.holding_warnings():
-            if origin.is_list and not cub200.is_split_file(origin.paths[0]):
-                place = start_of(self.scan, origin, self.data)
-                return origin._replace(images=(place,), elsewhere=())
-        return origin
+    def splits(self, origin: Origin) -> set[str]:
+        """The splits in a list or a Parquet file, or "" if its rows name none."""
+        return set(self.read(origin, own_split(origin.paths[0].name)).labelled.splits or [""])
+
+    def prefers_folders(self, listed: Origin, folders: Origin, split: str) -> bool:
+        """Whether class folders come before a list: one of captions, or one that only repeats them.
+
+        A list of paths that fit as they are written comes first even then.
+        """
+        if self.data.label_column:
+            return False
+        is_loose, found = listed.paths[0].suffix.lower() == JSON_LINES, None
+        with suppress(Refusal):
+            is_loose |= self.parse(self.refine(listed, split)).was_searched
+            found = self.read(listed, split).labelled
+        is_other = found and found.column and other_reading(found.column, found.listing.labels)
+        with suppress(Refusal):
+            if (is_loose or is_other) and not (read := self.read(folders, split)).remarks.doubts:
+                own = read.labelled.listing
+                if is_other or found is None or _is_legend(found.listing.labels, own.labels):
+                    return len(set(own.labels)) > 1
+                labels = {e.path: label for e, label in zip(own.entries, own.labels, strict=True)}
+                return agree(
+                    [labels.get(e.path) for e in found.listing.entries], found.listing.labels
+                )
+        return False
 
     def listing(self, read: Read, split: str) -> Listing:
-        path = read.origin.paths[0]
-        if (listing := read.part(split)) is None:
+        found, origin, _ = read
+        path, parts = origin.paths[0], set(found.splits or ())
+        part: str | None = split
+        if origin.is_shared and not parts:
+            raise UserError(f"{path} is named for several splits, and has no column of splits.")
+        if split == "val" and self.data.val and "val" not in parts and "test" in parts:
+            part = "test"
+            self.scan.notes.append(f"data.val is the test rows of {path}, which has no others.")
+        elif len(parts) == 1 and not origin.is_shared and (split != "train" or "train" in parts):
+            part = None
+        if parts and part and part not in parts:
             raise NoImages(f"{path} has no images for the {split} split.")
-        if has_positions(read.origin) or (read.origin.is_list and self.data.kind == "imagenet"):
-            return by_position(listing, train=split == "train")
+        listing = found.part(part)
+        is_numbered = origin.has_positions or (found.where and self.data.kind == "imagenet")
+        if is_numbered and origin.is_list:
+            listing = by_position(listing, train=split == "train")
+        elif is_numbered and listing.classes is None:
+            listing = numbered_listing(listing)
+        if found.column and listing.classes is None:
+            is_named = bool(self.data.label_column)
+            note = check_are_classes(path, found.column, listing.labels, is_named)
+            self.scan.notes += filter(None, [note])
         return listing
 
-    def _parts(self, origin: Origin) -> tuple[dict[str, Listing], Origin]:
+    def _labelled(self, origin: Origin, split: str) -> tuple[Labelled, Origin]:
         scan, first = self.scan, origin.paths[0]
         if cub200.is_split_file(first):
             return cub200.read(scan, origin, self.data)
         if origin.is_list:
-            parts, place = read_list(scan, origin, self.data)
-            return parts, origin._replace(images=(place,), elsewhere=())
+            parsed = self.parse(origin)
+            scan.add(self._parsed[origin][1])
+            wanted = self.data.label_column or origin.label_column
+            return labelled(scan, parsed, wanted), parsed.origin
         if is_parquet(first.name):
+            self._check_shards(origin, origin.paths, split)
             return parquet.read(scan, origin, self.data), origin
 
         archive, inside = archive_of(first)
-        places = (archive,) if inside else origin.paths
-        entries = self.gather(places)
-        scan.warnings += self._gather_warnings[places]
+        entries = self.files.gather(*((archive,) if inside else origin.paths))
         if inside:
-            entries = [e for e in entries if (e.within + e.name).startswith(f"{inside}/")]
-        elif first.is_dir() and not any(is_image(entry.name) for entry in entries):
+            starts = tuple(f"{archive_of(path)[1]}/" for path in origin.paths)
+            entries = [e for e in entries if (e.within + e.name).startswith(starts)]
+        elif first.is_file() or first in self.files.shards:
+            self._check_shards(origin, self.files.shards.get(first, origin.paths), split)
+        elif not any(is_image(entry.name) for entry in entries):
             tables = tuple(scan.root / entry.path for entry in entries if is_parquet(entry.name))
             if len({split_word(str(table.relative_to(first))) for table in tables}) > 1:
                 raise UserError(
                     f"{first} has Parquet files of several splits: {first_few(tables, 3)}."
                 )
             if tables:
-                return parquet.read(scan, origin._replace(paths=tables), self.data), origin
-        listing = label_files(scan, archive, entries, len(Path(inside).parts))
-        return {"": listing} if listing else {}, origin
+                return self._labelled(origin._replace(paths=tables), split)[0], origin
+        place = archive if inside else first
+        return Labelled(label_files(scan, place, entries, len(Path(inside).parts))), origin
+
+    def _check_shards(self, origin: Origin, paths: tuple[Path, ...], split: str) -> None:
+        if not origin.is_exact and (gap := shards.gap(self.scan, paths)):
+            raise Refusal(
+                f"{gap} Download what is missing, or name the shards to read.",
+                [{split: self.description.spelt(*paths, exactly=True)}],
+            )
+
+
+def _is_legend(labels: list[str], folders: list[str]) -> bool:
+    """A table of the classes has a line for each, and its numbers may look like images' ids."""
+    return len(set(labels)) == len(labels) <= len(set(folders))

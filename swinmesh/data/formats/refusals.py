@@ -1,19 +1,32 @@
-"""Why a file or folder gives no split. Detection then tries the next one."""
+"""Why a file or folder gives no split."""
+
+from collections.abc import Iterable
 
 from swinmesh.errors import UserError
 
+Keys = dict[str, str]
+"""Values of `data` keys, by their names without `data.`."""
 
-class Unlabelled(UserError):
+
+class Refusal(UserError):
+    """The data may be readable with other keys. Each of `options` is tried before it is advised."""
+
+    def __init__(self, message: str, options: Iterable[Keys] = ()) -> None:
+        super().__init__(message)
+        self.options = list(options)
+
+
+class Unlabelled(Refusal):
     """There are images, but no labels."""
 
 
-class NotAList(UserError):
+class NotAList(Refusal):
     """A table that names no existing image."""
 
 
-class NotText(UserError):
+class NotText(Refusal):
     """A list that cannot be decoded until `data.encoding` is set to its encoding."""
 
 
-class NoImages(UserError):
+class NoImages(Refusal):
     """There is nothing to read."""

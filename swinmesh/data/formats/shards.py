@@ -1,9 +1,12 @@
 """Archives or Parquet files whose names differ only in a number."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from pathlib import Path
 
+from swinmesh.data.storage.entries import Scan
+from swinmesh.data.storage.files import read_file
 from swinmesh.errors import first_few
 
 _HASH = re.compile(r"-[0-9a-f]{16}(?=\.parquet$)")
@@ -18,15 +21,23 @@ def series(names: Iterable[str]) -> list[list[str]]:
     return [found[stem] for stem in sorted(found, key=len)]
 
 
-def gaps(names: Iterable[str]) -> Iterator[str]:
-    """A warning for each series that lacks a number."""
-    for members in series(names):
+def gap(scan: Scan, paths: Sequence[Path]) -> str:
+    """A sentence on the shards that are missing, by their numbers or by an index; or else ""."""
+    names = {path.name for path in paths}
+    for members in series(sorted(names)):
         if missing := _missing(members):
-            yield (
-                f"The shards {first_few(sorted(members), 3)} lack the number"
-                f"{'' if missing.isdecimal() else 's'} {missing}. If those exist, their images are "
-                "left out, and a score is not that of the whole split."
-            )
+            plural = "" if missing.isdecimal() else "s"
+            return f"The shards {first_few(members, 3)} lack the number{plural} {missing}."
+    shape = re.sub(r"\d+", r"\\d+", re.escape(paths[0].name))
+    for index in sorted(scan.watch(paths[0].parent).glob("*.json")) if "\\d" in shape else ():
+        listed = re.findall(
+            rf'["/]({shape})"', read_file(scan.watch(index)).decode(errors="replace")
+        )
+        if absent := sorted(
+            name for name in {*listed} - names if not index.with_name(name).exists()
+        ):
+            return f"{index} lists shards that are not there: {first_few(absent, 3)}."
+    return ""
 
 
 def _missing(names: list[str]) -> str:

@@ -1,20 +1,22 @@
 """From `data.root` and its keys to the listings of the splits."""
 
-from functools import partial
 from pathlib import Path
 
 from swinmesh.data.formats import detect, keys
+from swinmesh.data.formats.advice import Advice
 from swinmesh.data.formats.choice import Choice
 from swinmesh.data.formats.description import Description
-from swinmesh.data.formats.folders import is_archive, is_to_be_unpacked
+from swinmesh.data.formats.files import Files, is_archive
+from swinmesh.data.formats.folders import is_to_be_unpacked
 from swinmesh.data.formats.names import is_list, is_parquet
 from swinmesh.data.formats.reader import Reader
-from swinmesh.data.formats.refusals import NoImages, NotAList, Unlabelled
+from swinmesh.data.formats.refusals import NoImages, NotAList, Refusal, Unlabelled
+from swinmesh.data.formats.survey import Survey
 from swinmesh.data.formats.unused import Unused
-from swinmesh.data.settings import SPLITS, DataSettings
+from swinmesh.data.settings import DESCRIPTION, SPLITS, DataSettings
 from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.data.storage.entries import Scan
-from swinmesh.data.storage.index import Listing, Listings
+from swinmesh.data.storage.index import Listings
 from swinmesh.errors import UserError
 
 
@@ -30,9 +32,10 @@ def starting_point(root: Path) -> tuple[Path, Path | None]:
         return root.parent, root
     if is_archive(name):
         return unpacked(root), None
+    way = keys.unread_kind(root.name) or "Set it to one of those, or to the dataset's folder."
     raise UserError(
         f"data.root={root} is a file, but not an archive (.tar, .tar.gz, .zip), a list "
-        "(.csv, .tsv, .txt, .jsonl) or Parquet. Set it to one of those, or to the dataset's folder."
+        f"(.csv, .tsv, .txt, .jsonl) or Parquet. {way}"
     )
 
 
@@ -44,52 +47,59 @@ def find_splits(
         description = Description(file, file)
     else:
         description = Description(scan.root if scan.root == given.parent else given, scan.root)
-    reader = Reader(scan, data, wanted, partial(keys.refine, scan, description, data))
-    if data.names_splits:
-        if description.base == file and is_to_be_unpacked(reader.gather((description.base,))):
-            description.base = unpacked(description.base)
-        if "val" in wanted and not (data.train or data.val):
-            raise UserError(
-                "Only data.test is set. Name the other splits too, or set eval.split=test."
-            )
-        keys.describe(scan, description, data)
-    else:
-        detect.describe(reader, description, given, file)
+    reader = Reader(Files(scan), description, data, wanted)
+    choice = _by_keys(reader, file) if data.names_splits else _detected(reader, given, file)
+    train, val, test = map(choice.listings.get, SPLITS)
+    overrides = description.overrides(description.keys(choice.origins), data)
+    return Listings(train, val, test, overrides, "test" in choice.origins)
 
-    choice = Choice(reader, description)
+
+def _by_keys(reader: Reader, file: Path | None) -> Choice:
+    """The keys say what to read, so what would be a doubt is only noted."""
+    scan, description, data = reader.scan, reader.description, reader.data
+    with scan.holding_remarks():
+        if description.base == file and is_to_be_unpacked(reader.files.gather(description.base)):
+            description.base = unpacked(description.base)
+    if "val" in reader.wanted and not (data.train or data.val):
+        raise UserError("Only data.test is set. Name the other splits too, or set eval.split=test.")
+    choice = Choice(reader, keys.describe(scan, description.base, data))
     try:
         choice.make()
-        if not choice.listings and ("val" in wanted or "test" in description.splits):
-            raise NoImages(
-                f"data.root={given} holds no images. It needs train/ and val/ with one folder per "
-                "class, or another of the formats in docs/data.md."
-            )
-    except (NoImages, NotAList, Unlabelled):  # An unused file may be what is missing.
-        scan.warnings += Unused(reader, description, choice.origins()).warnings(choice.listings)
-        raise
-    origins, listings = choice.origins(), choice.listings
-    scan.warnings += Unused(reader, description, origins).warnings(listings)
-    for split in SPLITS:
-        if getattr(data, f"{split}_images") and not choice.has_table(split):
-            raise UserError(
-                f"data.{split}_images is where a list's paths start, and the {split} split has no "
-                f"list. For class folders, set data.{split}."
-            )
-    if (data.path_column or data.label_column) and not any(map(choice.has_table, SPLITS)):
-        scan.warnings.append("No split has a list, so the keys for its columns are not used.")
-    _check(scan, listings)
-    train, val, test = map(listings.get, SPLITS)
-    return Listings(train, val, test, description.keys(origins, data), "test" in origins)
+    except Refusal as error:
+        typed = {key: value for key in DESCRIPTION if (value := getattr(data, key))}
+        advice = Advice(reader, is_divided=False).text(typed | keys for keys in error.options)
+        raise type(error)(f"{error}{advice}") from None
+    scan.notes += scan.doubts
+    return choice
 
 
-def _check(scan: Scan, listings: dict[str, Listing]) -> None:
-    if not (train := listings.get("train")):
-        return
-    if len(set(train.labels)) == 1:
-        scan.warnings.append(
-            f"The images are all of one class, {train.labels[0]}. "
-            "Does data.root point at the right level?"
-        )
-    for split in listings.keys() - {"train"}:
-        if len(classes := set(listings[split].labels)) == 1 < len(set(train.labels)):
-            scan.warnings.append(f"Every image of the {split} split has the label {classes.pop()}.")
+def _detected(reader: Reader, given: Path, file: Path | None) -> Choice:
+    """Detection must be certain: any doubt is a refusal, with the keys for each reading."""
+    scan, description = reader.scan, reader.description
+    choice, refusal = Choice(reader, {}), None
+    try:
+        choice = Choice(reader, detect.describe(reader, given, file))
+        choice.make()
+        if not choice.listings and "val" in reader.wanted:
+            raise NoImages(f"{given} holds no images.")
+    except Refusal as error:
+        refusal = error
+    # If data.root names a list, it says what to read. Scoring alone spares a look at train/.
+    is_named = file is not None and not is_archive(file.name)
+    is_partial = "train" in choice.origins and "train" not in choice.listings and not refusal
+    if not (refusal or scan.doubts) and (is_named or is_partial):
+        return choice
+    unused = Unused(reader, Survey(reader, choice, file if is_named else None, bool(refusal)))
+    causes = [*scan.doubts, *unused.doubts()]
+    if not (refusal or causes):
+        return choice
+    if isinstance(refusal, NoImages) and not causes:
+        causes = ["It needs one folder per class, or another of the formats in docs/data.md."]
+    if refusal and not isinstance(refusal, NoImages | NotAList | Unlabelled):
+        causes = [str(refusal)]
+    elif refusal:  # What lies unread may explain why nothing was found.
+        causes = unused.tables.errors[:1] or [str(refusal), *causes]
+    current = description.keys(choice.origins)
+    others, own = unused.options(current), refusal.options if refusal else [{}]
+    advice = Advice(reader, unused.tables.is_divided).text(others, (current | keys for keys in own))
+    raise (type(refusal) if refusal else Refusal)(" ".join(dict.fromkeys(causes)) + advice)

@@ -2,114 +2,142 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-from swinmesh.data.formats import cub200
-from swinmesh.data.formats.description import Description, Origin
-from swinmesh.data.formats.names import JSON_LINES, TABLES
+from swinmesh.data.formats import imagenet, keys
+from swinmesh.data.formats.choice import Choice
+from swinmesh.data.formats.columns import Columns
+from swinmesh.data.formats.files import archive_of
+from swinmesh.data.formats.folders import CLASS_FOLDERS
+from swinmesh.data.formats.names import hinted_splits, is_list, is_parquet, is_prose, is_submission
+from swinmesh.data.formats.places import file_id
 from swinmesh.data.formats.reader import Reader
-from swinmesh.data.storage.entries import is_image, is_litter
-from swinmesh.data.storage.index import Listing
-
-_MOST_STRAYS = 100_000
-_OUR_OUTPUT = {"metrics.jsonl", "train.log", "result.json", "samples.png"}
+from swinmesh.data.settings import SPLITS
+from swinmesh.data.storage.entries import Entry, children, is_image
+from swinmesh.errors import UserError
 
 
 class Survey:
-    """`origins` has every split, and `listings` those that were read."""
+    """`only` is the list that `data.root` names. Nothing beside it is then looked at."""
 
-    def __init__(
-        self,
-        reader: Reader,
-        description: Description,
-        origins: Mapping[str, Origin],
-        listings: Mapping[str, Listing],
-    ) -> None:
-        self.images: dict[Path, list[Path]] = defaultdict(list)
-        """Unused images, by a list's base folder, or else by the topmost unused folder."""
-        self.files: list[Path] = []
-        self.covered = {path for o in origins.values() for path in o.paths} | description.understood
-        for path in filter(cub200.is_split_file, list(self.covered)):
-            self.covered |= cub200.other_files(path)
-        self.places = {o.images[0] for o in origins.values() if len(o.images) == 1}
-        """Where the lists' paths start."""
-        self.needed = {
-            above for path in self.covered | self.places for above in (path, *path.parents)
+    def __init__(self, reader: Reader, choice: Choice, only: Path | None, failed: bool) -> None:
+        self.origins, self.listings = choice.origins, choice.listings
+        self.classes = {label for found in self.listings.values() for label in set(found.labels)}
+        first = next(iter(self.listings.values()), None)
+        self.by_folders = first is None or first.format.startswith(CLASS_FOLDERS)
+        """Whether the labels are only the names of folders."""
+        # If detection has failed, a split's folder may hold the cause.
+        unread = [
+            p for origin in choice.unread for p in origin.paths if not (failed and p.is_dir())
+        ]
+        self.covered = {*unread, *(p for split in self.listings for p in self.origins[split].paths)}
+        self.passed = self.covered | reader.description.understood
+        self.lists = [only] if only else [o.paths[0] for o in self.origins.values() if o.is_list]
+        self.images: dict[Path, set[str]] = {}
+        """By folder, the images that no list names and no split's folder holds."""
+        self._reader, self._scan, self._files = reader, reader.scan, list[Path]()
+        if only is None:
+            self._look_inside()
+            self._walk(reader.description.base)
+        self._real = {os.path.realpath(folder): folder for folder in self.images}
+        listed = (x for x in self.listings.values() if not x.format.startswith(CLASS_FOLDERS))
+        self.labelled = {
+            folder for listing in listed for folder in self.strike_out(listing.entries)
+        }
+        """The folders that hold images which a split's list names."""
+        self._unread_folders, self._unread_files = tuple(f"{path}/" for path in unread), set[str]()
+        submissions = [path for path in self.files if is_submission(path.name)]
+        for path in [] if failed else unread + submissions:
+            with suppress(UserError, OSError):
+                entries = self.parse(path).entries if is_list(path.name) else []
+                self.strike_out(entries)
+                self._unread_files.update(map(self.path, entries))
+
+    def parse(self, path: Path) -> Columns:
+        """A list, as a key would find its images."""
+        split = next((split for split in SPLITS if split in self.hints(path)), "train")
+        return self._reader.parse(keys.listed(self._reader.description.base, path, split)).columns
+
+    def hints(self, path: Path) -> set[str]:
+        """The splits that a file's name hints at, or else the name of its folder."""
+        folder = Path(self._reader.description.spelt(path)).parent
+        return hinted_splits(path.name) or hinted_splits(folder.name)
+
+    def is_of_unread_split(self, file: str) -> bool:
+        return file in self._unread_files or file.startswith(self._unread_folders)
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The files that are not images, the highest first."""
+        twins = {path.with_suffix(".json") for path in self.passed if is_list(path.name)}
+        left = set(self._files) - self.passed - twins
+        left = {path for path in left if not (imagenet.is_label_file(path) or is_prose(path.name))}
+        return sorted(left, key=lambda path: (len(path.parts), len(str(path)), path))
+
+    @cached_property
+    def read(self) -> dict[str, tuple[str, str]]:
+        """The split and the label of each image that is read, by its `path`."""
+        return {
+            self.path(entry): (split, label)
+            for split, listing in self.listings.items()
+            for entry, label in zip(listing.entries, listing.labels, strict=True)
         }
 
-        self._scan, self._base = reader.scan, description.base
-        self._unread = [p for s, o in origins.items() if s not in listings for p in o.images[:1]]
-        self._listed = self._by_folder([v for s, v in listings.items() if origins[s].images])
-        self._seen: set[str] = set()
-        self._budget = _MOST_STRAYS
-        roots = [self._base] if reader.data.root else []
-        for top in [*roots, *sorted(self.places)]:
-            if top.is_dir() and top not in self.covered:
-                self._walk(top, top)
-        for (place, *_), entries in reader.gathered.items():
-            if place in self.needed:
-                self._add_gathered(place, [entry.within + entry.name for entry in entries])
+    @cached_property
+    def ids(self) -> set[str]:
+        """What a table could call the images."""
+        read = (entry.name for listing in self.listings.values() for entry in listing.entries)
+        names = (*read, *(name for names in self.images.values() for name in names))
+        return {file_id(name[name.rfind("/") + 1 : name.rfind(".")]) for name in names}
 
-    @property
-    def is_whole(self) -> bool:
-        return self._budget >= 0
+    def path(self, entry: Entry) -> str:
+        return os.path.join(self._scan.root, entry.container, entry.name)
 
-    def _by_folder(self, listings: list[Listing]) -> dict[str, set[str]]:
-        """By the folder's real path, since a list may reach it through a link."""
-        spelt, real = defaultdict(set), defaultdict[str, set[str]](set)
-        for entry in (entry for listing in listings for entry in listing.entries):
-            folder, name = os.path.split(entry.path)
-            spelt[folder].add(name)
-        for folder, names in spelt.items():
-            real[os.path.realpath(self._scan.root / folder)] |= names
-        return real
+    def strike_out(self, entries: Iterable[Entry]) -> set[Path]:
+        """Return their folders, which are matched by real path, as a list may go through a link."""
+        names, found = defaultdict(list), set()
+        for entry in entries:
+            inside, _, name = entry.name.rpartition("/")
+            names[entry.container, inside].append(name)
+        for (container, inside), listed in names.items():
+            if folder := self._real.get(os.path.realpath(self._scan.root / container / inside)):
+                self.images[folder].difference_update(listed)
+                found.add(folder)
+        return found
 
-    def _walk(self, folder: Path, top: Path) -> None:
-        """Stamps nothing, so that a change beside the dataset does not invalidate its index."""
-        if (real := os.path.realpath(folder)) in self._seen or not self.is_whole:
-            return
-        self._seen.add(real)
-        self._scan.tick()
-        _, folders, files = next(os.walk(folder), ("", [], []))
-        if folder not in self.needed and _OUR_OUTPUT.intersection(files):
-            return
-        files = sorted(name for name in files if not is_litter(name))
-        strays = [n for n in files if is_image(n) and n not in self._listed.get(real, ())]
-        if strays and not any(map(folder.is_relative_to, self._unread)):
-            self.images[top] += (folder / name for name in strays)
-            self._budget -= len(strays)
-        if real not in self._listed:
-            self._budget -= 1
-        self.files += (folder / name for name in _others(files))
-        in_place = folder in self.places and (folder != self._base or real in self._listed)
-        for child in (folder / name for name in sorted(folders) if not is_litter(name)):
-            if child not in self.covered:
-                is_top = child in self.places or (folder in self.needed and not in_place)
-                self._walk(child, child if is_top else top)
+    def _look_inside(self) -> None:
+        """Add the other files of a split's folder or archive, or of an archive of splits."""
+        for split in self.listings:
+            origin = self.origins[split]
+            archive, inside = archive_of(origin.paths[0])
+            if origin.is_list or is_parquet(archive.name):
+                continue
+            with self._scan.holding_remarks():
+                entries = self._reader.files.gather(*((archive,) if inside else origin.paths))
+            if len(entries) == len(self.listings[split].entries):
+                continue
+            outside = defaultdict(set)
+            for entry in entries:
+                if not is_image(entry.name):
+                    self._files.append(self._scan.root / entry.path)
+                elif inside:
+                    folder, _, name = entry.name.rpartition("/")
+                    outside[folder].add(name)
+            self.images |= {archive / folder: names for folder, names in outside.items()}
 
-    def _add_gathered(self, place: Path, names: list[str]) -> None:
-        """Add the unused files of a split's folder or archive, or of an archive of splits."""
-        inside = tuple(f"{p.relative_to(place)}/" for p in self.covered if place in p.parents)
-        holds_splits = bool(inside) and place.is_file()
-        for name in names if holds_splits else ():
-            if is_image(name) and not name.startswith(inside):
-                image = place / name
-                above = (p for p in reversed(image.parents) if p not in self.needed)
-                self.images[next(above, image.parent)].append(image)
-        if others := _others([name for name in names if name.count("/") < 3]):
-            classes = {name.partition("/")[0] for name in names if is_image(name)}
-            self.files += (
-                place / name
-                for name in others
-                if holds_splits
-                or name.partition("/")[0] not in classes
-                or name.endswith((*TABLES, JSON_LINES))
-            )
-
-
-def _others(names: list[str]) -> list[str]:
-    """The names that are neither images nor an image's sidecar file, such as its caption."""
-    others = [name for name in names if not is_image(name)]
-    stems = {name.rpartition(".")[0] for name in names if is_image(name)} if others else set()
-    return [name for name in others if name.rpartition(".")[0] not in stems]
+    def _walk(self, base: Path) -> None:
+        pending, seen = [base] if base.is_dir() else [], set[str]()
+        while pending:
+            real = os.path.realpath(folder := pending.pop())
+            if real in seen or folder in self.passed or not os.access(folder, os.R_OK | os.X_OK):
+                continue
+            seen.add(real)
+            found = children(folder)
+            pending += (Path(child.path) for child in found if child.is_dir())
+            # A folder without files is not watched, so a new run in runs/ keeps the index valid.
+            if names := {child.name for child in found if not child.is_dir()}:
+                self.images[self._scan.watch(folder)] = images = set(filter(is_image, names))
+                self._files += (folder / name for name in names - images)

@@ -4,13 +4,10 @@ import csv
 import io
 import json
 import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-
-from charset_normalizer import from_bytes
 
 from swinmesh.data.formats.names import JSON_LINES
 from swinmesh.data.formats.refusals import NotAList, NotText
@@ -23,9 +20,6 @@ PATH_THEN_REST = ""
 DELIMITERS = ("\t", ",", ";", "|", " ", PATH_THEN_REST)
 IMAGE_SUFFIX = re.compile("|".join(map(re.escape, sorted(SUFFIXES))), re.IGNORECASE)
 _PATH_THEN_REST = re.compile(rf"(.*?(?:{IMAGE_SUFFIX.pattern}))\s+(.*)", re.IGNORECASE)
-# With more candidates, detection mistakes Windows-1252 for similar code pages.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_ENCODING_ADVICE = "set data.encoding, such as to shift_jis, gbk, cp1251 or utf-8"
 
 
 class Row(NamedTuple):
@@ -39,8 +33,6 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     path: Path
     text: str
-    doubt: str
-    """A warning if the detected encoding may be wrong, or else ""."""
 
     @property
     def delimiters(self) -> tuple[str, ...]:
@@ -57,15 +49,15 @@ class Table(NamedTuple):
             if cells:
                 yield Row(line, cells)
 
-    def first_row(self) -> Row:
-        """The first row, split by the delimiter that gives the most cells."""
-        rows = [Row(0, [])]
+    def first_row(self) -> tuple[str, list[str]]:
+        """The delimiter that gives the first row the most cells, and those cells."""
+        found = [(self.delimiters[0], list[str]())]
         for delimiter in self.delimiters[:4]:
             with suppress(csv.Error, StopIteration):
-                rows.append(next(self.rows(delimiter)))
-        return max(rows, key=lambda row: len(row.cells))
+                found.append((delimiter, next(self.rows(delimiter)).cells))
+        return max(found, key=lambda pair: len(pair[1]))
 
-    def _objects(self, lines: io.StringIO) -> Iterator[Row]:
+    def _objects(self, lines: io.StringIO) -> Iterator[tuple[int, list[str]]]:
         """The first object's keys are the header."""
         keys: list[str] = []
         for line, text in enumerate(lines, 1):
@@ -76,22 +68,26 @@ class Table(NamedTuple):
             except (ValueError, AttributeError, RecursionError):
                 raise UserError(f"{self.path}, line {line}: it is not a JSON object.") from None
             if not keys:
-                yield Row(line, keys := list(record))
+                yield line, (keys := list(record))
+            if "split" in record and "split" not in keys:
+                raise UserError(
+                    f"{self.path}, line {line}: it has a split, and the first has none."
+                )
             values = ("" if record.get(key) is None else record[key] for key in keys)
-            yield Row(line, [v if isinstance(v, str) else json.dumps(v) for v in values])
+            yield line, [v if isinstance(v, str) else json.dumps(v) for v in values]
 
 
-def _separated(lines: io.StringIO, delimiter: str) -> Iterator[Row]:
+def _separated(lines: io.StringIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(lines, delimiter=delimiter or " ", skipinitialspace=True)
     line = 1
     for cells in reader if delimiter else map(_path_then_rest, lines):
-        yield Row(line, cells)
+        yield line, cells
         line = reader.line_num + 1 if delimiter else line + 1
 
 
 def _path_then_rest(line: str) -> list[str]:
     match = _PATH_THEN_REST.fullmatch(line.strip())
-    return list(match.groups()) if match else line.split()
+    return list(match.groups()) if match else line.split(maxsplit=1)
 
 
 def _read(path: Path) -> bytes:
@@ -109,20 +105,16 @@ def _read(path: Path) -> bytes:
 
 
 def read_table(path: Path, encoding: str | None) -> Table:
-    raw = _read(path)
-    match = from_bytes(raw, cp_isolation=_ENCODINGS).best() if encoding is None else None
-    if not (chosen := encoding or (match and match.encoding)):
-        raise NotText(f"{path} is neither UTF nor Windows-1252: {_ENCODING_ADVICE}.")
+    def refusal(line: int) -> NotText:
+        return NotText(
+            f"{path}, line {line}: it is not {encoding or 'UTF-8'}. Save it as UTF-8, or set "
+            "data.encoding to its encoding, such as cp1252, utf-16, shift_jis, gbk or cp1251."
+        )
+
     try:
-        text = raw.decode(chosen)
-    except UnicodeError as error:
-        raise NotText(f"{path} is not {chosen} ({error}): {_ENCODING_ADVICE}.") from None
-    doubt = ""
-    if match and chosen == "cp1252" and (odd := re.search(r"[^\0-\x7f]\w{0,20}", text)):
-        doubt = f"{path} is read as Windows-1252. If {odd[0]!r} is wrong, {_ENCODING_ADVICE}."
-    return Table(path, text.replace("\ufeff", "").replace("\u200b", "").rstrip("\x1a\0"), doubt)
-
-
-def label_text(cell: str) -> str:
-    """A spreadsheet may turn 3 into 3.0, and a space into a no-break space."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(unicodedata.normalize("NFC", cell).split()))
+        text = _read(path).decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise refusal(error.object.count(b"\n", 0, error.start) + 1) from None
+    if "\0" in text[:2]:  # UTF-16 without a byte order mark is valid UTF-8.
+        raise refusal(1)
+    return Table(path, text.replace("\ufeff", "").replace("\u200b", "").rstrip("\x1a\0"))

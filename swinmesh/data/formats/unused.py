@@ -1,189 +1,136 @@
-"""Warnings about labels, splits and images that lie unused, with the keys that would use them."""
+"""What detection would leave unread, though it could be labels or a part of a split."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from swinmesh.data.formats import imagenet
-from swinmesh.data.formats.competition import is_submission
-from swinmesh.data.formats.description import Description, Origin
-from swinmesh.data.formats.folders import is_archive
-from swinmesh.data.formats.general import MOST_FOLDERS_TO_TRY
-from swinmesh.data.formats.lists import start_of
+from swinmesh.data.formats import keys
+from swinmesh.data.formats.files import archive_stem, is_archive
+from swinmesh.data.formats.folders import unreadable
 from swinmesh.data.formats.names import (
-    TEST,
-    TRAIN,
-    VALIDATION,
-    WORDS,
-    is_list,
+    hinted_splits,
+    is_masks,
     is_parquet,
-    split_word,
-    words,
 )
+from swinmesh.data.formats.places import file_id, stem_and_suffix
 from swinmesh.data.formats.reader import Reader
-from swinmesh.data.formats.refusals import NotAList
+from swinmesh.data.formats.refusals import Keys
 from swinmesh.data.formats.survey import Survey
-from swinmesh.data.storage.index import Listing
-from swinmesh.errors import UserError, first_few
-
-_MOST_LISTS = 30
-_ABOUT_SPLITS = {*TRAIN, *VALIDATION, "trainval", "split", "splits", "setid", "fold", "folds"}
-_ABOUT_LABELS = "label", "annot", "truth", "solution"
-_OTHER_TABLES = ".json", ".mat", ".xls", ".xlsx", ".xml", ".npy", ".pkl", ".lst", ".list"
+from swinmesh.data.formats.unread_tables import UnreadTables
+from swinmesh.data.storage.entries import file_size, is_image
+from swinmesh.data.storage.files import open_regular
+from swinmesh.errors import first_few
 
 
-@dataclass
 class Unused:
-    reader: Reader
-    description: Description
-    origins: Mapping[str, Origin]
+    def __init__(self, reader: Reader, survey: Survey) -> None:
+        self._reader, self._survey, self._spelt = reader, survey, reader.description.spelt
+        self.tables = UnreadTables(reader, survey)
+        self._more: list[Keys] = []
 
-    def warnings(self, listings: Mapping[str, Listing]) -> list[str]:
-        survey = Survey(self.reader, self.description, self.origins, listings)
-        passed = survey.covered | survey.places
-        passed |= {path.with_suffix(".json") for path in survey.covered if is_list(path.name)}
-        ordered = sorted(
-            (
-                p
-                for p in set(survey.files) - passed
-                if not (imagenet.is_label_file(p) or is_submission(p))
-            ),
-            key=lambda path: (len(path.parts), path),
-        )
-        return [*self._packed(survey, ordered), *self._tables(ordered), *self._images(survey)]
-
-    def _packed(self, survey: Survey, files: list[Path]) -> Iterator[str]:
-        spelt = self.description.spelt
-        split_kinds = {
-            (path.parent, path.suffix) for o in self.origins.values() for path in o.paths
-        }
-
-        def may_be_a_split(path: Path) -> bool:
-            if not survey.covered.isdisjoint(path.parents):  # A split reports its own archives.
-                return path.name == "metadata.parquet"
-            return bool(split_word(spelt(path))) or (path.parent, path.suffix) in split_kinds
-
-        packed = [p for p in files if is_archive(p.name) or is_parquet(p.name)]
-        packed = [path for path in packed if "_bbox_" not in path.name and may_be_a_split(path)]
-        if packed:
+    def doubts(self) -> Iterator[str]:
+        survey = self._survey
+        if not (survey.listings or survey.ids):
+            by_size = sorted(survey.files, key=lambda path: -(file_size(str(path)) or 0))
+            if kinds := list(filter(None, (keys.unread_kind(path.name) for path in by_size))):
+                yield kinds[0]
+                return
+        suspects = self.tables.suspects()
+        yield from self.tables.errors[:1]
+        if suspects:
             yield (
-                f"No split reads {first_few(map(spelt, packed), 3)}. A pattern such as val-*.tar "
-                f"reads several as one. To use the first, set {self._keys(Origin((packed[0],)))}"
+                f"{self._names(suspects, 6)} may hold labels or splits, and would go unread. "
+                "Labels are read from a CSV file of paths and labels, or from Python's train_data."
+            )
+        if packed := list(filter(self._may_be_a_split, survey.files)):
+            self._offer(packed[0])
+            yield f"No split reads {self._names(packed)}."
+        if survey.listings:
+            yield from self._images()
+
+    def options(self, current: Keys) -> list[Keys]:
+        """Keys that would use the unread files: with the other splits of `current`, or alone."""
+        for path in self._survey.lists:
+            self.tables.add_family(path)
+        found, families = [], self.tables.families
+        for name in sorted(families, key=lambda name: (-len(families[name]), len(name), name)):
+            family = families[name]
+            if not family.items() <= current.items():
+                kept = {k: v for k, v in current.items() if k.removesuffix("_images") not in family}
+                is_whole = "train" in family and len(family) > 1
+                found += [family] if is_whole and len(kept) < 2 else [kept | family]
+        return found + [current | more for more in self._more]
+
+    def _may_be_a_split(self, path: Path) -> bool:
+        survey = self._survey
+        if not (is_archive(path.name) or is_parquet(path.name)) or "_bbox_" in path.name:
+            return False
+        # An archive beside a folder of its name, or of its split, has been unpacked into that.
+        twins = [path.with_name(archive_stem(path.name))]
+        twins += (o.paths[0] for s, o in survey.origins.items() if {s} == hinted_splits(path.name))
+        is_unpacked = any(twin.parent == path.parent and twin.is_dir() for twin in twins)
+        if (is_unpacked and is_archive(path.name)) or not survey.listings:
+            return False
+        if not survey.covered.isdisjoint(path.parents):
+            is_table = path.name == "metadata.parquet" and survey.by_folders
+            return is_table or (is_archive(path.name) and not self._is_unpacked(path))
+        if any(path in origin.images for origin in survey.origins.values()):
+            return False
+        is_sibling = any((path.parent, path.suffix) == (p.parent, p.suffix) for p in survey.covered)
+        return bool(is_sibling or hinted_splits(self._spelt(path))) and not self._is_unpacked(path)
+
+    def _is_unpacked(self, path: Path) -> bool:
+        """Whether a zip is the download itself, beside its files."""
+        with suppress(OSError, zipfile.BadZipFile), open_regular(path)[0] as file:
+            names = (n for n in zipfile.ZipFile(file).namelist() if is_image(n) and "/." not in n)
+            ids = {file_id(stem_and_suffix(name.rpartition("/")[2])[0]) for name in names}
+            return ids <= self._survey.ids
+        return False
+
+    def _images(self) -> Iterator[str]:
+        survey, base = self._survey, self._reader.description.base
+        labelled = survey.labelled
+        strays = {
+            folder: sorted(names)
+            for folder, names in sorted(survey.images.items())
+            if names and survey.passed.isdisjoint([folder, *folder.parents])
+        }
+        unlisted = [
+            folder / name for folder in strays if folder in labelled for name in strays[folder]
+        ]
+        beside = [str(path) for path in survey.files if path.parent in labelled]
+        if beside := unreadable([], beside):
+            unlisted += (p for p in map(Path, beside) if file_id(p.stem) not in survey.ids)
+        if unlisted:
+            yield f"No list names {len(unlisted):,} of the images: {self._names(unlisted)}."
+        outside = [
+            f
+            for f in strays
+            if f not in labelled and not any(map(is_masks, f.parts[len(base.parts) :]))
+        ]
+        parents = {folder.parent for folder in labelled if folder.name in survey.classes}
+        more = [f for f in outside if f.parent in parents]
+        more += (
+            f.parent
+            for f in outside
+            if f.name in survey.classes and f.parent not in (base, *parents)
+        )
+        if more := list(dict.fromkeys(more)):
+            self._offer(more[0])
+            yield f"The images in {self._names(more)} lie outside every split."
+        elif outside:
+            self._reader.scan.notes.append(
+                f"The images in {self._names(outside)} are in no split, and are not used."
             )
 
-    def _tables(self, files: list[Path]) -> Iterator[str]:
-        spelt, watch = self.description.spelt, self.reader.scan.watch
-        usable, doubtful = (
-            [],
-            [p for p in files if p.suffix.lower() in _OTHER_TABLES and _names_splits_or_labels(p)],
-        )
-        for path in [path for path in files if is_list(path.name)][:_MOST_LISTS]:
-            is_table = path.suffix.lower() != ".txt"
-            try:
-                usable.append(self._as_list(path))
-            except (NotAList, OSError):
-                if is_table or _ABOUT_SPLITS.intersection(words(path.stem)):
-                    doubtful.append(path)
-            except UserError as error:
-                if is_table or _names_splits_or_labels(path):
-                    yield f"{spelt(watch(path))} is not used. {error}"
-        first = {self._split(o): o for o in reversed(usable) if not self._spans_splits(o)}
-        if first:
-            names = first_few(spelt(watch(origin.paths[0])) for origin in reversed(first.values()))
-            keys = self._keys(*first.values())
-            yield f"Lists of images lie unused: {names}. To use them, set {keys}"
-        if doubtful := [o.paths[0] for o in usable if o not in first.values()] + doubtful:
-            yield (
-                "These may have labels or splits, and are not used: "
-                f"{first_few(spelt(watch(path)) for path in doubtful)}. A split can be a list of "
-                "paths and labels: set data.train=LIST data.train_images=FOLDER, and likewise "
-                "data.val and data.test."
-            )
+    def _offer(self, path: Path) -> None:
+        """Keys that read a folder or an archive as a split that is missing, or as more of one."""
+        origins = self._survey.origins
+        missing = [split for split in ("val", "test") if split not in origins]
+        for split in hinted_splits(self._spelt(path)) or missing[:1]:
+            own = origins[split].paths if split in origins and not origins[split].is_list else ()
+            self._more.append({split: self._spelt(*sorted([*own, path]))})
 
-    def _as_list(self, path: Path) -> Origin:
-        if not path.exists():  # It is in an archive, which is not worth unpacking for a warning.
-            if path.suffix.lower() == ".txt" and not split_word(path.name):
-                raise NotAList
-            return Origin((path,))
-        scan, base = self.reader.scan, self.description.base
-        own = [o for split, o in self.origins.items() if split_word(path.name) in WORDS[split]]
-        used = [(*o.images, *o.paths)[0] for o in [*own, *self.origins.values()]]
-        grandparent = [path.parent.parent] if path.parent != base else []
-        above = [path.parent, *grandparent, base]
-        beside = (child for folder in above for child in sorted(folder.glob("[!.]*/")))
-        near = dict.fromkeys(p for p in [path.parent, *used, *above, *beside] if p.is_dir())
-        origin = Origin((path,), tuple(near)[:MOST_FOLDERS_TO_TRY])
-        with scan.holding_warnings():
-            return Origin((path,), (start_of(scan, origin, self.reader.data),))
-
-    def _images(self, survey: Survey) -> Iterator[str]:
-        spelt, outside = self.description.spelt, {}
-        for top, images in survey.images.items():
-            if top in survey.places or (top in survey.needed and top != self.description.base):
-                yield (
-                    f"No list names {'' if survey.is_whole else 'at least '}{len(images):,} of the "
-                    f"images in {top}, so they are left out: {first_few(map(spelt, images), 3)}. "
-                    "Add them to a list, or make another for data.val or data.test."
-                )
-            elif top not in survey.needed or len(images) > 2:  # A README may have a picture or two.
-                outside[top] = images
-        if not outside:
-            return
-        top, images = next(iter(outside.items()))
-        if any(image.parent != self.reader.scan.watch(top) for image in images[:1] + images[-1:]):
-            advice = f"If {spelt(top)} has class folders, set {self._keys(Origin((top,)))}"
-        else:
-            keys = self._keys(Origin((self.description.base / "LIST.csv",), (top,)))
-            advice = f"Those in {spelt(top)} need a list of labels, and then {keys}"
-        yield f"The images in {first_few(map(spelt, outside))} lie outside every split. {advice}"
-
-    def _keys(self, *origins: Origin) -> str:
-        changed = {self._split(origin): origin for origin in origins}
-        return self.description.keys({**self.origins, **changed}, self.reader.data)
-
-    def _split(self, origin: Origin) -> str:
-        """The split that an unused origin most likely is.
-
-        That is the one that its name suggests, or whose folders it labels, or else a missing one.
-        """
-        path = origin.paths[0]
-        for split, own in self.origins.items():
-            if (
-                origin.is_list
-                and own.paths[0] in path.parents
-                and own.paths[0] != self.description.base
-            ):
-                return split
-        if (word := _word(origin)) is None:
-            owners = (s for s, o in self.origins.items() if o.paths[0] in origin.images)
-            return next(owners, None) or next((s for s in WORDS if s not in self.origins), "test")
-        if word in TEST and "val" in self.origins and _word(self.origins["val"]) not in TEST:
-            return "test"
-        return "train" if word in TRAIN else "val"
-
-    def _spans_splits(self, origin: Origin) -> bool:
-        """A list that names no split, and whose paths start above the splits' folders."""
-        above = {
-            folder
-            for own in self.origins.values()
-            if not own.is_list
-            for folder in own.paths[0].parents
-        }
-        return (
-            _word(origin) is None and "val" in self.origins and not above.isdisjoint(origin.images)
-        )
-
-
-def _word(origin: Origin) -> str | None:
-    names = (
-        origin.paths[0].name,
-        *(place.name for place in origin.images),
-        origin.paths[0].parent.name,
-    )
-    return next(filter(None, map(split_word, names)), None)
-
-
-def _names_splits_or_labels(path: Path) -> bool:
-    """Whether a file's name mentions splits or labels."""
-    stem = path.stem.lower()
-    return bool(_ABOUT_SPLITS.intersection(words(stem))) or any(w in stem for w in _ABOUT_LABELS)
+    def _names(self, paths: list[Path], limit: int = 3) -> str:
+        return first_few(map(self._spelt, paths), limit)

@@ -25,7 +25,7 @@ def shard_listing(scan: Scan, images: list[Entry], label_files: list[Entry]) -> 
         scan.tick()
     if by_key:
         stray = next(iter(by_key.values()))
-        scan.warnings.append(f"{len(by_key)} .cls files have no image, such as {stray.path}.")
+        scan.doubts.append(f"{len(by_key)} .cls files have no image, such as {stray.path}.")
     return numbered_listing(Listing("WebDataset shards", images, labels))
 
 

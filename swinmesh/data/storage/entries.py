@@ -2,6 +2,8 @@
 
 import os
 import posixpath
+import re
+import stat
 import struct
 import tarfile
 import zipfile
@@ -15,9 +17,20 @@ from typing import IO, NamedTuple
 from swinmesh import heartbeat
 from swinmesh.data.loading.decode import SUFFIXES
 from swinmesh.data.storage.files import MOST_FILE_BYTES, TOO_LARGE, patiently, read_file
-from swinmesh.errors import UserError
+from swinmesh.errors import InputFailed, UserError
 
 _LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"})
+HEATMAPS = ".heatmaps"
+"""An empty file that marks a folder as one that `predict` has drawn into."""
+_OUR_OUTPUT = {
+    ("data.json", "samples.png"): r"data\.json|samples\.png",
+    ("result.json",): r"(predictions|per_class|confusion)\.csv|confusion\.png",
+    ("train.log",): r"train\.log|config\.yaml|metrics\.jsonl|result\.json"
+    r"|checkpoints|tensorboard|wandb",
+    ("report.md",): r"(results|checkpoints)\.csv|(curves|compute|search)\.png",
+    (HEATMAPS,): r"\d+-.*\.png",
+}
+"""The files by which a command's `run.dir` is known, and what the command writes there."""
 _ZIP_HEADER = struct.Struct("<26xHH")
 _PART_BYTES = 2**24
 
@@ -101,6 +114,36 @@ def stamp(path: str | Path) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
+def file_size(path: str) -> int | None:
+    """The size of a regular file; None if there is none at `path`."""
+    try:
+        try:
+            status = os.stat(path)
+        except OSError:  # The first attempt is kept plain, since it is made for every image.
+            status = patiently(lambda: os.stat(path), lambda: path)
+    except InputFailed:
+        raise
+    except (OSError, ValueError):
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def children(folder: str | Path) -> list[os.DirEntry[str]]:
+    """What a folder holds, by name, less litter and less the output of our own commands."""
+    with os.scandir(folder) as listed:
+        found = {child.name: child for child in listed}
+    names = [name for name in found if not is_litter(name)]
+    for marks, ours in _OUR_OUTPUT.items():
+        if all(mark in found for mark in marks):
+            names = [name for name in names if not re.fullmatch(ours, name)]
+    return [found[name] for name in sorted(names)]
+
+
+class Remarks(NamedTuple):
+    notes: list[str]
+    doubts: list[str]
+
+
 class Scan:
     """One scan of a dataset. It stamps each path that it opens, to validate the cached index."""
 
@@ -111,27 +154,31 @@ class Scan:
         self.warnings: list[str] = []
         self.notes: list[str] = []
         """What the scan decided on the user's behalf, logged at each launch as plain lines."""
+        self.doubts: list[str] = []
+        """What may make a reading wrong. A refusal, unless keys say what to read: then a note."""
 
     def tick(self) -> None:
         heartbeat.beat()
         self._tick()
 
     @contextmanager
-    def holding_warnings(self) -> Iterator[list[str]]:
-        """Collect warnings in a separate list, for work whose result may be discarded."""
-        before, self.warnings = self.warnings, []
+    def holding_remarks(self) -> Iterator[Remarks]:
+        """Collect notes and doubts apart, for work whose result may be discarded."""
+        before, held = (self.notes, self.doubts), Remarks([], [])
+        self.notes, self.doubts = held
         try:
-            yield self.warnings
+            yield held
         finally:
-            self.warnings = before
+            self.notes, self.doubts = before
+
+    def add(self, remarks: Remarks) -> None:
+        self.notes += remarks.notes
+        self.doubts += remarks.doubts
 
     def watch(self, path: Path) -> Path:
         heartbeat.reading(str(path))
         self.stamps.setdefault(str(path), stamp(path))
         return path
-
-    def children(self, folder: Path) -> list[Path]:
-        return [Path(child.path) for child in self._list(folder)]
 
     def relative(self, path: Path) -> str:
         if path == self.root:
@@ -140,47 +187,41 @@ class Scan:
 
     def entries(self, path: Path) -> list[Entry]:
         """Every file under a folder or in an archive. A tar in a tar counts as a folder."""
-        container = self.relative(path)
+        container, found = self.relative(path), list[Entry]()
+        if path.is_dir():
+            self._walk(path, container, "", frozenset(), found)
+            return found
+        if path.exists() and not path.is_file():
+            raise UserError(f"{path} is not a regular file. Remove it.")
+        read = _zip_entries if path.suffix.lower() == ".zip" else _tar_entries
         try:
-            if path.is_dir():
-                found = self._walk(path, container, "", frozenset())
-            elif path.exists() and not path.is_file():
-                raise UserError(f"{path} is not a regular file. Remove it.")
-            elif path.suffix.lower() == ".zip":
-                found = _zip_entries(self.watch(path), container, self.warnings)
-            else:
-                found = _tar_entries(self.watch(path), container)
-            # An archive may hold a name many times. As in unpacking, the last one stays.
-            last: dict[str, Entry] = {}
-            repeats = 0
-            for entry in found:
+            for entry in read(self.watch(path), container):
                 self.tick()
-                repeats += entry.name in last
-                last[entry.name] = entry
+                found.append(entry)
         except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
             raise damaged_archive(path, error) from error
-        if repeats:
-            self.warnings.append(f"{path} repeats {repeats} names. Each counts once, as the last.")
+        # An archive may hold a name many times. As in unpacking, the last one stays.
+        last = {entry.name: entry for entry in found}
+        if repeats := len(found) - len(last):
+            self.notes.append(f"{path} repeats {repeats} names. Each counts once, as the last.")
         return list(last.values())
 
-    def _list(self, folder: Path) -> list[os.DirEntry[str]]:
-        with os.scandir(self.watch(folder)) as children:
-            return sorted((c for c in children if not is_litter(c.name)), key=lambda c: c.name)
-
-    def _walk(self, folder: Path, container: str, prefix: str, above: frozenset) -> Iterator[Entry]:
+    def _walk(
+        self, folder: Path, container: str, prefix: str, above: frozenset, found: list[Entry]
+    ) -> None:
         status = folder.stat()
         if (identity := (status.st_dev, status.st_ino)) in above:
             return  # A link back to a folder above this one.
-        for child in self._list(folder):
+        for child in children(self.watch(folder)):
             if child.is_dir():
                 below = f"{prefix}{child.name}/"
-                yield from self._walk(Path(child.path), container, below, above | {identity})
+                self._walk(Path(child.path), container, below, above | {identity}, found)
                 continue
-            size = stamp(child.path)
-            if size is None and child.is_symlink() and not is_image(child.name):
-                self.watch(Path(child.path))
-                self.warnings.append(f"{child.path} is a link to nothing, and is left out.")
-            yield Entry(container, prefix + child.name, size[0] if size else 0)
+            size = file_size(child.path)
+            if size is None and not is_image(child.name) and not os.path.exists(child.path):
+                self.doubts.append(f"{self.watch(Path(child.path))} is a link to nothing.")
+            self.tick()
+            found.append(Entry(container, prefix + child.name, size or 0))
 
 
 def damaged_archive(path: Path, error: Exception) -> UserError:
@@ -226,7 +267,7 @@ def _tar_members(
             yield Entry(container, prefix + name, size, first, Storage.TAR)
 
 
-def _zip_entries(path: Path, container: str, warnings: list[str]) -> Iterator[Entry]:
+def _zip_entries(path: Path, container: str) -> Iterator[Entry]:
     storages = {zipfile.ZIP_STORED: Storage.ZIP, zipfile.ZIP_DEFLATED: Storage.DEFLATED_ZIP}
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
@@ -239,8 +280,6 @@ def _zip_entries(path: Path, container: str, warnings: list[str]) -> Iterator[En
                 f"{path} is encrypted, or compressed by another method than deflate. "
                 "Unpack it, and point data.root at the result."
             )
-        if member.file_size > MOST_FILE_BYTES and is_image(name):
-            warnings.append(f"{name} in {path} counts as damaged: {TOO_LARGE}.")
         storage = storages[member.compress_type]
         yield Entry(container, name, member.compress_size, member.header_offset, storage)
 

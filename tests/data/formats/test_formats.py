@@ -8,7 +8,7 @@ from torchvision import datasets
 from swinmesh.data.dataset import image_files
 from swinmesh.errors import UserError
 from tests.data.formats.packing import DEVKIT, formats, under, zipped
-from tests.data.samples import class_folders, contents, jpeg, opened, pasted, tar, write
+from tests.data.samples import class_folders, contents, described, jpeg, opened, pasted, tar, write
 
 WNIDS = ["n01440764", "n01443537", "n02084071", "n03000684", "n15075141"]
 TRAIN = [(jpeg(n), WNIDS[n % 5]) for n in range(15)]
@@ -175,7 +175,7 @@ MISTAKES = {
         "",
         r"bees \(see val/bees/a.jpg\). Did you mean bee",
     ),
-    "one each": ({"a/1.jpg": "", "b/1.jpg": ""}, "", "no class has a second image"),
+    "one each": ({"a/1.jpg": "", "b/1.jpg": ""}, "", "No class has a second"),
     "no devkit": (_download(**{f"{DEVKIT}.tar.gz": None}), "", f"Put {DEVKIT}.tar.gz"),
     "empty devkit": (_download(**{f"{DEVKIT}.tar.gz": tar({}, "w:gz")}), "", "ImageNet's labels"),
     "cut in a member": (
@@ -219,24 +219,6 @@ def test_an_unknown_home_folder_is_a_missing_root():
         opened("~no-such-user/photos")
 
 
-@pytest.mark.parametrize(
-    ("extra", "left_out"),
-    [
-        ({"val-a.tar": tar({"ant/1.jpg": b""}), "val-b.tar": tar({"bee/1.jpg": b""})}, "val-b.tar"),
-        ({"val1.csv": "train/ant/ant0.jpg,ant", "val2.csv": "train/bee/bee0.jpg,bee"}, "val2.csv"),
-        ({"val/ant/1.jpg": b"", "val/bee.tar": tar({"1.jpg": b""})}, "bee.tar"),
-    ],
-)
-def test_a_part_of_a_split_that_is_not_read_is_named(tmp_path, caplog, extra, left_out):
-    assert len(opened(write(tmp_path, under("train", only("train")) | extra)).val) == 1
-    assert left_out in caplog.text
-
-
-def test_a_folder_beside_a_lone_training_split_is_named(tmp_path, caplog):
-    assert "held out" in opened(write(tmp_path, renamed(val="dev"))).format
-    assert "The images in dev lie outside every split" in caplog.text
-
-
 def test_numbered_parts_of_class_folders_are_not_classes(tmp_path):
     files = list(only("train").items())
     parts = {f"train/part{n}.tar": tar(dict(files[n::2])) for n in range(2)}
@@ -251,23 +233,23 @@ def test_a_name_that_an_archive_repeats_counts_once(tmp_path, caplog):
     assert "repeats 1 names" in caplog.text
 
 
-def test_what_is_left_out_is_said_on_every_opening(tmp_path, caplog):
-    root = write(tmp_path, FOLDERS | {"train/stray.jpg": "", "train/ant/phone.HEIC": ""})
+def test_what_keys_leave_out_is_said_on_every_opening(tmp_path, caplog):
+    root = write(tmp_path, FOLDERS | {"train/stray.jpg": "", "train/ant/camera.NEF": ""})
     for _ in range(2):
         caplog.clear()
-        assert len(opened(root).train) == 12
+        assert len(described(root, train="train", val="val").train) == 12
         assert "stray.jpg" in caplog.text
-        assert "phone.HEIC" in caplog.text
+        assert "camera.NEF" in caplog.text
 
 
 def test_a_name_that_is_not_utf8_is_read_and_printable(tmp_path):
     try:
         names = b"val/ant/\xe9.jpg", b"train/\xe8/1.jpg", b"train/\xe9/1.jpg"
-        root = write(tmp_path, FOLDERS | dict.fromkeys(map(os.fsdecode, names), b"it"))
+        root = write(tmp_path, FOLDERS | {os.fsdecode(name): name for name in names})
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
     source = opened(root).val
-    assert (source.read(2), source.name(2)) == (b"it", r"val/ant/\xe9.jpg")
+    assert (source.read(2), source.name(2)) == (names[0], r"val/ant/\xe9.jpg")
     assert opened(root).classes[:2] == (r"\xe8", r"\xe9")
 
 

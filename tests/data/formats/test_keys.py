@@ -1,6 +1,4 @@
-"""Datasets that keys describe, and the warnings that offer those keys."""
-
-from contextlib import suppress
+"""Datasets that keys describe."""
 
 import pytest
 
@@ -8,16 +6,16 @@ from swinmesh.data.dataset import open_dataset
 from swinmesh.errors import UserError
 from tests.data.formats.packing import under, zipped
 from tests.data.formats.test_publishers import (
+    CLASSES,
     FLAT,
     FOLDERS,
-    FOOD,
     SIZES,
     found,
     images,
     listed,
     truth,
 )
-from tests.data.samples import described, opened, pasted, settings, tar, write
+from tests.data.samples import advised, described, opened, pasted, refusal, settings, tar, write
 
 ROW, HEADER = "{odd};{c};{n};pond", "Seite;Tier;Bild;Ort\n"
 ODD_SHAPE = images("raw/2024/scans/{n}.jpg") | {
@@ -96,8 +94,7 @@ def test_columns_and_places_also_go_with_detected_lists(tmp_path):
 
 def test_once_a_split_is_named_no_other_is_guessed(tmp_path, caplog):
     assert "held out" in described(write(tmp_path, FOLDERS), train="train").format
-    (warning,) = warnings(caplog)
-    assert "The images in test, val lie outside every split" in warning
+    assert warnings(caplog) == []
 
 
 @pytest.mark.parametrize(
@@ -106,11 +103,11 @@ def test_once_a_split_is_named_no_other_is_guessed(tmp_path, caplog):
         ({"val": "notes/bb.csv"}, "data.val=notes/bb.csv does not exist in .* Did you mean b.csv"),
         ({"val": "notes/*.csv"}, "matches several lists"),
         ({"val": "raw/2024/scans/200.jpg"}, "is not a folder, a list"),
-        ({"val_images": "notes"}, "names no image that is there.* starts from .*notes"),
+        ({"val_images": "notes"}, "names no image that is there.* only one image in .*notes"),
         ({"val_images": "notes/a.csv"}, "is not a folder or an archive"),
         ({"label_column": "Tiere"}, "no column for data.label_column=Tiere. Did you mean Tier"),
         ({"label_column": "9"}, "no column for data.label_column=9"),
-        ({"label_column": None}, "the label could be .* Set data.label_column, such as to Seite"),
+        ({"label_column": None}, "could be in the columns Seite, Tier, Ort. Set data.label_column"),
         ({"path_column": "File"}, "no column for data.path_column=File"),
         ({"path_column": "Ort"}, "names no image that is there"),
         ({"train": None, "train_images": None}, "no training split. Set data.train too"),
@@ -129,7 +126,7 @@ def test_a_mistake_in_the_keys_is_named(tmp_path, keys, message):
     [
         {"a.txt": ""},
         {"1.jpg": ""},
-        {"a.csv": "1.jpg,x", "b.csv": "1.jpg,y", "1.jpg": ""},
+        {"a.csv": "1.jpg,x\n2.jpg,x", "b.csv": "1.jpg,y\n2.jpg,z", "1.jpg": "", "2.jpg": ""},
         images("{s}/{c}/{n}.jpg", ["val"]),
     ],
 )
@@ -139,49 +136,6 @@ def test_a_refusal_offers_the_keys(tmp_path, files):
 
 
 TRAIN_ONLY = images("{s}/{c}/{n}.jpg", ["train"])
-POOL = images("photos/{c}/{n}.jpg", ["train", "val"])
-LEFT_OUT = {
-    "dev": TRAIN_ONLY | images("dev/{c}/{n}.jpg", ["val"]),
-    "in/dev": {
-        "x.tar": tar(as_bytes(under("in", TRAIN_ONLY | images("dev/{c}/{n}.jpg", ["val"]))))
-    },
-    "splits/val1.txt": POOL | listed("splits/{s}1.txt", "{c}/{n}.jpg", splits=["train", "val"]),
-    "val/answers.csv": TRAIN_ONLY
-    | images("val/{n}.jpg", ["val"])
-    | listed("val/answers.csv", "{n}.jpg,{c}", splits=["val"]),
-    "more/val.tar": TRAIN_ONLY | {"more/val.tar": tar(as_bytes(images("{c}/{n}.jpg", ["val"])))},
-    "food/meta/test.txt": {"x.tar": tar(as_bytes(under("food", FOOD)))},
-}
-
-
-@pytest.mark.parametrize("name", LEFT_OUT)
-def test_what_lies_unused_is_named_with_the_keys_that_use_it(tmp_path, caplog, name):
-    with suppress(UserError):
-        opened(write(tmp_path, LEFT_OUT[name]))
-    (warning,) = [text for text in warnings(caplog) if name in text.partition("data=")[0]]
-    dataset = pasted(warning)
-    assert (found(dataset, "train"), found(dataset, "val")) == (truth("train"), truth("val"))
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["imagelabels.mat", "setid.mat", "meta/train.json", "answers.csv", "train_test_split.txt"],
-)
-def test_a_file_that_may_have_labels_is_named_though_it_cannot_be_read(tmp_path, caplog, name):
-    opened(write(tmp_path, FOLDERS | {name: "1 0\n"}))
-    (warning,) = warnings(caplog)
-    assert f"are not used: {name}." in warning
-    (tmp_path / name).unlink()
-    caplog.clear()
-    opened(tmp_path)
-    assert warnings(caplog) == []
-
-
-def test_notes_captions_and_our_own_output_are_no_reason_to_warn(tmp_path, caplog):
-    notes = ["README.txt", "classes.txt", "labels.txt", "banner.png", "dataset_info.json"]
-    notes += ["train/ant/100.txt", "train/ant/100.json", "runs/a/result.json", "runs/a/samples.png"]
-    assert_right(described(write(tmp_path, FOLDERS | dict.fromkeys(notes, "ant\n"))))
-    assert warnings(caplog) == []
 
 
 @pytest.mark.parametrize(
@@ -193,31 +147,28 @@ def test_a_faulty_test_split_stops_only_its_own_scoring(tmp_path, caplog, fault)
     assert described(root).test is None
     assert "The test split is not used" in caplog.text
     with pytest.raises(UserError, match=r"doe|no label"):
-        open_dataset(settings(root), seed=0, train=False, scored="test")
+        open_dataset(settings(root), seed=0, train=False, classes=CLASSES, scored="test")
 
 
 def test_a_pattern_takes_in_a_folder_that_is_added(tmp_path):
     root = write(tmp_path, under("a/site1", TRAIN_ONLY) | images("val/{c}/{n}.jpg", ["val"]))
     keys = {"train": "a/site*/train", "val": "val"}
     assert len(described(root, **keys).train) == 9
-    assert len(described(write(root, under("a/site2", TRAIN_ONLY)), **keys).train) == 18
+    more = {name: f"{content} again" for name, content in under("a/site2", TRAIN_ONLY).items()}
+    assert len(described(write(root, more), **keys).train) == 18
 
 
-def test_lists_in_train_and_test_are_offered_for_training_and_validation(tmp_path, caplog):
+def test_lists_in_train_and_test_are_offered_for_those_splits(tmp_path):
     two = ["train", "test"]
     files = listed("{s}/metadata.csv", "camera{odd}/{n}.jpg,{c}", "file_name,species\n", two)
-    opened(write(tmp_path, files | images("{s}/camera{odd}/{n}.jpg", two)))
-    assert found(pasted(warnings(caplog)[0]), "val") == truth("test")
+    message = refusal(write(tmp_path, files | images("{s}/camera{odd}/{n}.jpg", two)))
+    assert found(advised(message)[0], "val") == truth("test")
 
 
-def test_columns_that_are_not_used_are_named(tmp_path, caplog):
-    files = FLAT | listed("all.csv", "{s}/{n}.jpg,{c},{odd}", "path,label,is_valid\n")
-    opened(write(tmp_path / "a", files) / "all.csv")
-    assert "The column is_valid" in caplog.text
-    opened(write(tmp_path / "b", FOLDERS), label_column="kind")
-    assert "the keys for its columns are not used" in caplog.text
-    with pytest.raises(UserError, match=r"no column for data\.label_column=kind"):
-        opened(tmp_path / "a", label_column="kind")
+def test_a_column_that_is_not_there_is_refused(tmp_path):
+    write(tmp_path / "a", FLAT | listed("all.csv", "{s}/{n}.jpg,{c},{s}", "path,label,split\n"))
+    assert "no column for data.label_column=kind" in refusal(tmp_path / "a", label_column="kind")
+    assert "no split has one" in refusal(write(tmp_path / "b", FOLDERS), label_column="kind")
     with pytest.raises(UserError, match=r"Only data\.test is set"):
         described(tmp_path / "b", test="test")
 

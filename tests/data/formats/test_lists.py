@@ -32,8 +32,7 @@ FORMS = {
     "unknown header": lines("{};{}", "Bild;Tier\n"),
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "cr": lines("{},{}", end="\r"),
-    "utf-16 and tabs": lines("{}\t{}").encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
+    "tabs": lines("{}\t{}"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "quotes": lines('"{}", "{}"', '"path", "label"\n'),
     "spaces": lines("{} {}"),
@@ -71,7 +70,8 @@ def test_absolute_paths_do_not_tie_the_fingerprint_to_a_place(tmp_path):
     st.booleans(),
 )
 def test_whatever_a_csv_writer_writes(texts, delimiter, quoting, header):
-    rows = [(f"x{n}{text}.jpg", f"x{'_'.join(text.split(' '))}") for n, text in enumerate(texts)]
+    rows = [(f"x{n}{text}.jpg", f"x{n}{text}".replace(" ", "_")) for n, text in enumerate(texts)]
+    rows = [(path, label.translate({ord(";"): "'", ord("|"): '"'})) for path, label in rows]
     file = io.StringIO()
     writer = csv.writer(file, delimiter=delimiter, quoting=quoting)
     writer.writerows([("path", "label")] * header + rows)
@@ -93,10 +93,10 @@ def test_whatever_a_csv_writer_writes(texts, delimiter, quoting, header):
         (CLEAN + "pics/a.jpg,dog\n", "line 5: pics/a.jpg is 'dog' here and 'tabby cat' in line 2"),
         (CLEAN + "Total,3\n", "line 5: 'Total' is not an image"),
         ("# " + lines("{1},{0}"), "line 1: is this a comment, or is '# tabby cat' a value"),
-        (lines("{},{},red"), "line 1: the label could be 'tabby cat' or 'red'"),
+        (lines("{},{},red"), "could be in the columns 2, 3"),
         (lines("{0},{0},{1}"), "Columns 1 and 2"),
         (lines("{}"), "has no labels"),
-        (CLEAN.replace("pics", "C:\\me"), "names no image that is there. Line 2"),
+        (CLEAN.replace("pics/", "x"), "names no image that is there. Line 2"),
     ],
 )
 def test_a_doubtful_list_is_a_message(tmp_path, text, message):
@@ -158,49 +158,24 @@ def labelled(names, encoding):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "names"),
+    ("encoding", "line", "names"),
     [
-        ("shift_jis", ["猫", "犬", "鳥"]),
-        ("gbk", ["猫", "狗", "鸟"]),
-        ("cp1251", ["кот", "пёс", "ёж"]),
+        ("shift_jis", 2, ["猫", "犬", "鳥"]),
+        ("cp1252", 3, ["emu", "Käfer", "œuf"]),
+        ("utf-16", 1, ["a", "b", "c"]),
+        ("utf-16-le", 1, ["a", "b", "c"]),
     ],
 )
-def test_another_encoding_is_never_misread_without_naming_the_key(
-    tmp_path, caplog, encoding, names
-):
+def test_another_encoding_needs_the_key(tmp_path, encoding, line, names):
     root = write(tmp_path, labelled(names, encoding))
-    try:
-        assert len(opened(root, train=False).classes) == 3
-        said = caplog.text
-    except UserError as error:
-        said = str(error)
-    assert "set data.encoding, such as" in said
-    caplog.clear()
+    with pytest.raises(UserError, match=rf"line {line}: it is not UTF-8.* data\.encoding .*cp1252"):
+        opened(root, train=False)
     assert set(opened(root, train=False, encoding=encoding).classes) == set(names)
-    assert "Warning" not in caplog.text.title()
-    with pytest.raises(UserError, match="is not utf-8"):
-        opened(root, train=False, encoding="utf-8")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-@pytest.mark.parametrize("names", [["猫", "犬", "鳥"], ["émeu", "Käfer", "œuf"], ["a", "b", "c"]])
-def test_utf_needs_no_key(tmp_path, caplog, encoding, names):
-    assert set(opened(write(tmp_path, labelled(names, encoding)), train=False).classes) == set(
-        names
-    )
-    assert "Warning" not in caplog.text.title()
-
-
-@pytest.mark.parametrize(
-    ("names", "are_tags"),
-    [
-        (["cat|animal", "dog|animal", "car"], True),
-        (["haze", "road", "haze road"], True),
-        (["0 5", "7", "1"], True),
-        (['"[1, 4]"', "[2]", "[3]"], True),
-        (["tabby cat", "cat", '"tench, Tinca tinca"'], False),
-    ],
-)
-def test_labels_that_look_like_several_tags_are_named(tmp_path, caplog, names, are_tags):
-    assert len(opened(write(tmp_path, labelled(names, "utf-8")), train=False).classes) == 3
-    assert ("look like several tags" in caplog.text) == are_tags
+@given(st.sets(st.text(st.characters(categories=["Lo"]), min_size=1), min_size=3, max_size=3))
+def test_utf_8_in_any_script_needs_no_key(names):
+    names = [f"{unicodedata.normalize('NFC', name)}{n}" for n, name in enumerate(sorted(names))]
+    with tempfile.TemporaryDirectory() as root:
+        found = opened(write(Path(root), labelled(names, "utf-8-sig")), train=False)
+    assert found.classes == tuple(sorted(names))

@@ -6,12 +6,14 @@ import torch
 from swinmesh.data.dataset import open_dataset
 from swinmesh.errors import UserError
 from tests.data.samples import (
+    advised,
     class_folders,
     contents,
     described,
     each_loader,
     opened,
     pasted,
+    refusal,
     settings,
     train_batches,
     write,
@@ -80,8 +82,8 @@ def test_reading_an_image_does_not_open_its_shard(tmp_path, monkeypatch):
 
 def test_a_shard_that_is_replaced_is_read_anew(tmp_path):
     before = len(opened(save(tmp_path)).val)
-    table("train").to_parquet(tmp_path / "data/validation-00001-of-00002.parquet")
-    assert len(opened(tmp_path).val) == before // 2 + 18
+    table("val").select([5]).to_parquet(tmp_path / "data/validation-00001-of-00002.parquet")
+    assert len(opened(tmp_path).val) == before // 2 + 1
 
 
 def test_the_classes_keep_their_order_and_nameless_rows_theirs(tmp_path):
@@ -118,15 +120,17 @@ def test_a_table_may_name_files_instead_of_holding_them(tmp_path):
     assert contents(dataset, "val") == contents(opened(tmp_path), "val")
 
 
-def test_a_hidden_test_split_and_a_missing_shard_are_named(tmp_path, caplog):
+def test_a_hidden_test_split_is_not_used_and_a_missing_shard_is_refused(tmp_path, caplog):
     hidden = table("val").map(lambda _: {"label": -1}, input_columns="label")
     hidden.to_parquet(save(tmp_path) / "data/test-00000-of-00001.parquet")
-    (tmp_path / "data/train-00001-of-00002.parquet").unlink()
     assert described(tmp_path).test is None
-    assert "label is -1 or empty throughout" in caplog.text
-    assert "lack the number 1" in caplog.text
-    with pytest.raises(UserError, match="has no labels"):
-        open_dataset(settings(tmp_path), seed=0, train=False, scored="test")
+    assert "row 1: '' is no label, nor is any other" in caplog.text
+    with pytest.raises(UserError, match="is no label"):
+        open_dataset(settings(tmp_path), seed=0, train=False, classes=CLASSES, scored="test")
+    (tmp_path / "data/train-00001-of-00002.parquet").unlink()
+    message = refusal(tmp_path)
+    assert "lack the number 1" in message
+    assert len(advised(message)[-1].train) == 9
 
 
 def overwrite_first_page(file):
@@ -150,7 +154,7 @@ def overwrite_first_page(file):
             lambda file: (
                 table("val").map(lambda y: {"label": y - 1}, input_columns="label").to_parquet(file)
             ),
-            "row 1: label=-1 is no class",
+            "row 1: '' is no label",
         ),
     ],
 )
@@ -160,12 +164,13 @@ def test_a_faulty_shard_is_named(tmp_path, fault, message):
         opened(tmp_path)
 
 
-def test_shards_of_different_splits_are_never_merged(tmp_path, caplog):
+def test_shards_of_different_splits_are_never_merged(tmp_path):
     root = write(save(tmp_path / "a"), {"scripts/make.py": "", "assets/a.png": ""})
     table("val").to_parquet(root / "data/dev-00000-of-00001.parquet")
     table("val").to_parquet(root / "data/train_unfiltered-00000-of-00001.parquet")
-    assert opened(root).fingerprint == opened(write(tmp_path / "b", FILES)).fingerprint
-    assert "No split reads data/dev-00000-of-00001.parquet, data/train_unfiltered" in caplog.text
+    message = refusal(root)
+    assert "No split reads data/dev-00000-of-00001.parquet, data/train_unfiltered" in message
+    assert advised(message)[-1].fingerprint == opened(write(tmp_path / "b", FILES)).fingerprint
     with pytest.raises(UserError, match="several splits"):
         described(root, train="data")
     with pytest.raises(UserError, match=r"cropped and .*data have shards"):

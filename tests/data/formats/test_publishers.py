@@ -8,7 +8,17 @@ import pytest
 from swinmesh.data.dataset import open_dataset
 from swinmesh.errors import UserError
 from tests.data.formats.packing import under, zipped
-from tests.data.samples import contents, described, opened, pasted, settings, tar, write
+from tests.data.samples import (
+    advised,
+    contents,
+    described,
+    opened,
+    pasted,
+    refusal,
+    settings,
+    tar,
+    write,
+)
 
 CLASSES = ["ant", "bee", "cow"]
 SIZES = {"train": 9, "val": 6, "test": 3}
@@ -130,8 +140,6 @@ def test_a_download_is_read_without_a_warning_and_its_keys_read_the_same(tmp_pat
     assert "WARNING" not in caplog.text
     assert dataset.has_test == (name.split(",")[0] not in ("food-101", "tiny-imagenet", "cub-200"))
     again = pasted(dataset.keys, test=True)
-    # Keys that name the class folders leave their list unused.
-    assert caplog.text.count("WARNING") == (name == "openmmlab, all listed")
     assert again.fingerprint == dataset.fingerprint == opened(tmp_path).fingerprint
     for split in list(SIZES)[: 2 + dataset.has_test]:
         assert found(dataset, split) == found(again, split) == truth(split)
@@ -157,7 +165,6 @@ def test_openmmlabs_numbers_need_not_follow_the_folders_order(tmp_path):
         listed("{s}/metadata.csv", "{c}/{n}.jpg,A photo {n}", "file_name,text\n"),
         listed("{s}.jsonl", '{{"file_name": "{s}/{c}/{n}.jpg", "text": "A photo {n}"}}'),
         listed("val/val_annotations.txt", "{n}.jpg\t{c}\t0\t1\t2\t3", splits=["val"]),
-        FOOD,
     ],
 )
 def test_class_folders_stay_the_same_dataset_beside_lists_that_do_not_contradict_them(
@@ -167,12 +174,10 @@ def test_class_folders_stay_the_same_dataset_beside_lists_that_do_not_contradict
     assert opened(write(tmp_path / "more", FOLDERS | extra)).fingerprint == plain.fingerprint
 
 
-def test_a_list_of_a_part_of_its_class_folders_is_named_with_the_keys_that_use_it(tmp_path, caplog):
+def test_a_list_of_a_part_of_its_class_folders_is_another_reading(tmp_path):
     files = FOLDERS | listed("{s}/metadata.csv", "{c}/{n}.jpg,{c}", HEADER)
-    assert len(opened(write(tmp_path, files | {"train/ant/more.jpg": ""})).train) == 10
-    assert found(pasted(caplog.messages[-1]), "train") == truth("train")
-    assert "No list names 1 of the images" in caplog.text
-    assert "train/ant/more.jpg" in caplog.text
+    by_list, by_folder = advised(refusal(write(tmp_path, files | {"train/ant/more.jpg": ""})))
+    assert (found(by_list, "train"), len(by_folder.train)) == (truth("train"), 10)
 
 
 def test_folders_that_group_the_images_as_the_labels_do_are_still_no_classes(tmp_path):
@@ -198,14 +203,11 @@ def test_a_flat_test_split_gets_the_numbers_that_training_had(tmp_path, file):
     assert {content.split()[1]: name for content, name in contents(scored, "val")} == meant
 
 
-def test_a_list_that_cannot_be_read_leaves_the_class_folders(tmp_path, caplog):
-    files = FOLDERS | {
-        "train/metadata.csv": "file_name,note\n1.jpg,猫\x81".encode("shift_jis", "ignore")
-        + b"\x81\x8d",
-        "metadata.jsonl": "{\n}",
-    }
-    assert found(opened(write(tmp_path, files)), "train") == truth("train")
-    assert "metadata.csv is not used" in caplog.text
+def test_a_list_that_cannot_be_decoded_is_refused_with_the_keys_for_the_folders(tmp_path):
+    text = "file_name,note\nant/100.jpg,猫".encode("shift_jis")
+    message = refusal(write(tmp_path, FOLDERS | {"train/metadata.csv": text}))
+    assert "metadata.csv, line 2: it is not UTF-8" in message
+    assert found(advised(message)[0], "train") == truth("train")
 
 
 @pytest.mark.parametrize(
@@ -252,10 +254,18 @@ def test_a_competitions_test_images_are_never_scored(tmp_path, caplog, lists):
     assert "ubmission" not in caplog.text
 
 
+def test_a_test_list_with_one_label_throughout_may_be_a_dummy(tmp_path):
+    lists = listed("train.csv", "{n},{c}", splits=["train"])
+    root = write(tmp_path, ENTRY | lists | listed("test.csv", "{n},ant", splits=["test"]))
+    without, scored = advised(refusal(root))
+    assert sorted(found(without, "train") + found(without, "val")) == truth("train")
+    assert len(scored.val) == 3
+
+
 def test_a_line_that_is_not_json_is_named(tmp_path):
     text = json.dumps({"file_name": "200.jpg", "label": "ant"}) + "\n[1]\n"
     with pytest.raises(UserError, match="line 2: it is not a JSON object"):
-        opened(write(tmp_path, FLAT | {"val/metadata.jsonl": text}))
+        opened(write(tmp_path, DOWNLOADS["hugging face, json"] | {"val/metadata.jsonl": text}))
 
 
 def test_an_image_of_cub_without_a_split_is_named(tmp_path):

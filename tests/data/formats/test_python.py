@@ -102,14 +102,12 @@ def test_every_kind_of_image_gives_the_same_pixels_in_any_mix(tmp_path, loader, 
     assert (images - chw).abs().mean((1, 2, 3)).max() < (0.5 if loader == "dali" else 1e-4)
 
 
-def test_grey_and_transparent_arrays_and_every_mode_become_rgb():
+def test_grey_arrays_and_every_mode_become_rgb():
     def read(image):
         return scored([(image, 0)]).val.read(0)
 
     for grey in (GREY, GREY[..., None], GREY[None], torch.from_numpy(GREY)[None]):
         np.testing.assert_array_equal(read(grey), np.dstack([GREY] * 3))
-    np.testing.assert_array_equal(read(np.dstack([PIXELS, np.full_like(GREY, 255)])), PIXELS)
-    assert (read(np.dstack([PIXELS, np.zeros_like(GREY)])) == 255).all()
     for mode in Image.MODES:
         assert read(Image.new(mode, (12, 10))).shape == (10, 12, 3), mode
 

@@ -79,13 +79,12 @@ def test_a_huge_image_file_is_not_read(tmp_path, caplog):
     assert "more than 1 GiB" in caplog.text
 
 
-def test_a_zipped_image_is_not_inflated_past_the_limit(tmp_path, monkeypatch, caplog):
+def test_a_zipped_image_is_not_inflated_past_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(entries, "MOST_FILE_BYTES", 2**20)
     monkeypatch.setattr(entries, "_PART_BYTES", 2**18)
     members = {"ant/a.jpg": FOLDERS["val/ant/ant0.jpg"], "ant/big.jpg": bytes(2**26)}
     write(tmp_path, {"val.zip": zipped(members, zipfile.ZIP_DEFLATED)})
     source = opened(tmp_path, train=False).val
-    assert "ant/big.jpg" in caplog.text
     assert source.read(0) == members["ant/a.jpg"]
     tracemalloc.start()
     with pytest.raises(OSError, match="more than"):
@@ -112,11 +111,10 @@ def test_a_lists_line_has_a_limit(tmp_path):
         opened(tmp_path / "list.csv")
 
 
-def test_a_png_that_claims_every_pixel_counts_as_damaged(tmp_path):
+def test_a_png_that_claims_every_pixel_is_never_decoded(tmp_path):
     header = b"IHDR" + (2**31 - 1).to_bytes(4) * 2 + bytes([8, 0, 0, 0, 0])
     chunks = [(len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in (header, b"IDAT")]
     write(tmp_path / "d", FOLDERS | {"val/ant/giant.png": b"\x89PNG\r\n\x1a\n" + b"".join(chunks)})
-    run = jobs.train(
-        tmp_path / "run", "data=folder", f"data.root={tmp_path}/d", "train.max_steps=1"
-    )
+    keys = "data=folder", f"data.root={tmp_path}/d", "data.bad_files=skip_all"
+    run = jobs.train(tmp_path / "run", *keys, "train.max_steps=1")
     assert jobs.result(run)["skipped"] == ["val/ant/giant.png"]

@@ -1,0 +1,98 @@
+"""The keys that a refusal advises. Each set is first tried on the user's data."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from swinmesh.data.formats import keys as by_keys
+from swinmesh.data.formats.choice import Choice
+from swinmesh.data.formats.names import SPLIT_OF, hinted_splits
+from swinmesh.data.formats.reader import Reader
+from swinmesh.data.formats.refusals import Keys, Refusal
+from swinmesh.data.settings import DESCRIPTION, SPLITS
+from swinmesh.errors import UserError, first_few
+
+_MOST_READINGS, _MOST_TRIALS = 3, 16
+
+
+class Advice:
+    """`is_divided` says that some file divides the images, so they must not all be trained on."""
+
+    def __init__(self, reader: Reader, is_divided: bool) -> None:
+        self._reader, self._is_divided = reader, is_divided
+        self._tried: list[Keys] = []
+        self._trials = _MOST_TRIALS
+
+    def text(self, *groups: Iterable[Keys]) -> str:
+        """A line for each of the first few readings of each group that work, or else ""."""
+        lines: list[str] = []
+        for group in groups:
+            self._trials = _MOST_TRIALS
+            lines += islice(_in_turns(map(self._try, group)), _MOST_READINGS)
+        if not lines:
+            return ""
+        text = "\n  ".join([" These keys were tried on your data:", *dict.fromkeys(lines)])
+        return text if "data.train=" in text else f"{text}\n"
+
+    def _try(self, keys: Keys) -> Iterator[str]:
+        """The reading, or if it leaves something open, those that settle it."""
+        typed, description = self._reader.data, self._reader.description
+        keys = {
+            key: keys[key] for key in keys if keys[key] and keys.get(key.removesuffix("_images"))
+        }
+        if keys in self._tried or not self._trials or not keys.keys() & set(SPLITS):
+            return
+        self._tried.append(keys)
+        self._trials -= 1
+        update = {key: getattr(typed, key) or keys.get(key) for key in DESCRIPTION}
+        data = typed.model_copy(update=update | {split: keys.get(split) for split in SPLITS})
+        reader = Reader(self._reader.files, description, data, SPLITS)
+        try:
+            with reader.scan.holding_remarks():
+                choice = Choice(reader, by_keys.describe(reader.scan, description.base, data))
+                choice.make()
+        except (UserError, OSError) as error:
+            for option in error.options if isinstance(error, Refusal) else ():
+                yield from self._try(keys | option)
+            return
+        if self._is_sound(choice, keys):
+            found = {key: value for key, value in keys.items() if key.endswith("_column")}
+            found = description.keys(choice.origins) | found
+            yield f"{_summary(choice)}: {description.overrides(found, data)}"
+
+    def _is_sound(self, choice: Choice, keys: Keys) -> bool:
+        """Whether the splits fit each other, and training has no validation or test image."""
+        held = {split: found for split, found in choice.listings.items() if split != "train"}
+        if not (train := choice.listings.get("train")):
+            return bool(held) and "train" not in keys
+        paths, classes = {entry.path for entry in train.entries}, set(train.labels)
+        for listing in held.values():
+            fits = listing.classes or train.classes or classes.issuperset(listing.labels)
+            if not (fits and paths.isdisjoint(entry.path for entry in listing.entries)):
+                return False
+        if not 1 < len(classes) < len(paths):
+            return False
+        origin, description = choice.origins["train"], self._reader.description
+        hints = hinted_splits(description.spelt(*origin.paths))
+        if origin.is_list and (origin.is_shared or "train" in hints):
+            return origin.is_shared or hints == {"train"} or "test" in held.keys() - hints
+        base = f"{self._reader.scan.relative(description.base)}/"
+        folders = {path.removeprefix(base).rpartition("/")[0].lower() for path in paths}
+        names = {SPLIT_OF.get(name, name) for folder in folders for name in folder.split("/")}
+        is_pool = self._is_divided and not (hints or held)
+        return not is_pool and (hints | names).isdisjoint({"val", "dev", "test"})
+
+
+def _in_turns(sources: Iterable[Iterator[str]]) -> Iterator[str]:
+    """The first line of each source, then the second of each, and so on."""
+    pending = deque(sources)
+    while pending:
+        if line := next(source := pending.popleft(), None):
+            yield line
+            pending.append(source)
+
+
+def _summary(choice: Choice) -> str:
+    counts = (f"{len(choice.listings[s].entries):,} {s}" for s in SPLITS if s in choice.listings)
+    classes = sorted(set(next(iter(choice.listings.values())).labels))
+    return f"{', '.join(counts)} images in {len(classes):,} classes ({first_few(classes, 3)})"

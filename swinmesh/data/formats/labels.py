@@ -1,0 +1,226 @@
+"""From the cells of a list or a Parquet file to classes and splits."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from swinmesh.data.formats.names import SPLIT_OF, hinted_splits, words
+from swinmesh.data.formats.refusals import Refusal, Unlabelled
+from swinmesh.data.storage.index import Listing
+from swinmesh.errors import UserError, first_few
+
+Where = Callable[[int], str]
+"""Gives a row's file and line, for messages."""
+
+_SPLIT_HEADS = ("split", "set", "subset", "partition")
+_NO_VALUE = re.compile(r"|na|#?n/a|nan|null|-?inf(inity)?|\?|-|#[a-z/0]+[!?]")
+_FRACTION = re.compile(r"[-+−$€£]?(\d[\d,. ]*)?[.,]\d+([eE][-+]?\d+)?( ?[^\W\d]{1,3}| ?%)?")  # noqa: RUF001
+_QUANTITIES = frozenset({
+    "age", "area", "count", "depth", "distance", "height", "length", "mass", "price", "score",
+    "size", "temperature", "volume", "weight", "width", "year",
+})  # fmt: skip
+_FEW_CLASSES = 20
+
+
+class Labelled(NamedTuple):
+    """All that an origin holds."""
+
+    listing: Listing
+    splits: list[str] | None = None
+    """Each row's split, if there are several."""
+    where: Where | None = None
+    """Set if the labels are a table's cells, which are then checked."""
+    column: str = ""
+    """The labels' column, as `data.label_column` would name it."""
+
+    def part(self, split: str | None) -> Listing:
+        """The rows of one split, or all of them, each image once."""
+        listing, where = self.listing, self.where
+        rows: Sequence[int] = range(len(listing.labels))
+        if split and self.splits:
+            rows = [row for row, own in enumerate(self.splits) if own == split]
+        entries, labels = listing.entries, listing.labels
+        if where is None or not rows:
+            if len(rows) == len(labels):
+                return listing
+            return listing._replace(
+                entries=[entries[r] for r in rows], labels=[labels[r] for r in rows]
+            )
+        names = _class_names({labels[row]: row for row in reversed(rows)}, where, listing)
+        first = {entries[row]: row for row in reversed(rows)}
+        for row in rows if len(first) < len(rows) else ():
+            if names[labels[row]] != names[labels[before := first[entries[row]]]]:
+                raise UserError(
+                    f"{where(row)}: {entries[row].name} is {labels[row]!r} here and "
+                    f"{labels[before]!r} in {_line(where, before)}. Several labels for one image "
+                    "are multi-label data, which is not a task yet. Remove one of the lines."
+                )
+        kept = sorted(first.values())
+        return listing._replace(
+            entries=[entries[row] for row in kept], labels=[names[labels[row]] for row in kept]
+        )
+
+
+def _line(where: Where, row: int) -> str:
+    return where(row).rpartition(", ")[2]
+
+
+def label_text(cell: str) -> str:
+    """A program may write 3 as 3.0 or 3E+00, and a space as a no-break space.
+
+    `1,000` and `1.000` may be a thousand, so they stay as they are.
+    """
+    text = " ".join(unicodedata.normalize("NFC", cell).split())
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+\d\d", text) and float(text).is_integer():
+        return str(int(float(text)))
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
+        return text
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+
+
+def _class_names(first: dict[str, int], where: Where, listing: Listing) -> dict[str, str]:
+    """The class of each distinct cell, given the first row that has it."""
+    cells = sorted(first, key=first.__getitem__)
+    names = {cell: cell if listing.classes else label_text(cell) for cell in cells}
+    if all(re.fullmatch(r"\d+\.000", cell) for cell in cells):  # Printed with three decimals.
+        names = {cell: cell.removesuffix(".000") for cell in cells}
+    if all(name == "-1" or _NO_VALUE.fullmatch(name.lower()) for name in names.values()):
+        raise Unlabelled(f"{where(first[cells[0]])}: {cells[0]!r} is no label, nor is any other.")
+    spellings: dict[str, str] = {}
+    for cell, name in names.items():
+        if listing.classes and name in listing.classes:
+            continue
+        if _NO_VALUE.fullmatch(name.lower()):
+            raise UserError(
+                f"{where(first[cell])}: {name!r} is no label. Write the image's class, or remove "
+                "the line. A class of that very name needs another."
+            )
+        key = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+        is_number = key.isdecimal()
+        other = spellings.setdefault(
+            str(int(key)) if is_number else key.casefold().rstrip("."), cell
+        )
+        if names[other] != name and not is_number:
+            raise UserError(
+                f"{where(first[cell])}: is {name!r} the class {names[other]!r} of "
+                f"{_line(where, first[other])}? Spell them the same way, or give them clearly "
+                "different names."
+            )
+        names[cell] = names[other]  # 007 and 7 are one class.
+    return names
+
+
+def check_are_classes(path: Path, column: str, labels: list[str], is_named: bool) -> str | None:
+    """Refuse measurements and tags, or return a note if they may be classes and `is_named`.
+
+    That is whether the user has named their column with `data.label_column`.
+    """
+    if not (found := other_reading(column, labels)):
+        return None
+    reason, is_certain = found
+    if is_certain:
+        raise Refusal(
+            f"The labels in {path} {reason} Give each image one class, named by a word or a whole "
+            "number, or set data.label_column to a column that does."
+        )
+    if not is_named:
+        raise Refusal(
+            f"The labels in {path} {reason} If each value is a class, set data.label_column.",
+            [{"label_column": column}],
+        )
+    return f"Each value in the column {column} of {path} is a class, as data.label_column says."
+
+
+def may_be_classes(head: str, cells: list[str]) -> bool:
+    """Whether a column is worth suggesting as the labels."""
+    return 1 < len(set(cells)) < len(cells) and not other_reading(head, cells)
+
+
+def other_reading(head: str, cells: list[str]) -> tuple[str, bool] | None:
+    """What the labels are if not classes, and whether that is certain."""
+    counts = Counter[str]()
+    for cell, count in Counter(cells).items():
+        counts[label_text(cell)] += count
+    names, rows = sorted(counts), len(cells)
+    regression = "and regression is not a task yet."
+    if fractions := list(filter(_FRACTION.fullmatch, names)):
+        is_varied = len(fractions) > _FEW_CLASSES or 2 * len(fractions) > rows
+        if 2 * len(fractions) >= len(names) or any(map(str.isdecimal, names)):
+            return f"look like measurements ({first_few(fractions, 3)}), {regression}", is_varied
+    if tags := _tags(head, names):
+        shown = first_few(map(repr, tags[0]), 3)
+        return f"look like several tags ({shown}), and multi-label is not a task yet.", tags[1]
+    if all(map(str.isdecimal, names)) and _QUANTITIES.intersection(words(head)):
+        return f"look like measurements of {head}, {regression}", False
+    if head.lower() in ("caption", "text") or _are_sparse(names, rows):
+        return f"look like ids, counts or captions ({first_few(names, 3)}), not classes.", False
+    odd = [name for name in names if not name.isdecimal()]
+    if odd == ["-1"] and len(names) > 2:
+        return "are numbers from 0, and -1, which often marks an image without a label.", False
+    if len(odd) == 1 == counts[odd[0]] and len(names) > 2:
+        return f"are numbers, but for one {odd[0]!r}.", False
+    return None
+
+
+def _are_sparse(names: list[str], rows: int) -> bool:
+    """Whether few values come twice. Class indices of a small sample do not count."""
+    are_indices = all(name.isdecimal() and int(name) < 1000 for name in names)
+    return (
+        len(names) > max(_FEW_CLASSES, 0.8 * rows)
+        and not are_indices
+        and not all(re.fullmatch(r"n\d{8}", name) for name in names)
+    )
+
+
+def _tags(head: str, names: list[str]) -> tuple[list[str], bool] | None:
+    """The labels that join several others, such as `cat|dog`, and whether that is certain."""
+    if lists := [name for name in names if re.fullmatch(r"[\[({].*,.*[\])}]", name)]:
+        return lists, True
+    known = set(names)
+    for separator in (r"\s*[|;]\s*", r"\s*,\s*", r"\s*[+/&]\s*", " "):
+        parts = {name: re.split(separator, name) for name in names}
+        several = [name for name in names if len(parts[name]) > 1]
+        joined = [name for name in several if all(p in known or p.isdecimal() for p in parts[name])]
+        is_reordered = len({frozenset(own) for own in parts.values()}) < len(names)
+        if "|" in separator and several:
+            return several, is_reordered or any(known.intersection(parts[n]) for n in several)
+        vocabulary = {part for own in parts.values() for part in own}
+        if (
+            joined
+            or is_reordered
+            or (several and (len(vocabulary) < len(names) or head.lower() == "tags"))
+        ):
+            is_listed = "," in separator and any(known.issuperset(parts[n]) for n in joined)
+            return joined or several, is_reordered or is_listed
+    return None
+
+
+def is_split_column(head: str, cells: Collection[str], file: str) -> bool:
+    """Whether a column other than the labels' says each row's split."""
+    values = {cell.lower() for cell in set(cells)}
+    splits = {SPLIT_OF.get(value) for value in values}
+    if "".join(words(head)) in _SPLIT_HEADS:
+        return splits != {None} or not hinted_splits(file)
+    return None not in splits or ("train" in splits and any(map(_is_held, values)))
+
+
+def _is_held(word: str) -> bool:
+    return re.search(r"^val|test|^dev$|^eval|^hold", word) is not None
+
+
+def split_names(cells: list[str], where: Where) -> list[str]:
+    """`dev` is the validation split if there is no other. `eval` could be either of two."""
+    known = {cell: SPLIT_OF.get(cell.lower()) for cell in set(cells)}
+    if "val" not in known.values():
+        known |= {cell: "val" for cell in known if cell.lower() == "dev"}
+    splits = [known[cell] or "" for cell in cells]
+    if "" in splits:
+        row = splits.index("")
+        raise UserError(
+            f"{where(row)}: the split is {cells[row]!r}. Write train, val or test, or if the "
+            "column is not about splits, rename it."
+        )
+    return splits

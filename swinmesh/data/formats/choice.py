@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from swinmesh.data.formats.columns import is_header
 from swinmesh.data.formats.description import Candidates, Origin
+from swinmesh.data.formats.labels import check_are_classes
 from swinmesh.data.formats.names import is_parquet
 from swinmesh.data.formats.reader import Read, Reader
 from swinmesh.data.formats.refusals import NoImages, NotAList, Refusal, Unlabelled
@@ -73,8 +74,12 @@ class Choice:
 
     def _take(self, split: str, read: Read) -> None:
         listing, path = self._reader.listing(read, split), read.origin.paths[0]
-        if split != "train" and (train := self.listings.get("train")):
+        if train := self.listings.get("train"):
             listing = self._as_in_training(listing, read, set(train.labels), split)
+        elif (column := read.labelled.column) and listing.classes is None:
+            is_named = bool(self._reader.data.label_column)
+            note = check_are_classes(path, column, listing.labels, is_named)
+            self._scan.notes += filter(None, [note])
         unused = set(read.labelled.splits or ()) - {split}
         unused -= {other for other, origin in self.origins.items() if origin.paths[0] == path}
         if (

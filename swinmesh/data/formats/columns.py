@@ -1,6 +1,7 @@
 """Which columns of a list hold the labels and the splits."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -174,9 +175,9 @@ class Columns(NamedTuple):
                 ({"label_column": self.name(column)} for column in fit),
             )
         cells = self.values[options[0]]
-        if cut := [cell for cell in set(cells) if "\n" in cell]:
+        if cut := [cell for cell in set(cells) if re.search(r"[\0\n\x1b]", cell)]:
             row = min(map(cells.index, cut))
-            raise UserError(f"{self.where(row)}: the label has a line break. Mend its quotes.")
+            raise UserError(f"{self.where(row)}: the label has a line break or a control code.")
         return cells, self.name(options[0])
 
     def _one_hot(self, flags: dict[str, list[str]], texts: dict[str, str]) -> Iterator[str]:

@@ -47,6 +47,9 @@ def describe(reader: Reader, given: Path, file: Path | None) -> Candidates:
 def _in_folder(reader: Reader, path: Path) -> Candidates:
     scan = reader.scan
     folder = Folder.of(scan, next((path / p for p in KAGGLE if (path / p).is_dir()), path))
+    if folder.path.name == KAGGLE[-1]:
+        extras = (folder.path.parent.with_name(name) for name in ("Annotations", "ImageSets"))
+        reader.description.understood.update(extras)
     named = named_splits(scan, folder)
     for format in _FORMATS:
         named = format.describe(reader, folder, named) or named

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from swinmesh.data.formats import shards
 from swinmesh.data.formats.description import Candidates, Origin
 from swinmesh.data.formats.files import is_archive
+from swinmesh.data.formats.imagenet import is_extra
 from swinmesh.data.formats.names import (
     JSON_LINES,
     LABEL_HINT,
@@ -50,7 +51,7 @@ class Folder(NamedTuple):
 
     @property
     def archives(self) -> list[Path]:
-        return [path for path in self.files if is_archive(path.name) and "_bbox_" not in path.name]
+        return [path for path in self.files if is_archive(path.name) and not is_extra(path)]
 
     def listed(self, path: Path, *near: Path) -> Origin:
         """A list of this folder, whose paths may start in `near`, here, or in a sub-folder."""

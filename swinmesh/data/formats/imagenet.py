@@ -16,6 +16,7 @@ KAGGLE = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
 """Where Kaggle's copy has its splits."""
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _SOLUTION = "LOC_val_solution.csv"
+_EXTRA = re.compile(r"LOC_|ILSVRC2012_(devkit|bbox|validation_ground|img_train_t3)")
 _LEVELS = 5  # Kaggle's solution file is beside ILSVRC/Data/CLS-LOC/val.
 
 
@@ -38,8 +39,9 @@ def with_wnids(classes: list[str]) -> list[str]:
     return ImageNetInfo().label_names()
 
 
-def is_label_file(path: Path) -> bool:
-    return any(part.startswith((_DEVKIT, "LOC_")) for part in path.parts)
+def is_extra(path: Path) -> bool:
+    """Whether a file comes with ImageNet's download, and is no part of a split."""
+    return bool(_EXTRA.match(path.name)) or _DEVKIT in path.parts
 
 
 def validation_listing(scan: Scan, place: Path, images: list[Entry]) -> Listing:

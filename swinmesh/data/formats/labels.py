@@ -146,14 +146,17 @@ def other_reading(head: str, cells: list[str]) -> tuple[str, bool] | None:
         counts[label_text(cell)] += count
     names, rows = sorted(counts), len(cells)
     regression = "and regression is not a task yet."
+    is_quantity = not _QUANTITIES.isdisjoint(words(head))
     if fractions := list(filter(_FRACTION.fullmatch, names)):
-        is_varied = len(fractions) > _FEW_CLASSES or 2 * len(fractions) > rows
-        if 2 * len(fractions) >= len(names) or any(map(str.isdecimal, names)):
-            return f"look like measurements ({first_few(fractions, 3)}), {regression}", is_varied
+        count = len(fractions)  # Codes such as 3.24 are few, and each has many images.
+        is_varied = count > _FEW_CLASSES and (is_quantity or count > min(200, rows / 10))
+        if 2 * count >= len(names) or any(map(str.isdecimal, names)):
+            reason = f"look like measurements ({first_few(fractions, 3)}), {regression}"
+            return reason, is_varied or 2 * count > rows
     if tags := _tags(head, names):
         shown = first_few(map(repr, tags[0]), 3)
         return f"look like several tags ({shown}), and multi-label is not a task yet.", tags[1]
-    if all(map(str.isdecimal, names)) and _QUANTITIES.intersection(words(head)):
+    if is_quantity and all(map(str.isdecimal, names)):
         return f"look like measurements of {head}, {regression}", False
     if head.lower() in ("caption", "text") or _are_sparse(names, rows):
         return f"look like ids, counts or captions ({first_few(names, 3)}), not classes.", False
@@ -166,13 +169,9 @@ def other_reading(head: str, cells: list[str]) -> tuple[str, bool] | None:
 
 
 def _are_sparse(names: list[str], rows: int) -> bool:
-    """Whether few values come twice. Class indices of a small sample do not count."""
-    are_indices = all(name.isdecimal() and int(name) < 1000 for name in names)
-    return (
-        len(names) > max(_FEW_CLASSES, 0.8 * rows)
-        and not are_indices
-        and not all(re.fullmatch(r"n\d{8}", name) for name in names)
-    )
+    """Whether few values come twice. A small sample of ImageNet's classes does not count."""
+    are_indices = all(re.fullmatch(r"\d{1,3}|n\d{8}", name) for name in names)
+    return len(names) > max(_FEW_CLASSES, 0.8 * rows) and not are_indices
 
 
 def _tags(head: str, names: list[str]) -> tuple[list[str], bool] | None:
@@ -182,17 +181,14 @@ def _tags(head: str, names: list[str]) -> tuple[list[str], bool] | None:
     known = set(names)
     for separator in (r"\s*[|;]\s*", r"\s*,\s*", r"\s*[+/&]\s*", " "):
         parts = {name: re.split(separator, name) for name in names}
-        several = [name for name in names if len(parts[name]) > 1]
+        several = [name for name in names if len(parts[name]) > 1 and all(parts[name])]
         joined = [name for name in several if all(p in known or p.isdecimal() for p in parts[name])]
         is_reordered = len({frozenset(own) for own in parts.values()}) < len(names)
         if "|" in separator and several:
             return several, is_reordered or any(known.intersection(parts[n]) for n in several)
-        vocabulary = {part for own in parts.values() for part in own}
-        if (
-            joined
-            or is_reordered
-            or (several and (len(vocabulary) < len(names) or head.lower() == "tags"))
-        ):
+        # Tags give more combinations than there are words.
+        are_combined = len({part for own in parts.values() for part in own}) < len(names)
+        if joined or (several and (is_reordered or are_combined or head.lower() == "tags")):
             is_listed = "," in separator and any(known.issuperset(parts[n]) for n in joined)
             return joined or several, is_reordered or is_listed
     return None

@@ -9,7 +9,7 @@ from swinmesh.data.formats.columns import agree
 from swinmesh.data.formats.description import Description, Origin
 from swinmesh.data.formats.files import Files, archive_of
 from swinmesh.data.formats.folders import label_files
-from swinmesh.data.formats.labels import Labelled, check_are_classes, other_reading
+from swinmesh.data.formats.labels import Labelled, other_reading
 from swinmesh.data.formats.lists import Parsed, by_position, labelled, parse_list
 from swinmesh.data.formats.names import JSON_LINES, is_parquet, own_split, split_word
 from swinmesh.data.formats.refusals import NoImages, Refusal
@@ -100,10 +100,6 @@ class Reader:
             listing = by_position(listing, train=split == "train")
         elif is_numbered and listing.classes is None:
             listing = numbered_listing(listing)
-        if found.column and listing.classes is None:
-            is_named = bool(self.data.label_column)
-            note = check_are_classes(path, found.column, listing.labels, is_named)
-            self.scan.notes += filter(None, [note])
         return listing
 
     def _labelled(self, origin: Origin, split: str) -> tuple[Labelled, Origin]:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from swinmesh.data.storage.entries import Scan
+from swinmesh.data.storage.entries import Scan, file_size
 from swinmesh.data.storage.files import read_file
 from swinmesh.errors import first_few
 
+_MOST_INDEX_BYTES = 2**24
 _HASH = re.compile(r"-[0-9a-f]{16}(?=\.parquet$)")
 _TOTAL = re.compile(r"(\d+)[-_]?of[-_]?(\d+)")
 
@@ -29,10 +30,10 @@ def gap(scan: Scan, paths: Sequence[Path]) -> str:
             plural = "" if missing.isdecimal() else "s"
             return f"The shards {first_few(members, 3)} lack the number{plural} {missing}."
     shape = re.sub(r"\d+", r"\\d+", re.escape(paths[0].name))
-    for index in sorted(scan.watch(paths[0].parent).glob("*.json")) if "\\d" in shape else ():
-        listed = re.findall(
-            rf'["/]({shape})"', read_file(scan.watch(index)).decode(errors="replace")
-        )
+    indexes = sorted(scan.watch(paths[0].parent).glob("*.json")) if "\\d" in shape else []
+    for index in (path for path in indexes if 0 < (file_size(str(path)) or 0) < _MOST_INDEX_BYTES):
+        text = read_file(scan.watch(index)).decode(errors="replace")
+        listed = re.findall(rf'["/]({shape})"', text)
         if absent := sorted(
             name for name in {*listed} - names if not index.with_name(name).exists()
         ):

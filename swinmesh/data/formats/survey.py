@@ -74,7 +74,7 @@ class Survey:
         """The files that are not images, the highest first."""
         twins = {path.with_suffix(".json") for path in self.passed if is_list(path.name)}
         left = set(self._files) - self.passed - twins
-        left = {path for path in left if not (imagenet.is_label_file(path) or is_prose(path.name))}
+        left = {path for path in left if not (imagenet.is_extra(path) or is_prose(path.name))}
         return sorted(left, key=lambda path: (len(path.parts), len(str(path)), path))
 
     @cached_property
@@ -113,19 +113,17 @@ class Survey:
         for split in self.listings:
             origin = self.origins[split]
             archive, inside = archive_of(origin.paths[0])
-            if origin.is_list or is_parquet(archive.name):
+            if origin.is_list or is_parquet(archive.name) or not (self.by_folders or inside):
                 continue
             with self._scan.holding_remarks():
                 entries = self._reader.files.gather(*((archive,) if inside else origin.paths))
-            if len(entries) == len(self.listings[split].entries):
-                continue
-            outside = defaultdict(set)
-            for entry in entries:
-                if not is_image(entry.name):
-                    self._files.append(self._scan.root / entry.path)
-                elif inside:
-                    folder, _, name = entry.name.rpartition("/")
-                    outside[folder].add(name)
+            if len(entries) > len(self.listings[split].entries):
+                others = _others([entry.path for entry in entries])
+                self._files += (self._scan.root / name for name in others)
+            outside = defaultdict[str, set[str]](set)
+            for entry in entries if inside else ():
+                folder, _, name = entry.name.rpartition("/")
+                outside[folder].update(filter(is_image, [name]))
             self.images |= {archive / folder: names for folder, names in outside.items()}
 
     def _walk(self, base: Path) -> None:
@@ -138,6 +136,15 @@ class Survey:
             found = children(folder)
             pending += (Path(child.path) for child in found if child.is_dir())
             # A folder without files is not watched, so a new run in runs/ keeps the index valid.
-            if names := {child.name for child in found if not child.is_dir()}:
-                self.images[self._scan.watch(folder)] = images = set(filter(is_image, names))
-                self._files += (folder / name for name in names - images)
+            if names := [child.name for child in found if not child.is_dir()]:
+                self.images[self._scan.watch(folder)] = set(filter(is_image, names))
+                self._files += (folder / name for name in _others(names))
+
+
+def _others(names: list[str]) -> list[str]:
+    """The names that are not images. Of the files named like an image, one of each kind will do."""
+    others = [name for name in names if not is_image(name)]
+    stems = {name.rpartition(".")[0] for name in names if is_image(name)} if others else set()
+    parts = {name: name.rpartition(".") for name in others}
+    sidecars = {parts[name][2]: name for name in reversed(others) if parts[name][0] in stems}
+    return [*sidecars.values(), *(name for name in others if parts[name][0] not in stems)]

@@ -69,10 +69,8 @@ class Table(NamedTuple):
                 raise UserError(f"{self.path}, line {line}: it is not a JSON object.") from None
             if not keys:
                 yield line, (keys := list(record))
-            if "split" in record and "split" not in keys:
-                raise UserError(
-                    f"{self.path}, line {line}: it has a split, and the first has none."
-                )
+            if late := record.keys() & {"label", "split"} - set(keys):
+                raise UserError(f"{self.path}, line {line}: the first object has no {min(late)}.")
             values = ("" if record.get(key) is None else record[key] for key in keys)
             yield line, [v if isinstance(v, str) else json.dumps(v) for v in values]
 

@@ -102,6 +102,7 @@ class UnreadTables:
         if not path.exists():  # It is in an archive, which is unpacked only to try the keys.
             self.add_family(path)
             return is_about_splits or suffix != ".txt"
+        has_no_classes = survey.by_folders and len(survey.classes) == 1
         is_long = text.count("\n") > few
         may_name_images = mentions > 2 and (
             hinted_splits(path.name) or (is_long and is_about_labels)
@@ -109,9 +110,11 @@ class UnreadTables:
         try:
             if names_images or is_about_splits or may_name_images:
                 splits = self.add_family(path)
-                return self._contradicts(survey.parse(path), splits)
+                return self._contradicts(survey.parse(path), splits) or has_no_classes
             return survey.by_folders and (
-                (is_about_labels and is_long) or (suffix in TABLES and self._labels_folders(path))
+                has_no_classes
+                or (is_about_labels and is_long)
+                or (suffix in TABLES and self._labels_folders(path))
             )
         except (UserError, OSError, csv.Error) as error:
             if isinstance(error, NotAList):

@@ -64,7 +64,7 @@ class Unused:
 
     def _may_be_a_split(self, path: Path) -> bool:
         survey = self._survey
-        if not (is_archive(path.name) or is_parquet(path.name)) or "_bbox_" in path.name:
+        if not (is_archive(path.name) or is_parquet(path.name)):
             return False
         # An archive beside a folder of its name, or of its split, has been unpacked into that.
         twins = [path.with_name(archive_stem(path.name))]
@@ -90,32 +90,26 @@ class Unused:
 
     def _images(self) -> Iterator[str]:
         survey, base = self._survey, self._reader.description.base
-        labelled = survey.labelled
         strays = {
             folder: sorted(names)
             for folder, names in sorted(survey.images.items())
             if names and survey.passed.isdisjoint([folder, *folder.parents])
         }
-        unlisted = [
-            folder / name for folder in strays if folder in labelled for name in strays[folder]
-        ]
+        places = {place for origin in survey.origins.values() for place in origin.images} - {base}
+        below = (f for f in strays if not (places.isdisjoint(f.parents) or hinted_splits(f.name)))
+        labelled = survey.labelled | {folder for folder in below if not is_masks(folder.name)}
+        unlisted = [f / name for f in strays if f in labelled for name in strays[f]]
         beside = [str(path) for path in survey.files if path.parent in labelled]
         if beside := unreadable([], beside):
             unlisted += (p for p in map(Path, beside) if file_id(p.stem) not in survey.ids)
         if unlisted:
             yield f"No list names {len(unlisted):,} of the images: {self._names(unlisted)}."
-        outside = [
-            f
-            for f in strays
-            if f not in labelled and not any(map(is_masks, f.parts[len(base.parts) :]))
-        ]
+        others = (folder for folder in strays if folder not in labelled)
+        outside = [f for f in others if not any(map(is_masks, self._spelt(f).split("/")))]
         parents = {folder.parent for folder in labelled if folder.name in survey.classes}
         more = [f for f in outside if f.parent in parents]
-        more += (
-            f.parent
-            for f in outside
-            if f.name in survey.classes and f.parent not in (base, *parents)
-        )
+        above = (folder.parent for folder in outside if folder.name in survey.classes)
+        more += (folder for folder in above if folder not in (base, *parents))
         if more := list(dict.fromkeys(more)):
             self._offer(more[0])
             yield f"The images in {self._names(more)} lie outside every split."

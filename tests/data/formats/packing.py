@@ -50,11 +50,16 @@ def formats(train, val):
     class_tars = {f"{w}.tar": tar({n: c for n, c, own in train if own == w}) for w in wnids}
     val_tar = {"ILSVRC2012_img_val.tar": tar(flat_val)}
     download = {"ILSVRC2012_img_train.tar": tar(class_tars)} | val_tar | packed_kit
+    download |= {"ILSVRC2012_img_train_t3.tar": tar(class_tars)}
     solution = "ImageId,PredictionString\n" + "".join(
         f"{name[:-5]},{wnid} 1 2 30 40 {wnid} 5 6 7 8 \n" for name, _, wnid in reversed(val)
     )
     kaggle = under("ILSVRC/Data/CLS-LOC", flat | {"test/ILSVRC2012_test_00000001.JPEG": val[0][1]})
     kaggle |= {"LOC_val_solution.csv": solution, "LOC_train_solution.csv": "ImageId\n"}
+    kaggle |= {
+        "ILSVRC/Annotations/CLS-LOC/val/ILSVRC2012_val_00000001.xml": "<name>n0</name>",
+        "ILSVRC/ImageSets/CLS-LOC/val.txt": "ILSVRC2012_val_00000001 1\n",
+    }
     maps = {
         "train_map.txt": "".join(f"{w}/{name}\t{wnids.index(w)}\n" for name, _, w in train),
         "val_map.txt": "".join(f"{name}\t{wnids.index(w)}\n" for name, _, w in val),

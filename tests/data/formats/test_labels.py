@@ -53,20 +53,31 @@ def test_measurements_and_tags_are_never_classes(tmp_path, form, labels, cause):
 
 @each_form
 @pytest.mark.parametrize(
-    ("head", "names"),
+    "names",
     [
-        ("label", ["1", "5", "1,000", "5,000"]),
-        ("label", ["0.5", "1.5", "2"]),
-        ("label", ["haze", "road", "haze road"]),
-        ("label", ["animal|cat", "animal|dog", "car"]),
-        ("label", ["-1", "0", "1"]),
-        ("label", [f"{n}" for n in range(1000, 1025)]),
+        ["1", "5", "1,000", "5,000"],
+        ["0.5", "1.5", "2"],
+        ["haze", "road", "haze road"],
+        ["animal|cat", "animal|dog", "car"],
+        ["-1", "0", "1"],
+        [f"{n}" for n in range(1000, 1025)],
     ],
 )
-def test_what_may_be_classes_is_read_so_once_its_column_is_named(tmp_path, form, head, names):
+def test_what_may_be_classes_is_read_so_once_its_column_is_named(tmp_path, form, names):
     labels = names * 3 if len(names) < 20 else names + names[:3]
-    (dataset,) = advised(refusal(table(tmp_path, labels, form=form, head=head)))
+    (dataset,) = advised(refusal(table(tmp_path, labels, form=form)))
     assert set(dataset.classes) == set(names)
+
+
+def test_codes_with_a_point_may_be_classes_if_each_has_many_images(tmp_path):
+    names = [f"3.{n}" for n in range(11, 36)]
+    (dataset,) = advised(refusal(table(tmp_path, names * 10)))
+    assert dataset.classes == tuple(names)
+
+
+def test_a_validation_split_may_have_one_image_of_each_class(tmp_path):
+    names = [f"person{n}" for n in range(25)]
+    assert len(opened(table(tmp_path, names * 3, ["train"] * 50 + ["val"] * 25)).val) == 25
 
 
 def test_whole_numbers_under_the_name_of_a_quantity_need_the_key(tmp_path):
@@ -81,6 +92,7 @@ def test_whole_numbers_under_the_name_of_a_quantity_need_the_key(tmp_path):
         ["tabby cat", "cat", "tench, Tinca tinca"],
         ["red fox", "grey fox", "red deer"],
         ["-1", "1"],
+        ["A", "A+", "B", "B+"],
         ["737-800", "A320", "F/A-18"],
         ["猫", "狗"],
     ],

@@ -91,6 +91,14 @@ def test_a_list_of_bare_names_comes_before_the_folders_unless_it_repeats_them(tm
     assert opened(write(tmp_path / "b", files | TRAIN_CLASSES)).classes == ("ant", "bee", "cow")
 
 
+@pytest.mark.parametrize(
+    "text", ["", "path,label\n", listed("a", "im/{n}.jpg", "", ["train"])["a"]]
+)
+def test_a_list_without_labels_does_not_make_its_folder_a_class(tmp_path, text):
+    files = images("im/{n}.jpg", ["train"]) | {"data.csv": text}
+    assert "data.csv may hold labels" in refusal(write(tmp_path, files))
+
+
 NAMES = [name.rpartition("/")[2] for name in BATCHES]
 OTHER_LABELS = {
     "docs/table.tsv": listed("docs/table.tsv", "a{n}\t{c}", splits=["train"]),

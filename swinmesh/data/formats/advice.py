@@ -1,7 +1,8 @@
 """The keys that a refusal advises. Each set is first tried on the user's data."""
 
+import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 
 from swinmesh.data.formats import keys as by_keys
@@ -16,10 +17,12 @@ _MOST_READINGS, _MOST_TRIALS = 3, 16
 
 
 class Advice:
-    """`is_divided` says that some file divides the images, so they must not all be trained on."""
+    """Files that are not read may set images apart: those in `held`, or some if `is_divided`."""
 
-    def __init__(self, reader: Reader, is_divided: bool) -> None:
-        self._reader, self._is_divided = reader, is_divided
+    def __init__(
+        self, reader: Reader, is_divided: bool = False, held: Collection[str] = ()
+    ) -> None:
+        self._reader, self._is_divided, self._held = reader, is_divided, held
         self._tried: list[Keys] = []
         self._trials = _MOST_TRIALS
 
@@ -72,10 +75,13 @@ class Advice:
                 return False
         if not 1 < len(classes) < len(paths):
             return False
+        root = self._reader.scan.root
+        if "test" not in held and any(os.path.join(root, path) in self._held for path in paths):
+            return False
         origin, description = choice.origins["train"], self._reader.description
         hints = hinted_splits(description.spelt(*origin.paths))
         if origin.is_list and (origin.is_shared or "train" in hints):
-            return origin.is_shared or hints == {"train"} or "test" in held.keys() - hints
+            return origin.is_shared or "test" not in hints
         base = f"{self._reader.scan.relative(description.base)}/"
         folders = {path.removeprefix(base).rpartition("/")[0].lower() for path in paths}
         names = {SPLIT_OF.get(name, name) for folder in folders for name in folder.split("/")}

@@ -24,9 +24,8 @@ class Choice:
     @property
     def unread(self) -> list[Origin]:
         """The candidates for the splits that were not wanted, or that gave no listing."""
-        return [
-            o for split in self._candidates.keys() - self.listings for o in self._candidates[split]
-        ]
+        splits = self._candidates.keys() - self.listings
+        return [origin for split in splits for origin in self._candidates[split]]
 
     def make(self) -> None:
         """Read the wanted splits. A missing `val` brings in `test`, and failing that `train`."""
@@ -80,13 +79,9 @@ class Choice:
             is_named = bool(self._reader.data.label_column)
             note = check_are_classes(path, column, listing.labels, is_named)
             self._scan.notes += filter(None, [note])
-        unused = set(read.labelled.splits or ()) - {split}
-        unused -= {other for other, origin in self.origins.items() if origin.paths[0] == path}
-        if (
-            unused
-            and len(set(read.labelled.splits or ())) > 1
-            and not self._reader.data.names_splits
-        ):
+        parts = set(read.labelled.splits or ())
+        unused = parts - {own for own, origin in self.origins.items() if origin.paths[0] == path}
+        if unused and len(parts) > 1:
             self._scan.doubts.append(f"No split reads the {min(unused)} rows of {path}.")
         self._scan.add(read.remarks)
         self.origins[split], self.listings[split] = read.origin, listing
@@ -106,10 +101,8 @@ class Choice:
         by_folder = not read.labelled.column and (read.origin.is_list or len(names) == 1)
         if names.isdisjoint(known) and by_folder:
             raise Unlabelled(f"The folders of the images in {path} are not classes.")
-        is_constant = read.labelled.column and len(names) == 1 < min(
-            len(known), len(listing.labels)
-        )
-        if is_constant and not self._reader.data.names_splits:
+        is_constant = len(names) == 1 < min(len(known), len(listing.labels))
+        if is_constant and read.labelled.column and not self._reader.data.names_splits:
             raise Refusal(
                 f"Every image in {path} has the label {listing.labels[0]}, which may be a dummy.",
                 [{"test": ""}, {}],

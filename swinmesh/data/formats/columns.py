@@ -106,10 +106,14 @@ class Columns(NamedTuple):
         return sorted(named, key=lambda column: _LABEL_HEADS.index(heads[column]))
 
     def split_column(self, named: list[int]) -> int | None:
-        if self.path.name == ONE_HOT:  # Its classes may be called anything, such as "set".
+        if (
+            file := self.path.name
+        ) == ONE_HOT:  # Its classes may be called anything, such as "set".
             return None
         others = ((c, cells) for c, cells in self.values.items() if c not in named and any(cells))
-        found = [c for c, cells in others if is_split_column(self.heads[c], cells, self.path.name)]
+        found = [
+            c for c, cells in others if is_split_column(self.heads[c], cells, file, bool(named))
+        ]
         if len({tuple(self.values[column]) for column in found}) > 1:
             names = first_few(map(self.name, found))
             raise UserError(f"The columns {names} of {self.path} give different splits. Keep one.")

@@ -15,12 +15,12 @@ from swinmesh.data.formats.names import (
     PARQUET,
     SPLIT_OF,
     TABLES,
-    hinted_splits,
     is_list,
     is_parquet,
     is_prose,
     own_split,
     split_folders,
+    split_word,
 )
 from swinmesh.data.formats.parquet import holds_shards
 from swinmesh.data.formats.reader import Reader
@@ -92,7 +92,7 @@ def _by_one_list(reader: Reader, folder: Folder, is_flat: bool) -> Candidates | 
     """The fullest list of labelled images. Any other must not contradict it."""
     found, data = {}, reader.data
     for path in folder.ending(*LISTS, JSON_LINES):
-        if hinted_splits(path.name) - {"train"} or is_prose(path.name):
+        if split_word(path.name) or is_prose(path.name):
             continue
         origin = folder.listed_alone(path)
         with suppress(UserError):  # The search for unread tables reports it, if it matters.

@@ -8,7 +8,7 @@ from pathlib import Path
 from swinmesh.data.formats.description import Candidates, Origin
 from swinmesh.data.formats.files import archive_of, is_archive
 from swinmesh.data.formats.general import to_try
-from swinmesh.data.formats.names import OTHER_DATASETS, WORDS, is_list, is_parquet
+from swinmesh.data.formats.names import OTHER_DATASETS, WORDS, is_list, is_of_one_split, is_parquet
 from swinmesh.data.formats.patterns import expanded
 from swinmesh.data.settings import SPLITS, DataSettings
 from swinmesh.data.storage.disk_cache import COMPRESSED_TARS, unpacked
@@ -43,12 +43,8 @@ def listed(base: Path, path: Path, split: str) -> Origin:
     around = [child for folder in above for child in sorted(folder.glob("[!.]*/"))]
     own = [folder for word in WORDS[split] for folder in around if folder.name.lower() == word]
     near = tuple(dict.fromkeys(filter(Path.is_dir, [*own[:1], path.parent, base])))
-    search = (
-        near[-1:]
-        if split == "train" and not re.search("(?i)train", f"{path.parent.name}/{path.name}")
-        else ()
-    )
-    return Origin((path,), near, to_try(around), search or tuple(own[:1]) or near[-1:])
+    search = own[0] if own and is_of_one_split(path) else near[-1]
+    return Origin((path,), near, to_try(around), (search,))
 
 
 def refine(scan: Scan, base: Path, data: DataSettings, origin: Origin, split: str) -> Origin:

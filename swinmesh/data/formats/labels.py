@@ -91,7 +91,7 @@ def _class_names(first: dict[str, int], where: Where, listing: Listing) -> dict[
         raise Unlabelled(f"{where(first[cells[0]])}: {cells[0]!r} is no label, nor is any other.")
     spellings: dict[str, str] = {}
     for cell, name in names.items():
-        if listing.classes and name in listing.classes:
+        if listing.classes and name:
             continue
         if _NO_VALUE.fullmatch(name.lower()):
             raise UserError(
@@ -194,17 +194,17 @@ def _tags(head: str, names: list[str]) -> tuple[list[str], bool] | None:
     return None
 
 
-def is_split_column(head: str, cells: Collection[str], file: str) -> bool:
-    """Whether a column other than the labels' says each row's split."""
+def is_split_column(head: str, cells: Collection[str], file: str, is_spare: bool) -> bool:
+    """Whether a column says each row's split. `is_spare` if another one has the labels."""
     values = {cell.lower() for cell in set(cells)}
     splits = {SPLIT_OF.get(value) for value in values}
     if "".join(words(head)) in _SPLIT_HEADS:
         return splits != {None} or not hinted_splits(file)
-    return None not in splits or ("train" in splits and any(map(_is_held, values)))
-
-
-def _is_held(word: str) -> bool:
-    return re.search(r"^val|test|^dev$|^eval|^hold", word) is not None
+    if "train" not in splits:
+        return None not in splits
+    # Beside bus and car, train is a class.
+    is_held = any(re.fullmatch(r"\w*test|dev|eval|hold.?out", value) for value in values)
+    return splits != {"train", None} or is_held or (is_spare and len(values) <= 3)
 
 
 def split_names(cells: list[str], where: Where) -> list[str]:

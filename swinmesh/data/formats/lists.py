@@ -1,7 +1,6 @@
 """A list of paths and labels: how it is split into cells, and which images it names."""
 
 import csv
-import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from swinmesh.data.formats.description import Origin
 from swinmesh.data.formats.files import Files
 from swinmesh.data.formats.labels import Labelled, split_names
 from swinmesh.data.formats.names import SPLIT_OF, hinted_splits
-from swinmesh.data.formats.places import Place, Search, stem_and_suffix, tidy_path
+from swinmesh.data.formats.places import Place, Search, tidy_path
 from swinmesh.data.formats.refusals import NotAList, Refusal, Unlabelled
 from swinmesh.data.formats.tables import IMAGE_SUFFIX, PATH_THEN_REST, Row, Table, read_table
 from swinmesh.data.settings import SPLITS, DataSettings
@@ -24,6 +23,7 @@ from swinmesh.errors import UserError, first_few
 
 _SAMPLE_ROWS = 60
 _MOST_COLUMNS = 50
+_INDEX = "", "Unnamed: 0"
 
 
 class Parsed(NamedTuple):
@@ -35,12 +35,11 @@ class Parsed(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """One way to parse a list. The first four fields rank it, the most important first."""
+    """One way to parse a list. The first three fields rank it, the most important first."""
 
     suffixed: bool
     files: int
     tidy: bool
-    exact: bool
     place: Place | Search
     delimiter: str
     column: int
@@ -134,9 +133,13 @@ def _how_to_read(files: Files, table: Table, origin: Origin, wanted: str | None)
     for number, places in enumerate(rounds()):
         if not (readings := [r for place in places for r in _readings(place, samples, choices)]):
             continue
-        best = max(readings, key=lambda reading: reading[:4])
+        # pandas writes the rows' numbers first, and those may be images' ids too.
+        most = max(reading.files for reading in readings)
+        named = [r for r in readings if r.column or samples[r.delimiter][0].cells[0] not in _INDEX]
+        readings = named if any(2 * reading.files > most for reading in named) else readings
+        best = max(readings, key=lambda reading: reading[:3])
         for other in readings:
-            if other[:1] + other[3:4] != best[:1] + best[3:4] or other.delimiter != best.delimiter:
+            if other.suffixed != best.suffixed or other.delimiter != best.delimiter:
                 continue
             if number and other.place != best.place and other.lines == best.lines:
                 pair = best.place.paths[0], other.place.paths[0]
@@ -175,19 +178,12 @@ def _readings(
 ) -> Iterator[_Reading]:
     for delimiter, rows in samples.items():
         for column in choices[delimiter]:
-            found = {cell: place.find(cell) for cell in {row.cell(column) for row in rows}}
-            if not (names := {cell: entry.name for cell, entry in found.items() if entry}):
-                continue
-            hits = [row for row in rows if row.cell(column) in names]
-            # Spaces separate columns only if no path or label has one of its own.
-            even = delimiter != " " or len({len(row.cells) for row in hits}) == 1
-            exact = all(_stem(cell) == _stem(name) for cell, name in names.items())
-            rank = any(map(is_image, names)), len(names), even and len(hits[0].cells) > 1, exact
-            yield _Reading(*rank, place, delimiter, column, {row.line for row in hits})
-
-
-def _stem(path: str) -> str:
-    return stem_and_suffix(posixpath.basename(tidy_path(path)))[0]
+            names = set(filter(place.find, {row.cell(column) for row in rows}))
+            if hits := [row for row in rows if row.cell(column) in names]:
+                # Spaces separate columns only if no path or label has one of its own.
+                even = delimiter != " " or len({len(row.cells) for row in hits}) == 1
+                rank = any(map(is_image, names)), len(names), even and len(hits[0].cells) > 1
+                yield _Reading(*rank, place, delimiter, column, {row.line for row in hits})
 
 
 def _rows(table: Table, reading: _Reading, wanted: str | None) -> list[Row]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 WORDS = {
     "train": ("train", "training"),
@@ -71,6 +72,11 @@ def hinted_splits(name: str) -> set[str]:
     """
     hints = " ".join(SPLIT_HINT.findall(name.lower())).replace("dev", "val")
     return {split for split in WORDS if split in hints}
+
+
+def is_of_one_split(path: Path) -> bool:
+    """Whether a file is named for a split, or lies in a split's folder."""
+    return bool(hinted_splits(path.name)) or path.parent.name.lower() in SPLIT_OF
 
 
 def split_folders(names: Iterable[str]) -> dict[str, str]:

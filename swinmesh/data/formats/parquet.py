@@ -18,6 +18,7 @@ from swinmesh.cache import cache_dir
 from swinmesh.data.formats import columns, imagenet
 from swinmesh.data.formats.description import Origin
 from swinmesh.data.formats.labels import Labelled, is_split_column, label_text, split_names
+from swinmesh.data.formats.names import is_of_one_split
 from swinmesh.data.formats.refusals import NotAList, Refusal, Unlabelled
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.disk_cache import ALWAYS_UNPACKED, MOST_GROWTH, once
@@ -118,17 +119,14 @@ class _Shard:
 
     def splits(self) -> list[str]:
         """Each row's cell in the column of splits, if there is one."""
+        is_named = is_of_one_split(self.path)
         for field in self._file.schema_arrow:
-            is_text = "string" in str(field.type) and "<" not in str(field.type).replace(
-                "dictionary<", ""
-            )
-            if field.name not in (self.label, self._image) and (
-                is_text or field.name.lower() == "split"
-            ):
+            is_text = re.match(r"(large_)?string|dictionary", str(field.type)) and not is_named
+            if field.name != self.label and (is_text or field.name.lower() == "split"):
                 values = self._file.read([field.name]).column(0).to_pylist()
                 names = dict(enumerate(self._named.get(field.name, ())))
                 cells = [str(names.get(value, value)).strip() for value in values]
-                if cells and is_split_column(field.name, cells, self.path.name):
+                if cells and is_split_column(field.name, cells, self.path.name, True):
                     return cells
         return [""] * self._file.metadata.num_rows
 

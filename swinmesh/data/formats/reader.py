@@ -11,7 +11,7 @@ from swinmesh.data.formats.files import Files, archive_of
 from swinmesh.data.formats.folders import label_files
 from swinmesh.data.formats.labels import Labelled, other_reading
 from swinmesh.data.formats.lists import Parsed, by_position, labelled, parse_list
-from swinmesh.data.formats.names import JSON_LINES, is_parquet, own_split, split_word
+from swinmesh.data.formats.names import JSON_LINES, hinted_splits, is_parquet, own_split, split_word
 from swinmesh.data.formats.refusals import NoImages, Refusal
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import Remarks, is_image
@@ -90,8 +90,9 @@ class Reader:
         if split == "val" and self.data.val and "val" not in parts and "test" in parts:
             part = "test"
             self.scan.notes.append(f"data.val is the test rows of {path}, which has no others.")
-        elif len(parts) == 1 and not origin.is_shared and (split != "train" or "train" in parts):
-            part = None
+        elif len(parts) == 1 and not origin.is_shared:
+            # Rows that are all marked as held out train only if the file's name says so.
+            part = split if split == "train" and split not in hinted_splits(path.name) else None
         if parts and part and part not in parts:
             raise NoImages(f"{path} has no images for the {split} split.")
         listing = found.part(part)

@@ -67,7 +67,7 @@ def _by_keys(reader: Reader, file: Path | None) -> Choice:
         choice.make()
     except Refusal as error:
         typed = {key: value for key in DESCRIPTION if (value := getattr(data, key))}
-        advice = Advice(reader, is_divided=False).text(typed | keys for keys in error.options)
+        advice = Advice(reader).text(typed | keys for keys in error.options)
         raise type(error)(f"{error}{advice}") from None
     scan.notes += scan.doubts
     return choice
@@ -89,7 +89,8 @@ def _detected(reader: Reader, given: Path, file: Path | None) -> Choice:
     is_partial = "train" in choice.origins and "train" not in choice.listings and not refusal
     if not (refusal or scan.doubts) and (is_named or is_partial):
         return choice
-    unused = Unused(reader, Survey(reader, choice, file if is_named else None, bool(refusal)))
+    survey = Survey(reader, choice, file if is_named else None, bool(refusal))
+    unused = Unused(reader, survey)
     causes = [*scan.doubts, *unused.doubts()]
     if not (refusal or causes):
         return choice
@@ -101,5 +102,6 @@ def _detected(reader: Reader, given: Path, file: Path | None) -> Choice:
         causes = unused.tables.errors[:1] or [str(refusal), *causes]
     current = description.keys(choice.origins)
     others, own = unused.options(current), refusal.options if refusal else [{}]
-    advice = Advice(reader, unused.tables.is_divided).text(others, (current | keys for keys in own))
+    advisor = Advice(reader, unused.tables.is_divided, survey.held)
+    advice = advisor.text(others, (current | keys for keys in own))
     raise (type(refusal) if refusal else Refusal)(" ".join(dict.fromkeys(causes)) + advice)

@@ -48,13 +48,17 @@ class Survey:
             folder for listing in listed for folder in self.strike_out(listing.entries)
         }
         """The folders that hold images which a split's list names."""
+        self.held: set[str] = set()
+        """The images of unread lists that are named for validation or testing."""
         self._unread_folders, self._unread_files = tuple(f"{path}/" for path in unread), set[str]()
-        submissions = [path for path in self.files if is_submission(path.name)]
-        for path in [] if failed else unread + submissions:
+        for path in [*unread, *(path for path in self.files if is_submission(path.name))]:
             with suppress(UserError, OSError):
                 entries = self.parse(path).entries if is_list(path.name) else []
-                self.strike_out(entries)
-                self._unread_files.update(map(self.path, entries))
+                if (hints := self.hints(path)) and "train" not in hints:
+                    self.held.update(map(self.path, entries))
+                if not failed:
+                    self.strike_out(entries)
+                    self._unread_files.update(map(self.path, entries))
 
     def parse(self, path: Path) -> Columns:
         """A list, as a key would find its images."""

@@ -20,7 +20,7 @@ from swinmesh.data.formats.names import (
 )
 from swinmesh.data.formats.places import file_id, stem_and_suffix
 from swinmesh.data.formats.reader import Reader
-from swinmesh.data.formats.refusals import Keys, NotAList
+from swinmesh.data.formats.refusals import Keys, NotAList, Refusal
 from swinmesh.data.formats.survey import Survey
 from swinmesh.data.formats.tables import IMAGE_SUFFIX, read_table
 from swinmesh.data.settings import SPLITS
@@ -28,8 +28,8 @@ from swinmesh.data.storage.files import open_regular
 from swinmesh.errors import UserError
 
 _MOST_TABLES, _HEAD_BYTES = 100, 2**18
-_SHEETS = ".xls", ".xlsx", ".ods", ".mat"
-_ARRAYS = ".npy", ".npz", ".pkl", ".h5", ".parquet"
+_SHEETS = ".xls", ".xlsx", ".ods", ".mat", ".parquet"
+_ARRAYS = ".npy", ".npz", ".pkl", ".h5"
 _MARKUP = ".json", ".xml", ".lst", ".list", ".yaml", ".yml"
 _SPLIT_WORDS = {"split", "splits", "setid", "folds"}
 _LIST_WORDS = {*_SPLIT_WORDS, "fold", "list", "set", "ids", "images", "data"}
@@ -119,6 +119,8 @@ class UnreadTables:
         except (UserError, OSError, csv.Error) as error:
             if isinstance(error, NotAList):
                 return is_about_splits or (is_long and survey.by_folders)
+            if isinstance(error, Refusal) and error.options:
+                return True
             self.errors.append(str(error))
             return False
 

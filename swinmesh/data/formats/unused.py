@@ -73,8 +73,7 @@ class Unused:
         if (is_unpacked and is_archive(path.name)) or not survey.listings:
             return False
         if not survey.covered.isdisjoint(path.parents):
-            is_table = path.name == "metadata.parquet" and survey.by_folders
-            return is_table or (is_archive(path.name) and not self._is_unpacked(path))
+            return is_archive(path.name) and not self._is_unpacked(path)
         if any(path in origin.images for origin in survey.origins.values()):
             return False
         is_sibling = any((path.parent, path.suffix) == (p.parent, p.suffix) for p in survey.covered)

@@ -149,10 +149,16 @@ def test_test_rows_without_labels_are_left_alone(tmp_path, caplog, form):
     assert "The test split is not used" in caplog.text
 
 
-def test_a_column_of_splits_may_have_any_header(tmp_path):
+@pytest.mark.parametrize("word", ["PublicTest", "query"])
+def test_a_column_of_splits_may_have_any_header(tmp_path, word):
     files = {f"{n}.jpg": str(n) for n in range(3)}
-    text = "path,label,Usage\n0.jpg,a,Training\n1.jpg,b,Training\n2.jpg,a,PublicTest\n"
-    assert "line 4: the split is 'PublicTest'" in refusal(write(tmp_path, files | {"a.csv": text}))
+    text = f"path,label,Usage\n0.jpg,a,Training\n1.jpg,b,Training\n2.jpg,a,{word}\n"
+    assert f"line 4: the split is '{word}'" in refusal(write(tmp_path, files | {"a.csv": text}))
+
+
+def test_train_may_be_a_class(tmp_path):
+    names = ["bus", "train", "valley"]
+    assert list(opened(table(tmp_path, names * 3, head="scene")).classes) == names
 
 
 @pytest.mark.parametrize("row", ["{0}/{1}.jpg,{2},", "{0}/{1}.jpg,{2},{3}", "{1},{2},"])

@@ -116,10 +116,10 @@ def test_numbers_sort_by_value_and_are_not_taken_for_files(tmp_path):
     assert contents(opened(root, train=False), "val") == [(b"2", "1"), (b"10", "2"), (b"1", "10")]
 
 
-@pytest.mark.parametrize("inside", ["", "all.csv"])
-def test_a_column_of_splits(tmp_path, inside):
+@pytest.mark.parametrize(("name", "inside"), [("train_val.csv", ""), ("all.csv", "all.csv")])
+def test_a_column_of_splits(tmp_path, name, inside):
     text = "pics/a.jpg,x,train\npics/b 2.jpg,y,Train\npics/é.png,y,val\n"
-    dataset = opened(write(tmp_path, IMAGES | {"all.csv": text}) / inside)
+    dataset = opened(write(tmp_path, IMAGES | {name: text}) / inside)
     assert (len(dataset.train), contents(dataset, "val")) == (2, [("pics/é.png".encode(), "y")])
 
 

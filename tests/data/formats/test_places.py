@@ -66,6 +66,13 @@ def test_a_pattern_names_several_folders_of_images(tmp_path):
     assert sorted(contents(found, "val")) == EXPECTED
 
 
+@pytest.mark.parametrize("cell", ["{}", "{:03}"])
+def test_the_row_numbers_that_pandas_writes_are_not_the_ids(tmp_path, cell):
+    text = ",id,label\n" + "".join(f"{5 - n},{cell.format(n)},{'ab'[n % 2]}\n" for n in range(6))
+    root = write(tmp_path, {f"{n}.jpg": str(n) for n in range(6)} | {"val.csv": text})
+    assert contents(opened(root, train=False), "val")[:3] == [(b"%d" % n, "a") for n in (0, 2, 4)]
+
+
 def test_masks_are_not_taken_for_the_images(tmp_path):
     write(tmp_path, {f"masks/{n}.png": "mask" for n in range(7, 16)})
     assert sorted(contents(opened(dataset(tmp_path, "im/{n}.jpg", "{n}"), train=False), "val")) == (

@@ -111,6 +111,7 @@ OTHER_LABELS = {
     "site0/a100.json": {"site0/a100.json": '{"label": "ant"}'},
     "survey.xlsx": {"survey.xlsx": "PK"},
     "devkit/cars_annos.mat": {"devkit/cars_annos.mat": "MATLAB"},
+    "info.parquet": {"info.parquet": "PAR1"},
     "labels.npy": {"labels.npy": "NUMPY"},
 }
 
@@ -167,6 +168,13 @@ def test_a_pool_is_not_advised_beside_a_file_that_divides_it(tmp_path):
     message = refusal(write(tmp_path, POOL | {"train_list.mat": "", "test_list.mat": ""}))
     assert "test_list.mat" in message
     assert "train_data" in message
+    assert advised(message) == []
+
+
+def test_a_list_of_all_images_is_not_advised_beside_the_ids_of_the_test_split(tmp_path):
+    files = BARE | listed("labels.csv", "a{n},{c}", splits=TWO) | listed("{s}.txt", "a{n}", "", TWO)
+    message = refusal(write(tmp_path, files))
+    assert "labels.csv may hold labels" in message
     assert advised(message) == []
 
 

@@ -31,7 +31,7 @@ _NOT_A_CLASS = re.compile(
     r"(.*[-_ ])?(jpeg)?(images|imgs)([-_ ]?(part)?[-_ ]?\d+)?|image|img"
     r"|(.*[-_ ])?(part|batch|fold|shard|chunk|patient)[-_ ]?\d+"
 )
-_MASK_SUFFIX = re.compile(r"[-_ ](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.IGNORECASE)
+_MASK_SUFFIX = re.compile(r"[-_ ](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.I | re.M)
 
 
 def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -> Listing:
@@ -94,11 +94,12 @@ def _not_classes(images: list[Entry], folders: list[str], depth: int) -> Iterato
         or _are_paired(images, folders)
     ):
         yield f"the folders {first_few(classes)} look like parts, splits or masks, not classes"
-    inner = {entry.name.rpartition("/")[0] for entry in images}
+    names = [entry.name for entry in images]
+    inner = {name.rpartition("/")[0] for name in names}
     masks = [path for path in inner if any(map(is_masks, path.split("/")[depth + 1 :]))]
-    if named := [entry.name for entry in images if _MASK_SUFFIX.search(entry.name[-24:])]:
-        stems = {entry.name.rpartition(".")[0] for entry in images}
-        masks += (name for name in named if _MASK_SUFFIX.sub("", name) in stems)
+    if _MASK_SUFFIX.search("\n".join(names)):
+        stems = {name.rpartition(".")[0] for name in names}
+        masks += (name for name in names if _MASK_SUFFIX.sub("", name) in stems)
     if masks and not any(map(is_masks, classes)):
         yield f"masks would count as images: {first_few(sorted(masks), 3)}"
 

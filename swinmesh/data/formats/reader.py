@@ -76,9 +76,8 @@ class Reader:
                 if is_other or found is None or _is_legend(found.listing.labels, own.labels):
                     return len(set(own.labels)) > 1
                 labels = {e.path: label for e, label in zip(own.entries, own.labels, strict=True)}
-                return agree(
-                    [labels.get(e.path) for e in found.listing.entries], found.listing.labels
-                )
+                of_rows = [labels.get(entry.path) for entry in found.listing.entries]
+                return agree(of_rows, found.listing.labels)
         return False
 
     def listing(self, read: Read, split: str) -> Listing:

@@ -10,7 +10,9 @@ from pathlib import Path
 from swinmesh.data.formats.columns import Columns, agree
 from swinmesh.data.formats.labels import may_be_classes, split_names
 from swinmesh.data.formats.names import (
+    JSON_LINES,
     LABEL_HINT,
+    LISTS,
     SPLIT_HINT,
     TABLES,
     hinted_splits,
@@ -31,6 +33,7 @@ _MOST_TABLES, _HEAD_BYTES = 100, 2**18
 _SHEETS = ".xls", ".xlsx", ".ods", ".mat", ".parquet"
 _ARRAYS = ".npy", ".npz", ".pkl", ".h5"
 _MARKUP = ".json", ".xml", ".lst", ".list", ".yaml", ".yml"
+_ANY_TABLE = (*LISTS, JSON_LINES, *_SHEETS, *_ARRAYS, *_MARKUP)
 _SPLIT_WORDS = {"split", "splits", "setid", "folds"}
 _LIST_WORDS = {*_SPLIT_WORDS, "fold", "list", "set", "ids", "images", "data"}
 
@@ -48,18 +51,13 @@ class UnreadTables:
         survey, tables, sidecars = self._survey, [], dict[str, Path]()
         for path in survey.files:
             suffix = path.suffix.lower()
-            if is_submission(path.name) or not (
-                is_list(suffix) or suffix in _SHEETS + _ARRAYS + _MARKUP
-            ):
+            if suffix not in _ANY_TABLE or is_submission(path.name):
                 continue
+            # A class's own text file has its boxes or notes.
+            is_notes = path.parent.name in survey.classes and suffix in (".txt", ".xml", ".mat")
             if file_id(path.stem) in survey.ids:
                 sidecars.setdefault(suffix, path)
-            # A text file for each class has its boxes or notes.
-            elif (
-                path.parent.name not in survey.classes
-                or suffix not in (".txt", ".xml", ".mat")
-                or hinted_splits(path.name)
-            ):
+            elif not is_notes or hinted_splits(path.name):
                 tables.append(self._reader.scan.watch(path))
         found = [path for path in tables[:_MOST_TABLES] if self._matters(path)]
         self.is_divided |= any(map(_is_about_held_images, found))
@@ -91,9 +89,8 @@ class UnreadTables:
         mentions = len(survey.ids & {file_id(stem_and_suffix(token)[0]) for token in tokens})
         # A table of the classes has a line for each, and its numbers may look like images' ids.
         few = len(survey.classes) + 2
-        names_images = mentions > (
-            0 if IMAGE_SUFFIX.search(text) else max(few, min(len(survey.ids) // 2, 100))
-        )
+        many = max(few, min(len(survey.ids) // 2, 100))
+        names_images = mentions > (0 if IMAGE_SUFFIX.search(text) else many)
         if not is_list(suffix):
             if not survey.by_folders:
                 return _is_about_held_images(path) and len(survey.origins) < 2
@@ -104,18 +101,16 @@ class UnreadTables:
             return is_about_splits or suffix != ".txt"
         has_no_classes = survey.by_folders and len(survey.classes) == 1
         is_long = text.count("\n") > few
-        may_name_images = mentions > 2 and (
-            hinted_splits(path.name) or (is_long and is_about_labels)
-        )
+        seems_labels = is_long and is_about_labels
+        may_name_images = mentions > 2 and (seems_labels or hinted_splits(path.name))
         try:
             if names_images or is_about_splits or may_name_images:
                 splits = self.add_family(path)
                 return self._contradicts(survey.parse(path), splits) or has_no_classes
-            return survey.by_folders and (
-                has_no_classes
-                or (is_about_labels and is_long)
-                or (suffix in TABLES and self._labels_folders(path))
-            )
+            if not survey.by_folders:
+                return False
+            is_table = suffix in TABLES
+            return has_no_classes or seems_labels or (is_table and self._labels_folders(path))
         except (UserError, OSError, csv.Error) as error:
             if isinstance(error, NotAList):
                 return is_about_splits or (is_long and survey.by_folders)
@@ -154,27 +149,22 @@ class UnreadTables:
             return False
         if self._reader.data.label_column and len(rivals) < len(others):
             return False
-        is_rival = any(may_be_classes(columns.heads[c], cells[c]) for c in rivals)
-        return is_rival or (
-            len(rivals) == len(others) and bool(survey.by_folders or is_peer or named)
-        )
+        if len(rivals) == len(others) and (survey.by_folders or is_peer or named):
+            return True
+        return any(may_be_classes(columns.heads[c], cells[c]) for c in rivals)
 
     def _labels_folders(self, path: Path) -> bool:
         """Whether a table gives labels to the folders, as to patients with several images each."""
         table, classes = read_table(path, self._reader.data.encoding), self._survey.classes
         heads, *rows = [row.cells for row in table.rows(table.first_row()[0])] or [[]]
         columns = dict(zip(heads, map(list, zip(*rows, strict=False)), strict=False))
-        own = [
-            head for head, cells in columns.items() if 2 * len(classes & {*cells}) > len(classes)
-        ]
+        own = [head for head in columns if 2 * len(classes & {*columns[head]}) > len(classes)]
         return bool(own) and any(may_be_classes(h, columns[h]) for h in columns.keys() - own)
 
     def _is_annotation(self, path: Path) -> bool:
         """Whether the file of one image could give it another label than its folder's name."""
-        folder, text = path.parent.name, _head(path)
-        is_apart = folder not in self._survey.classes and LABEL_HINT.search(
-            self._spelt(path).lower()
-        )
+        folder, name, text = path.parent.name, self._spelt(path).lower(), _head(path)
+        is_apart = folder not in self._survey.classes and LABEL_HINT.search(name)
         has_label = re.search(r'<name>|"(label|class|category)"', text) and folder not in text
         return self._survey.by_folders and bool(is_apart or has_label)
 

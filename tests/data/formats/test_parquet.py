@@ -117,7 +117,7 @@ def test_a_table_may_name_files_instead_of_holding_them(tmp_path):
     rows = {"file_name": names, "label": [name.split("/")[1] for name in names]}
     datasets.Dataset.from_dict(rows).to_parquet(write(tmp_path, FILES) / "list.parquet")
     dataset = described(tmp_path, train="train", val="list.parquet")
-    assert contents(dataset, "val") == contents(opened(tmp_path), "val")
+    assert contents(dataset, "val") == contents(opened(tmp_path / "val", train=False), "val")
 
 
 def test_a_hidden_test_split_is_not_used_and_a_missing_shard_is_refused(tmp_path, caplog):

@@ -38,11 +38,12 @@ class Unused:
                 return
         suspects = self.tables.suspects()
         yield from self.tables.errors[:1]
-        if suspects:
-            yield (
-                f"{self._names(suspects, 6)} may hold labels or splits, and would go unread. "
-                "Labels are read from a CSV file of paths and labels, or from Python's train_data."
-            )
+        if names := self._names(suspects, 6):
+            cause = f"{names} may hold labels or splits, and would go unread."
+            if survey.by_folders and len(survey.classes) == 1:
+                cause = f"The images are in one folder, and no labels were read from {names}."
+            way = "A CSV file needs a path and a label in each line; from Python, pass train_data."
+            yield f"{cause} {way}"
         if packed := list(filter(self._may_be_a_split, survey.files)):
             self._offer(packed[0])
             yield f"No split reads {self._names(packed)}."

@@ -96,7 +96,7 @@ def test_a_list_of_bare_names_comes_before_the_folders_unless_it_repeats_them(tm
 )
 def test_a_list_without_labels_does_not_make_its_folder_a_class(tmp_path, text):
     files = images("im/{n}.jpg", ["train"]) | {"data.csv": text}
-    assert "data.csv may hold labels" in refusal(write(tmp_path, files))
+    assert "no labels were read from data.csv" in refusal(write(tmp_path, files))
 
 
 NAMES = [name.rpartition("/")[2] for name in BATCHES]

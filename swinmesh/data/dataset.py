@@ -130,6 +130,8 @@ def open_dataset(
         wanted["test"] = test or scored == "test"
         wanted["val"] &= needs_train or scored == "val"
         found = _find(data, tuple(split for split, is_wanted in wanted.items() if is_wanted))
+        if scored == "test" and found.test is None:
+            _find(data, ("test",))  # By itself, a faulty test split raises its own error.
     else:
         found = _from_python(data, train, train_data, val_data)
     if train and found.train is None:

@@ -89,12 +89,15 @@ class TaskSettings(Plugin):
     training images."""
     teacher: Annotated[str | None, Mark.PATH, ReadBy("plan")] = None
     """For `task=distill`: a run directory, a checkpoint, a Swin's weights, or a timm name."""
+    class_order: Literal["text", "natural"] | tuple[str | int, ...] | None = None
+    """For a teacher without class names: its outputs are the data's classes sorted as text (1, 10,
+    2), as natural numbers (1, 2, 10), or as listed."""
 
     @property
     def options(self) -> dict[str, Any]:
         """A class of your own need not take the keys that are unset."""
         return (
-            self.model_dump(include={"class_weights", "teacher"}, exclude_none=True)
+            self.model_dump(include={"class_weights", "teacher", "class_order"}, exclude_none=True)
             | super().options
         )
 

@@ -95,6 +95,19 @@ def test_copies_of_training_images_count_in_no_score(tmp_path, packing):
     assert len(dataset(root, copies="keep").val) == 8
 
 
+def test_a_list_may_name_a_copy_by_its_absolute_path(tmp_path):
+    far = write(tmp_path / "far", split("x", [0, 9]))
+    lines = [f"{path},{path.parent.name}" for path in sorted(far.glob("x/*/*"))]
+    root = write(tmp_path / "d", split("train", range(3)) | {"val.csv": "\n".join(lines)})
+    assert dataset(root, train="train", val="val.csv").copy_count == 2
+
+
+def test_a_faulty_test_split_says_what_is_wrong_with_it(tmp_path):
+    root = write(tmp_path, split("train", [0]) | split("val", [1]) | {"test/0.jpg": jpeg(0)})
+    with pytest.raises(UserError, match="have no labels"):
+        dataset(root, {"train": False, "scored": "test"})
+
+
 def test_files_that_differ_in_one_byte_anywhere_are_no_copies(tmp_path):
     base = jpeg(0) + bytes(4000)
     near = [base[:at] + b"\1" + base[at + 1 :] for at in (30, len(base) // 2, len(base) - 1)]

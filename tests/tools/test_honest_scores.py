@@ -250,6 +250,23 @@ def test_a_metric_of_the_users_needs_its_direction():
         train("r", "train.best_metric=val_loss", "train.best_mode=max")
 
 
+def test_one_class_is_no_problem_to_train_on():
+    photos("d", range(10), "a")
+    with pytest.raises(UserError, match="of one class, a,"):
+        train("r")
+
+
+def test_heat_maps_in_the_datasets_folder_are_no_class():
+    photos("d", range(10))
+    train("r")
+    assert (
+        main(["predict", "checkpoint=r", "images=d/a", "predict.heatmap=true", "run.dir=d/maps"])
+        == 0
+    )
+    assert list(Path("d/maps").glob("*.png"))
+    assert train("again")["loss"] == train("r")["loss"]
+
+
 def test_classes_are_not_rebalanced_twice():
     photos("d", range(10))
     with pytest.raises(UserError, match="a second time"):

@@ -2,16 +2,14 @@
 
 import logging
 import os
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
 from swinmesh import ranks
+from swinmesh.data.augment.transform import global_seed
 from swinmesh.data.formats.python_labels import find_labels
 from swinmesh.data.loading.decode import BadImage
 from swinmesh.data.settings import DataSettings
@@ -51,7 +49,7 @@ def _open(dataset: MapDataset, title: str, data: DataSettings) -> tuple[Split, b
     _check_kind(dataset, title)
     # In a small dataset the probes repeat, so a random transform is as likely to be detected.
     probes = np.linspace(0, len(dataset) - 1, _PROBES).round().astype(int).tolist()
-    with _global_seed(0):
+    with global_seed(0):
         image = read_item(dataset, title, 0).image
         labels = find_labels(dataset, title, probes)
     first, second = (_content_digest(dataset, title, data, probes, seed) for seed in (1, 2))
@@ -92,7 +90,7 @@ def _content_digest(
     dataset: MapDataset, title: str, data: DataSettings, probes: Sequence[int], seed: int
 ) -> str:
     parts = []
-    with _global_seed(seed):
+    with global_seed(seed):
         for index in probes:
             try:
                 content = read_item(dataset, title, index).content(data)
@@ -102,22 +100,3 @@ def _content_digest(
             array = np.frombuffer(content, np.uint8) if isinstance(content, bytes) else content
             parts.append(digest_of(str(array.shape), array))
     return digest_of(*parts)
-
-
-@contextmanager
-def _global_seed(seed: int) -> Iterator[None]:
-    """Seed the generators that a dataset is likely to use, and restore them afterwards.
-
-    All ranks then agree on whether a dataset is random, even if its transform seldom applies.
-    """
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)

@@ -151,7 +151,6 @@ class Scan:
         self.root = root
         self._tick = tick
         self.stamps: dict[str, list[int] | None] = {}
-        self.warnings: list[str] = []
         self.notes: list[str] = []
         """What the scan decided on the user's behalf, logged at each launch as plain lines."""
         self.doubts: list[str] = []

@@ -30,7 +30,7 @@ from swinmesh.text import as_unicode, one_line
 
 log = logging.getLogger(__name__)
 
-_FORMAT = "6"
+_FORMAT = "7"
 MOST_CLASSES = 1_000_000
 _COLUMNS = {
     "container": np.int32,
@@ -120,10 +120,14 @@ class FileSource(Source):
         homes, names, starts = self._homes, self._arrays["names"].data, self._arrays["name_start"]
         columns = [self._arrays[name][rows] for name in ("container", "storage", "offset")]
         found = zip(*(c.tolist() for c in (*columns, starts[rows], starts[rows + 1])), strict=True)
-        return [
-            (homes[home], offset) if storage else (homes[home] + b"/" + names[a:b], 0)
-            for home, storage, offset, a, b in found
-        ]
+        places = []
+        for home, storage, offset, start, stop in found:
+            name = bytes(names[start:stop])
+            if storage != Storage.FILE:
+                places.append((homes[home], offset))
+            else:  # A list may name a file outside the dataset's folder.
+                places.append((name if name[:1] == b"/" else homes[home] + b"/" + name, 0))
+        return places
 
     @cached_property
     def _homes(self) -> list[bytes]:
@@ -184,7 +188,7 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
             try:
                 listings = find(scan)
             except UserError:
-                _report(scan.warnings, [])  # They may say why a useful file was not used.
+                _report(scan.notes)  # They may say why a useful file was not used.
                 raise
         for stale in home.glob("*"):
             if time.time() - stale.stat().st_mtime > _KEEP_STALE_SECONDS:
@@ -193,7 +197,7 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
         with heartbeat.Wait("the index to be written", is_progress=True):
             fill(version, lambda folder: _write(folder, scan, listings))
         record = json.loads((version / "scan.json").read_text())
-        _report(record["warnings"], record["notes"])
+        _report(record["notes"])
         return _open(root, version, record)
 
 
@@ -212,7 +216,7 @@ def _load(root: Path, home: Path) -> Splits | None:
         sources = [cast(FileSource, split.source) for split in splits.present()]
         if (version / "stale").exists() or not all(source.is_current() for source in sources):
             return None
-    _report(record["warnings"], record["notes"])
+    _report(record["notes"])
     if os.access(version, os.W_OK):
         os.utime(version)
     return splits
@@ -235,10 +239,8 @@ def _open(root: Path, version: Path, record: dict[str, Any]) -> Splits:
     )
 
 
-def _report(warnings: list[str], notes: list[str]) -> None:
+def _report(notes: list[str]) -> None:
     if ranks.rank() == 0:  # Every rank has the same ones.
-        for warning in dict.fromkeys(warnings):
-            log.warning("%s", warning)
         for note in dict.fromkeys(notes):
             log.info("%s", note)
 
@@ -253,7 +255,6 @@ def _write(folder: Path, scan: Scan, listings: Listings) -> None:
     record: dict[str, Any] = {
         "splits": list(splits),
         "stamps": scan.stamps,
-        "warnings": scan.warnings,
         "notes": scan.notes,
     }
     record |= {"keys": listings.keys, "has_test": listings.has_test}

@@ -14,6 +14,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.data.batches import EvalFeed
 from swinmesh.data.dataset import image_files
 from swinmesh.data.loading.pixel_checks import check_pixels
+from swinmesh.data.storage.entries import HEATMAPS
 from swinmesh.data.storage.source import Source
 from swinmesh.engine import run_dir
 from swinmesh.engine.precision import Precision
@@ -99,6 +100,8 @@ def _classify(
     if sigmoid:
         log.info("Each of this head's logits is a yes or no, so the probabilities are sigmoids.")
     folder = run_dir.make(Path(config.run.dir)) if settings.heatmap else None
+    if folder:
+        (folder / HEATMAPS).touch()  # So that no dataset takes them for its images.
     with closing(feed):
         for batch in filter(lambda batch: len(batch.images), feed):
             with precision.autocast():

@@ -31,7 +31,9 @@ log = logging.getLogger(__name__)
 
 STUDY = "study.db"
 _NAME_ONLY_IF_SET = {"data.interpolation": "bicubic", "data.alpha": False}
-_NAME_ONLY_IF_SET |= dict.fromkeys(("train.best_mode", "data.bands", "data.value_range"))
+_NAME_ONLY_IF_SET |= dict.fromkeys(
+    ("train.best_mode", "task.class_order", "data.bands", "data.value_range")
+)
 """Stored studies were named without these keys, which had these values then."""
 _COUNTED = TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING
 

@@ -50,6 +50,11 @@ def of_run(config: Config, objects: Objects, world: World) -> Inputs:
 
     record = {"settled": defaults.unset(config), "seen": []}
     dataset, weights = opened(config.data, seed=config.seed), None
+    if len(dataset.classes) < 2:
+        raise UserError(
+            f"All images are of one class, {dataset.classes[0]}, so any model would score 100 %. "
+            "Point data.root at the folder that holds the class folders, or give the labels."
+        )
     check_pixels(dataset.sources, config.data)
     if config.model.weights and objects.module is None:
         weights = open_weights(config.model.weights)

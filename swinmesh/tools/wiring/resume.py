@@ -33,6 +33,7 @@ _ONLY_IN_STEPS = (
     *("seed", "model.", "augment.", "mixup.", "optim.", "schedule.", "data.sampler", "ema.decay"),
     *("train.batch_size", "train.clip_grad", "train.label_smoothing", "curriculum."),
     *("task.class_weights", "task.teacher", "task.alpha", "task.temperature", "task.mode"),
+    "task.class_order",
 )
 
 

@@ -306,7 +306,7 @@ def _shuffled_by_rank(folder):
     with pytest.raises(
         UserError, match=r"rank 1 differs from .* rank 0: the dataset's fingerprint"
     ):
-        train(folder, train_data=Blobs(36, seed=torch.distributed.get_rank()))
+        train(folder, train_data=Blobs(36, seed=2 * torch.distributed.get_rank()))
     model = swinmesh.create_model("micro", 3, 16, 0.4, seed=torch.distributed.get_rank(), **SHAPE)
     result = train(folder, model=model, hooks={"finish": FinishAt(2, rank=1)})
     with pytest.raises(UserError, match="holds another run"):

@@ -1,6 +1,7 @@
 """A sweep that is reshaped trains only what it lacks, loses no result, and mixes none."""
 
 import json
+import re
 import shlex
 import shutil
 import tarfile
@@ -37,7 +38,8 @@ def losses(folder="s"):
 
 
 def photos(folder="d"):
-    files = {f"{split}/{i % 2}/{i}.jpg": jpeg(i) for split in ("train", "val") for i in range(6)}
+    names = [f"{split}/{i % 2}/{i}.jpg" for split in ("train", "val") for i in range(6)]
+    files = {name: jpeg(seed) for seed, name in enumerate(names)}
     return "data=folder", f"data.root={write(Path(folder), files)}"
 
 
@@ -129,14 +131,14 @@ def test_data_that_has_moved_or_gone_and_other_ways_to_run(trains, capsys):
 
 
 @pytest.mark.slow
-def test_a_run_without_any_record_of_its_data_goes_by_its_count(trains, capsys):
+def test_a_run_without_any_record_of_its_data_is_reused_only_if_accepted(trains, capsys):
     trains(*(data := photos()))
     shutil.rmtree("s/base/checkpoints")
     Path("s/base/identity.json").unlink()
-    assert trains(*data, "hooks.wandb._target_=swinmesh.engine.WandB") == []
-    assert "has no checkpoint left to say" in capsys.readouterr().err
-    Path("d/val/0/0.jpg").unlink()
+    accept = "run.accept=[dataset]"
+    assert trains(*data, accept, "hooks.wandb._target_=swinmesh.engine.WandB") == []
     assert trains(*data) == ["base@2"]
+    assert re.search(r"no checkpoint is left .* 'run.accept=.dataset.'", capsys.readouterr().err)
 
 
 @pytest.mark.slow

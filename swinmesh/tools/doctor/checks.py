@@ -67,6 +67,7 @@ def loaders(device: torch.device, scratch: Path) -> Iterator[Finding]:
     keys = ["data=folder", f"data.root={scratch / 'photos'}", "train.batch_size=48"]
     # Without normalisation, so that gaps are in grey levels.
     keys += ["data.mean=[0,0,0]", "data.std=[1,1,1]", "mixup.enabled=false", "data.workers=1"]
+    keys.append("data.copies=keep")  # Both splits have the same photos.
     world, images = World(device=device), []
     for loader in ("dali", "torch"):
         config = load([*keys, f"data.loader={loader}"])

@@ -84,6 +84,7 @@ DAMAGED = {
     "gone.jpg": (WHOLE, "missing"),
 }
 LIMITS = {"max_pixels": 5 * 10**6, "max_bad_share": 0.5, "bad_files": "skip_all"}
+LIMITS["copies"] = "keep"  # The splits have the same odd files.
 
 
 def pixels(image):
@@ -126,7 +127,7 @@ def test_both_loaders_train_on_the_same_odd_pictures(tmp_path):
     options = {"batch_size": len(ODD), "mixup": MixupSettings(enabled=False)}
     options["augment"] = AugmentSettings(rand_ops=0)
     first, second = (
-        train_batches(settings(tmp_path, loader=loader, **RAW), 2, **options)[0]
+        train_batches(settings(tmp_path, loader=loader, copies="keep", **RAW), 2, **options)[0]
         for loader in ("torch", "dali")
     )
     assert (first - second).abs().mean((2, 3, 4)).max() < 0.6
@@ -286,7 +287,7 @@ def test_by_default_a_few_damaged_files_stop_no_dataset(tmp_path, whole, most):
 
     def one_epoch(bad):
         damaged = {f"train/0/bad{n}.jpg": b"" for n in range(bad)}
-        data = settings(write(tmp_path / str(bad), files | damaged), image_size=8)
+        data = settings(write(tmp_path / str(bad), files | damaged), image_size=8, copies="keep")
         return train_batches(data, 1, batch_size=whole + bad, mixup=MixupSettings(enabled=False))
 
     assert one_epoch(most)[0].shape[1] == whole + most
@@ -325,7 +326,7 @@ def test_two_ranks_train_through_every_kind_of_file(tmp_path, loader):
         run = tmp_path / f"run{ranks}"
         keys = f"model=micro data=folder data.root={data.root} data.loader={loader} nproc={ranks}"
         keys += " data.max_pixels=5000000 data.max_bad_share=0.5 train.precision=fp64"
-        keys += " data.bad_files=skip_all"
+        keys += " data.bad_files=skip_all data.copies=keep"
         keys += f" train.batch_size=12 train.max_steps=8 train.log_every=1 run.dir={run}"
         command = [sys.executable, "-m", "swinmesh", "train", *keys.split()]
         done = subprocess.run(command, capture_output=True, text=True)

@@ -7,7 +7,8 @@ from itertools import islice
 
 from swinmesh.data.formats import keys as by_keys
 from swinmesh.data.formats.choice import Choice
-from swinmesh.data.formats.names import SPLIT_OF, hinted_splits
+from swinmesh.data.formats.description import Origin
+from swinmesh.data.formats.names import hinted_splits, is_held_out, is_masks
 from swinmesh.data.formats.reader import Reader
 from swinmesh.data.formats.refusals import Keys, Refusal
 from swinmesh.data.settings import DESCRIPTION, SPLITS
@@ -65,28 +66,37 @@ class Advice:
 
     def _is_sound(self, choice: Choice, keys: Keys) -> bool:
         """Whether the splits fit each other, and training has no validation or test image."""
-        held = {split: found for split, found in choice.listings.items() if split != "train"}
+        others = {split: found for split, found in choice.listings.items() if split != "train"}
         if not (train := choice.listings.get("train")):
-            return bool(held) and "train" not in keys
+            return bool(others) and "train" not in keys
         paths, classes = {entry.path for entry in train.entries}, set(train.labels)
-        for listing in held.values():
-            fits = listing.classes or train.classes or classes.issuperset(listing.labels)
-            if not (fits and paths.isdisjoint(entry.path for entry in listing.entries)):
-                return False
         if not 1 < len(classes) < len(paths):
             return False
+        for other in others.values():
+            has_known_classes = other.classes or train.classes or classes.issuperset(other.labels)
+            if not has_known_classes or any(entry.path in paths for entry in other.entries):
+                return False
         root = self._reader.scan.root
-        if "test" not in held and any(os.path.join(root, path) in self._held for path in paths):
+        if "test" not in others and any(os.path.join(root, path) in self._held for path in paths):
             return False
-        origin, description = choice.origins["train"], self._reader.description
+        return self._is_for_training(choice.origins["train"], paths, classes, bool(others))
+
+    def _is_for_training(
+        self, origin: Origin, paths: set[str], classes: set[str], has_others: bool
+    ) -> bool:
+        """Whether no name, of the origin or of a folder, marks images as held out or as masks."""
+        description = self._reader.description
         hints = hinted_splits(description.spelt(*origin.paths))
-        if origin.is_list and (origin.is_shared or "train" in hints):
-            return origin.is_shared or "test" not in hints
+        if origin.is_list and origin.is_shared:
+            return True
+        if origin.is_list and "train" in hints:  # trainval.txt may train.
+            return "test" not in hints
+        if hints - {"train"} or (self._is_divided and not hints and not has_others):
+            return False
         base = f"{self._reader.scan.relative(description.base)}/"
-        folders = {path.removeprefix(base).rpartition("/")[0].lower() for path in paths}
-        names = {SPLIT_OF.get(name, name) for folder in folders for name in folder.split("/")}
-        is_pool = self._is_divided and not (hints or held)
-        return not is_pool and (hints | names).isdisjoint({"val", "dev", "test"})
+        folders = {path.removeprefix(base).rpartition("/")[0] for path in paths}
+        names = {name for folder in folders for name in folder.split("/")}
+        return not (any(map(is_held_out, names)) or any(map(is_masks, names - classes)))
 
 
 def _in_turns(sources: Iterable[Iterator[str]]) -> Iterator[str]:

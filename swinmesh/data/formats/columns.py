@@ -19,7 +19,18 @@ _LABEL_HEADS = (
     *("label", "labels", "class", "classname", "labelname", "category", "target"),
     *("classid", "labelid", "classindex", "labelindex", "categoryid"),
 )
-_COUNTER_HEADS = ("id", "index", "unnamed", "no", "row")
+_NO_LABEL_HEADS = (
+    "id",
+    "index",
+    "unnamed",
+    "no",
+    "row",
+    "fold",
+    "kfold",
+    "url",
+    "patient",
+    "patientid",
+)
 _FLAGS = {
     **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("train", "val")),
     **dict.fromkeys(("istest", "test"), ("train", "test")),
@@ -106,9 +117,8 @@ class Columns(NamedTuple):
         return sorted(named, key=lambda column: _LABEL_HEADS.index(heads[column]))
 
     def split_column(self, named: list[int]) -> int | None:
-        if (
-            file := self.path.name
-        ) == ONE_HOT:  # Its classes may be called anything, such as "set".
+        file = self.path.name
+        if file == ONE_HOT:  # Its classes may be called anything, such as "set".
             return None
         others = ((c, cells) for c, cells in self.values.items() if c not in named and any(cells))
         found = [
@@ -144,7 +154,7 @@ class Columns(NamedTuple):
             head, cells = _head(self.heads[column]), self.values[column]
             if self.path.name == ONE_HOT:
                 return not any(cells)
-            if head in _COUNTER_HEADS or (head in _FLAGS and head != "test") or not any(cells):
+            if head in _NO_LABEL_HEADS or (head in _FLAGS and head != "test") or not any(cells):
                 return True
             is_first = column == 0 and len(self.values) > 1 and cells[0] in ("0", "1")
             return is_first and cells == [str(n) for n, _ in enumerate(cells, int(cells[0]))]
@@ -160,13 +170,9 @@ class Columns(NamedTuple):
             is_binary = set(texts.values()) <= {"0", "1"}
             if self.path.name == ONE_HOT or (is_binary and not named):
                 return list(self._one_hot(flags, texts)), ""
-            # One-hot all the same, though a column is named class_0 or target.
-            rows = zip(*flags.values(), strict=True)
-            if (
-                is_binary
-                and len(flags) > 2
-                and all(sum(int(texts[c]) for c in r) == 1 for r in rows)
-            ):
+            # A one-hot column may be named class_0 or target.
+            sums = (sum(int(texts[c]) for c in row) for row in zip(*flags.values(), strict=True))
+            if is_binary and len(flags) > 2 and all(total == 1 for total in sums):
                 return list(self._one_hot(flags, texts)), ""
         if not (options := named or others):
             return None

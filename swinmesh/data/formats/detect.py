@@ -24,7 +24,7 @@ from swinmesh.data.formats.names import (
 )
 from swinmesh.data.formats.parquet import holds_shards
 from swinmesh.data.formats.reader import Reader
-from swinmesh.data.formats.refusals import Refusal, Unlabelled
+from swinmesh.data.formats.refusals import NoImages, NotAList, Refusal, Unlabelled
 from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.errors import UserError
 
@@ -53,6 +53,8 @@ def _in_folder(reader: Reader, path: Path) -> Candidates:
     named = named_splits(scan, folder)
     for format in _FORMATS:
         named = format.describe(reader, folder, named) or named
+    if _are_no_splits(reader, folder, named):
+        named = {}
     # A list such as labels.csv has the labels of a flat train/.
     train = own_folder(named.get("train", []))
     if not named or (train and Folder.of(scan, train).is_flat):
@@ -74,6 +76,24 @@ def _in_folder(reader: Reader, path: Path) -> Candidates:
     if len(tables) > 1:
         raise Refusal(f"The names of {tables[0][0]} and {tables[1][0]} do not say their splits.")
     return _in_list(reader, Origin(tables[0])) if tables else {"": [Origin((folder.path,))]}
+
+
+def _are_no_splits(reader: Reader, folder: Folder, named: Candidates) -> bool:
+    """Whether class folders only have files such as test_scores.csv beside them."""
+    origins = [(origin, split) for split in named for origin in named[split]]
+    if "train" in named or not origins or not all(o.paths[0].is_file() for o, _ in origins):
+        return False
+    if len(list(islice(filter(holds_images, folder.folders), 2))) < 2:
+        return False
+    for origin, split in origins:
+        try:
+            reader.read(origin, split)
+        except (NoImages, NotAList):
+            continue
+        except UserError:  # It has images, and its fault is reported when it is chosen.
+            pass
+        return False
+    return True
 
 
 def _only_folder(reader: Reader, folder: Folder) -> list[Path]:

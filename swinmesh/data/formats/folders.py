@@ -1,19 +1,11 @@
 """Labels from the files themselves: class folders, `.cls` files, or ImageNet's names."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 from swinmesh.data.formats import imagenet, webdataset
-from swinmesh.data.formats.names import (
-    LISTS,
-    TABLES,
-    hinted_splits,
-    is_masks,
-    split_folders,
-    split_word,
-)
+from swinmesh.data.formats.names import LISTS, TABLES, hinted_splits, split_folders, split_word
+from swinmesh.data.formats.not_classes import doubts_about_classes
 from swinmesh.data.formats.refusals import NoImages, Unlabelled
 from swinmesh.data.storage.entries import Entry, Scan, is_image
 from swinmesh.data.storage.index import Listing
@@ -27,11 +19,7 @@ _UNREAD = (
     *(".dcm", ".dicom", ".nii", ".nii.gz", ".svs", ".fits", ".exr", ".hdr", ".tga"),
     *(".heic", ".heif", ".jp2", ".jxl", ".svg", ".psd"),
 )
-_NOT_A_CLASS = re.compile(
-    r"(.*[-_ ])?(jpeg)?(images|imgs)([-_ ]?(part)?[-_ ]?\d+)?|image|img"
-    r"|(.*[-_ ])?(part|batch|fold|shard|chunk|patient)[-_ ]?\d+"
-)
-_MASK_SUFFIX = re.compile(r"[-_ ](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.I | re.M)
+_MOST_PLOTS = 10
 
 
 def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -> Listing:
@@ -67,13 +55,15 @@ def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -
             "or add a CSV file of paths and labels."
         )
     if loose:
-        scan.doubts.append(
+        # Beside the classes of a whole dataset, a few images are plots. In a split, they are not.
+        are_plots = not hinted_splits(place.name) and len(loose) < min(_MOST_PLOTS, len(images) / 4)
+        (scan.notes if are_plots else scan.doubts).append(
             f"{place} has images outside its class folders, which no split reads: "
             f"{first_few((image.name for image in loose), 3)}."
         )
         images = [image for image, folder in zip(images, folders, strict=True) if folder]
         folders = list(filter(None, folders))
-    scan.doubts += (f"In {place}, {why}." for why in _not_classes(images, folders, depth))
+    scan.doubts += (f"In {place}, {why}." for why in doubts_about_classes(images, folders, depth))
     where = "" if place.is_dir() else f" in {place.name}"
     return Listing(f"{CLASS_FOLDERS}{where}", images, folders)
 
@@ -83,37 +73,6 @@ def unreadable(images: list[Entry], names: list[str]) -> list[str]:
     names = [name for name in names if name.lower().endswith(_UNREAD)]
     stems = {entry.name.rpartition(".")[0] for entry in images} if names else set()
     return [name for name in names if name.rpartition(".")[0] not in stems]
-
-
-def _not_classes(images: list[Entry], folders: list[str], depth: int) -> Iterator[str]:
-    """The reasons to doubt that each folder is a class, and that each of its images is a sample."""
-    classes = sorted(set(folders))
-    if len(classes) > 1 and (
-        any(_NOT_A_CLASS.fullmatch(name.lower()) or is_masks(name) for name in classes)
-        or all(map(hinted_splits, classes))
-        or _are_paired(images, folders)
-    ):
-        yield f"the folders {first_few(classes)} look like parts, splits or masks, not classes"
-    names = [entry.name for entry in images]
-    inner = {name.rpartition("/")[0] for name in names}
-    masks = [path for path in inner if any(map(is_masks, path.split("/")[depth + 1 :]))]
-    if _MASK_SUFFIX.search("\n".join(names)):
-        stems = {name.rpartition(".")[0] for name in names}
-        masks += (name for name in names if _MASK_SUFFIX.sub("", name) in stems)
-    if masks and not any(map(is_masks, classes)):
-        yield f"masks would count as images: {first_few(sorted(masks), 3)}"
-
-
-def _are_paired(images: list[Entry], folders: list[str]) -> bool:
-    """Whether two folders have the same names with other extensions, as photos and masks do."""
-    if len(set(folders)) != 2 or 2 * folders.count(folders[0]) != len(folders):
-        return False
-    stems, suffixes = defaultdict(set), defaultdict(set)
-    for image, folder in zip(images, folders, strict=True):
-        stem, _, suffix = image.name.rpartition("/")[2].rpartition(".")
-        stems[folder].add(stem)
-        suffixes[folder].add(suffix.lower())
-    return not set.symmetric_difference(*stems.values()) and set.isdisjoint(*suffixes.values())
 
 
 def is_to_be_unpacked(entries: list[Entry]) -> bool:

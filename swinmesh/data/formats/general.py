@@ -16,12 +16,13 @@ from swinmesh.data.formats.names import (
     PARQUET,
     SPLIT_OF,
     TABLES,
+    WORDS,
     hinted_splits,
     is_masks,
-    is_submission,
     split_folders,
     split_word,
 )
+from swinmesh.data.formats.tables import is_result
 from swinmesh.data.storage.entries import Scan, children, is_image
 
 _MOST_FOLDERS_TO_TRY = 20
@@ -47,7 +48,7 @@ class Folder(NamedTuple):
 
     def ending(self, *suffixes: str) -> list[Path]:
         found = (path for path in self.files if path.name.lower().endswith(suffixes))
-        return [path for path in found if not is_submission(path.name)]
+        return [path for path in found if not is_result(path)]
 
     @property
     def archives(self) -> list[Path]:
@@ -85,6 +86,8 @@ def named_splits(scan: Scan, folder: Folder) -> Candidates:
         places: list[tuple[Path, ...]] = [(folder.path / splits[word],)] if word in splits else []
         places += in_series(_named(word, folder.archives))
         near = [paths[0] for paths in places if len(paths) == 1]
+        # Testing_set.csv goes with test/.
+        near = near or [folder.path / splits[other] for other in WORDS[split] if other in splits]
         lists = sorted(_named(word, folder.ending(*LISTS)), key=_plainest)
         if origins := [
             *(folder.listed(path, *near) for path in lists[:1]),

@@ -22,6 +22,7 @@ def describe(scan: Scan, base: Path, data: DataSettings) -> Candidates:
         scan.watch(base)
     values = {split: value for split in SPLITS if (value := getattr(data, split))}
     found = {s: _matching(scan, base, f"data.{s}", value) for s, value in values.items()}
+    _check_apart(found)
     splits = {}
     for split, paths in found.items():
         users = [other for other in found if found[other] == paths]
@@ -35,6 +36,16 @@ def describe(scan: Scan, base: Path, data: DataSettings) -> Candidates:
         is_exact = not re.search(r"[*?]", values[split]) and not paths[0].is_dir()
         splits[split] = [origin._replace(is_shared=len(users) > 1, is_exact=is_exact)]
     return splits
+
+
+def _check_apart(found: dict[str, tuple[Path, ...]]) -> None:
+    training = set(found.get("train", ()))
+    for split, paths in found.items():
+        if split != "train" and any(p.is_dir() and training & set(p.parents) for p in paths):
+            raise UserError(
+                f"data.{split} lies inside data.train, so its images would train. Move the "
+                "training classes into a folder of their own."
+            )
 
 
 def listed(base: Path, path: Path, split: str) -> Origin:

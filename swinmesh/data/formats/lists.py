@@ -54,9 +54,15 @@ def parse_list(files: Files, origin: Origin, data: DataSettings) -> Parsed:
     place, column, wanted = reading.place, reading.column, data.label_column or origin.label_column
     rows = _rows(table, reading, wanted)
     find, found = _finder(files, table.path, place, column), []
-    for row in rows:
-        scan.tick()
-        found.append(find(row))
+    with scan.holding_remarks() as ties:
+        for row in rows:
+            scan.tick()
+            found.append(find(row))
+    if ties.doubts:  # No key says which of two files is meant.
+        raise UserError(
+            f"In {table.path}, {ties.doubts[0]}. Write the extensions in the list, or move the "
+            "other files away."
+        )
     # The rows below the first image that name none may name images in other folders.
     first = next((n for n, row in enumerate(rows) if found[n] or is_image(row.cell(column))), 0)
     is_short = None in found[first:] or _lost_row(rows[:first], rows[first:], column)

@@ -26,7 +26,11 @@ SPLIT_HINT = re.compile(
     r"(?<![a-z])(train(?:ing)?(?:[-_]?val)?|val(?:id(?:ation)?)?|dev|test(?:ing)?)"
     r"(?=$|[^a-z]|list|set|images|ids|labels|data)"
 )
-LABEL_HINT = re.compile("label|annot|truth|solution")
+LABEL_HINT = re.compile("label(?!.?(encoder|map|names))|annot|truth|solution")
+_HELD_OUT = re.compile(
+    r"(images?[-_ ])?(val|valid|validation|dev|test|testing|eval|evaluation|hold.?out)"
+    r"([-_ ]?(set|data|images|imgs|\d+))?"
+)
 _MASKS = re.compile(
     r"(.*[-_ ])?(masks|trimaps?|segmentations?)|annotations?|labels|gt|ground[-_ ]?truths?"
     r"|segmentation(class|object)|(train|val|test)annot"
@@ -46,9 +50,14 @@ def is_masks(folder: str) -> bool:
     return _MASKS.fullmatch(folder.lower()) is not None
 
 
-def is_submission(name: str) -> bool:
-    """A competition's sample submission names the test images, and has made-up labels."""
-    return "submission" in name.lower()
+def is_held_out(folder: str) -> bool:
+    """Whether a folder is named like `test_images` or `holdout`, and not like `test tube`."""
+    return _HELD_OUT.fullmatch(folder.lower()) is not None
+
+
+def is_predictions(name: str) -> bool:
+    """A model's predictions and a sample submission name images, but have no true labels."""
+    return "submission" in name.lower() or name.lower().startswith("predictions")
 
 
 def is_prose(name: str) -> bool:

@@ -12,8 +12,6 @@ from pathlib import Path
 from swinmesh.data.formats.names import SPLIT_OF, is_masks
 from swinmesh.data.storage.entries import Entry, Scan, file_size, is_image, on_disk
 
-_LEFT_OFF_SUFFIXES = (".jpg", ".JPEG", ".png", ".jpeg", ".JPG", ".tif")
-"""In order of preference, for an id that several files have."""
 _UNTIDY = re.compile(r"\\|//|\./|^/|^$")
 
 
@@ -72,12 +70,7 @@ class Place:
         if len(files) > 1:  # 7.jpg and 007.jpg are different images.
             files = [file for file in files if stem_and_suffix(file)[0] == stem]
         if len(files) > 1:
-            order = (*_LEFT_OFF_SUFFIXES, *(file[len(stem) :] for file in files))
-            files.sort(key=lambda file: order.index(file[len(stem) :]))
-            if not any("fits both" in doubt for doubt in self._scan.doubts[-1:]):
-                self._scan.doubts.append(
-                    f"The id {stem} fits both {files[0]}, which is read, and {files[1]}."
-                )
+            self._scan.doubts.append(f"the id {stem} fits both {min(files)} and {max(files)}")
         return next(iter(files), None)
 
     def _entry(self, name: str) -> Entry | None:

@@ -12,7 +12,7 @@ from swinmesh.data.formats.choice import Choice
 from swinmesh.data.formats.columns import Columns
 from swinmesh.data.formats.files import archive_of
 from swinmesh.data.formats.folders import CLASS_FOLDERS
-from swinmesh.data.formats.names import hinted_splits, is_list, is_parquet, is_prose, is_submission
+from swinmesh.data.formats.names import hinted_splits, is_list, is_parquet, is_predictions, is_prose
 from swinmesh.data.formats.places import file_id
 from swinmesh.data.formats.reader import Reader
 from swinmesh.data.settings import SPLITS
@@ -51,7 +51,7 @@ class Survey:
         self.held: set[str] = set()
         """The images of unread lists that are named for validation or testing."""
         self._unread_folders, self._unread_files = tuple(f"{path}/" for path in unread), set[str]()
-        for path in [*unread, *(path for path in self.files if is_submission(path.name))]:
+        for path in [*unread, *(path for path in self.files if is_predictions(path.name))]:
             with suppress(UserError, OSError):
                 entries = self.parse(path).entries if is_list(path.name) else []
                 if (hints := self.hints(path)) and "train" not in hints:

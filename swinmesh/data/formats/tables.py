@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from swinmesh.data.formats.names import JSON_LINES
+from swinmesh.data.formats.names import JSON_LINES, is_predictions
 from swinmesh.data.formats.refusals import NotAList, NotText
 from swinmesh.data.loading.decode import SUFFIXES
 from swinmesh.data.storage.files import open_regular
@@ -20,6 +20,8 @@ PATH_THEN_REST = ""
 DELIMITERS = ("\t", ",", ";", "|", " ", PATH_THEN_REST)
 IMAGE_SUFFIX = re.compile("|".join(map(re.escape, sorted(SUFFIXES))), re.IGNORECASE)
 _PATH_THEN_REST = re.compile(rf"(.*?(?:{IMAGE_SUFFIX.pattern}))\s+(.*)", re.IGNORECASE)
+_HEAD_BYTES = 2**18
+_TRAINING_LOG = re.compile(r"(?i)(?<![a-z])(epochs?|(train|val|valid|test|step).loss)(?![a-z])")
 
 
 class Row(NamedTuple):
@@ -86,6 +88,20 @@ def _separated(lines: io.StringIO, delimiter: str) -> Iterator[tuple[int, list[s
 def _path_then_rest(line: str) -> list[str]:
     match = _PATH_THEN_REST.fullmatch(line.strip())
     return list(match.groups()) if match else line.split(maxsplit=1)
+
+
+def head(path: Path) -> str:
+    """The start of any file, to search for words that are in ASCII, whatever the encoding."""
+    with suppress(OSError), open_regular(path)[0] as file:
+        return file.read(_HEAD_BYTES).replace(b"\0", b"").decode(errors="replace")
+    return ""
+
+
+def is_result(path: Path) -> bool:
+    """Predictions, or a training log, whose epochs could pass for the ids of numbered images."""
+    start = head(path)[:2000]
+    is_log = _TRAINING_LOG.search(start) and not IMAGE_SUFFIX.search(start)
+    return bool(is_log) or is_predictions(path.name)
 
 
 def _read(path: Path) -> bytes:

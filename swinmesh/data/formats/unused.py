@@ -8,11 +8,7 @@ from pathlib import Path
 from swinmesh.data.formats import keys
 from swinmesh.data.formats.files import archive_stem, is_archive
 from swinmesh.data.formats.folders import unreadable
-from swinmesh.data.formats.names import (
-    hinted_splits,
-    is_masks,
-    is_parquet,
-)
+from swinmesh.data.formats.names import hinted_splits, is_masks, is_parquet
 from swinmesh.data.formats.places import file_id, stem_and_suffix
 from swinmesh.data.formats.reader import Reader
 from swinmesh.data.formats.refusals import Keys
@@ -124,7 +120,8 @@ class Unused:
         missing = [split for split in ("val", "test") if split not in origins]
         for split in hinted_splits(self._spelt(path)) or missing[:1]:
             own = origins[split].paths if split in origins and not origins[split].is_list else ()
-            self._more.append({split: self._spelt(*sorted([*own, path]))})
+            if all(other.parent == path.parent for other in own):  # Elsewhere, it may be a copy.
+                self._more.append({split: self._spelt(*sorted([*own, path]))})
 
     def _names(self, paths: list[Path], limit: int = 3) -> str:
         return first_few(map(self._spelt, paths), limit)

@@ -132,6 +132,8 @@ def children(folder: str | Path) -> list[os.DirEntry[str]]:
     """What a folder holds, by name, less litter and less the output of our own commands."""
     with os.scandir(folder) as listed:
         found = {child.name: child for child in listed}
+    if "pyvenv.cfg" in found:  # A virtual environment has its packages' images and tables.
+        return []
     names = [name for name in found if not is_litter(name)]
     for marks, ours in _OUR_OUTPUT.items():
         if all(mark in found for mark in marks):

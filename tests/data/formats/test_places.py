@@ -93,11 +93,11 @@ def test_a_missing_file_is_not_replaced_by_one_of_its_name(tmp_path, cell):
     assert f"line 2: '{cell}' is not the name of just one image" in refusal(root / "a.csv")
 
 
-def test_an_id_that_two_files_have_is_a_doubt(tmp_path):
+@pytest.mark.parametrize("keys", [{}, {"train": "train.csv"}])
+def test_an_id_that_two_files_have_is_refused(tmp_path, keys):
     root = write(dataset(tmp_path, "{n}.jpg", "{n}", name="train.csv"), {"9.png": "mask"})
-    message = refusal(root)
-    assert "fits both 9.jpg, which is read, and 9.png" in message
-    (found,) = advised(message)
+    assert "the id 9 fits both 9.jpg and 9.png" in refusal(root, **keys)
+    found = described(dataset(root, "{n}.jpg", "{n}.jpg", name="train.csv"), train="train.csv")
     assert sorted(contents(found, "train") + contents(found, "val")) == EXPECTED
 
 

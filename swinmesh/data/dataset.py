@@ -128,7 +128,9 @@ def open_dataset(
         needs_train = train or classes is None or (hold_out and data.holdout_when != "unsplit")
         wanted = {"train": needs_train, "val": not is_test or scored == "val"}
         wanted["test"] = test or scored == "test"
-        wanted["val"] &= needs_train or scored == "val"
+        # A test split is compared with the others, unless the keys name it alone.
+        is_alone = data.names_splits and not (data.train or data.val)
+        wanted["val"] &= scored == "val" or (needs_train and not is_alone)
         found = _find(data, tuple(split for split, is_wanted in wanted.items() if is_wanted))
         if scored == "test" and found.test is None:
             _find(data, ("test",))  # By itself, a faulty test split raises its own error.
@@ -163,7 +165,7 @@ def open_dataset(
         split="test" if is_test and parts.name == "val" and not parts.held_out else parts.name,
         copies=parts.copies,
         is_whole=parts.is_whole,
-        is_published=division.is_published(parts.scored, data),
+        is_published=not parts.held_out and division.is_published(parts.scored, data),
     )
     if not (test and found.test and dataset.has_test):
         return dataset

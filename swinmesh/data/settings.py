@@ -140,7 +140,7 @@ class DataSettings(Settings):
     """Whether byte-identical copies of training images are left out of scores. keep scores a split
     as it was published, copies included."""
     unseen: Annotated[bool, Role.EXECUTION] = False
-    """Vouch that model.weights trained on none of these images, where that cannot be checked."""
+    """Vouch that model.weights trained on none of these images, if they do not record theirs."""
     sampler: Literal["uniform", "balanced"] = "uniform"
     """How training draws images: each once an epoch (uniform), or each class equally often
     (balanced). An epoch has the same length either way."""

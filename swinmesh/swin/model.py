@@ -131,6 +131,8 @@ class Swin(nn.Module):
     """Decides how each pass's activations are sharded. `ParallelModel` replaces it on a mesh."""
     reduced: Resolution | None = None
     """Set during a curriculum's small phases. Their windows read the centre of each bias table."""
+    loaded_from: Any = None
+    """The description of the weights that were loaded last, for a run that starts from them."""
 
     def __init__(
         self, settings: ModelSettings, image_size: Size, num_classes: int, recompute: Recompute

@@ -20,7 +20,8 @@ from swinmesh.engine.hooks.base import Hook
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError, explain
 from swinmesh.parallel.world import World, join
-from swinmesh.swin.edits import Modify, saved_buffers
+from swinmesh.swin.edits import Modify, find_swin, saved_buffers
+from swinmesh.swin.weights.sources import described
 from swinmesh.tools import spawn
 from swinmesh.tools import train as training
 from swinmesh.tools.cli import launch, logs
@@ -111,6 +112,7 @@ def _load_trained_weights(checkpoint: Checkpoint, module: nn.Module) -> None:
     saved = initial.trained_weights(checkpoint, module) | checkpoint.tensors("buffers")
     for name, tensor in (dict(module.named_parameters()) | saved_buffers(module)).items():
         tensor.copy_(saved[name])
+    find_swin(module)[1].loaded_from = described(checkpoint, str(checkpoint.path))
 
 
 @contextmanager

@@ -31,7 +31,16 @@ def run(config: Config) -> int:
     format = "onnx" if out.suffix == ".onnx" and "format" not in config.given else config.format
     framing, verb = preprocessing(settled), "Replaced" if out.is_file() else "Wrote"
     stated = weights.metadata
-    export(model.float(), out, format, framing, stated.classes, stated.held_out, stated.multi_label)
+    export(
+        model.float(),
+        out,
+        format,
+        framing,
+        stated.classes,
+        stated.held_out,
+        stated.multi_label,
+        stated.trained_on,
+    )
     size = settled.model
     log.info(
         f"{verb} {out} in format {format}: Swin {size.name} with width {size.width}, depths "

@@ -303,11 +303,12 @@ def _conclude(folder: Path, result: dict[str, Any], dataset: Dataset) -> dict[st
             f"{result['best_step']}: checkpoints/best.\n"
         )
         weights = folder / "checkpoints" / "best"
-    scored = ["eval.split=test"] if dataset.has_test else []
+    scored = ["eval.ema=true"] if str(result["best_metric"]).startswith("ema_") else []
+    remark = "  # add eval.split=test for the test split" if dataset.has_test else ""
     log.info(
         f"Finished: {in_words(result)}\n{best}"
         f"The results are in {folder}: result.json, metrics.jsonl and checkpoints/. Next, try:\n"
-        f"  {shell('swinmesh', 'eval', f'checkpoint={weights}', *scored)}\n"
+        f"  {shell('swinmesh', 'eval', f'checkpoint={weights}', *scored)}{remark}\n"
         f"  tensorboard --logdir {shell(folder)}"
     )
     return json.loads(text)

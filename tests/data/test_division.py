@@ -1,3 +1,4 @@
+import hashlib
 import io
 import zipfile
 from collections import Counter
@@ -7,13 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 
 from swinmesh import UserError
 from swinmesh.data import division
 from swinmesh.data.dataset import open_dataset
-from swinmesh.data.storage import copies
+from swinmesh.data.storage import copies, hashing
 from swinmesh.data.storage.source import ArraySource, Split, Splits
 from tests.data.samples import contents, jpeg, settings, tar, write
 
@@ -121,8 +122,8 @@ def test_files_that_differ_in_one_byte_anywhere_are_no_copies(tmp_path):
 def test_files_are_compared_once_and_read_only_if_their_sizes_match(tmp_path, monkeypatch):
     files = {f"train/{'ab'[n % 2]}/{n}.jpg": jpeg(0) + bytes(n) for n in range(8)}
     root = write(tmp_path, files | {"val/a/0.jpg": jpeg(0), "val/b/1.jpg": jpeg(0) + bytes(20)})
-    probed, probe = [], copies._probe
-    monkeypatch.setattr(copies, "_probe", lambda *where: probed.append(where[0]) or probe(*where))
+    probed, read = [], hashing._in_file
+    monkeypatch.setattr(hashing, "_in_file", lambda *a: probed.append(a[1]) or read(*a))
     assert [dataset(root).copy_count for _ in range(2)] == [1, 1]
     assert [Path(path.decode()).name for path in probed] == ["0.jpg", "0.jpg"]
     write(root, {"val/b/1.jpg": jpeg(0) + bytes(1), "val/b/2.jpg": jpeg(2)})
@@ -130,8 +131,8 @@ def test_files_are_compared_once_and_read_only_if_their_sizes_match(tmp_path, mo
 
 
 def test_threads_find_the_same_copies(tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "_SLOW_SECONDS", -1)
-    monkeypatch.setattr(copies, "_CHUNK", 2)
+    monkeypatch.setattr(hashing, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(hashing, "_CHUNK", 2)
     found = dataset(write(tmp_path, split("train", range(9)) | split("val", range(4, 11))))
     assert {c for c, _ in contents(found, "val")} == set(split("val", [9, 10]).values())
 
@@ -143,15 +144,39 @@ def test_a_validation_split_of_nothing_but_copies_is_replaced_by_a_hold_out(tmp_
     assert dataset(alike).split == "train"
 
 
-@pytest.mark.parametrize("form", ["pixels", "paths", "ImageFolder"])
+@pytest.mark.parametrize("form", ["pixels", "paths", "ImageFolder", "mixed"])
 def test_copies_are_found_in_datasets_from_python(tmp_path, form):
     write(tmp_path, split("train", range(5)) | split("val", [3, 4, 5]))
     both = [ImageFolder(tmp_path / name) for name in ("train", "val")]
-    made = {"pixels": list, "paths": lambda f: f.samples, "ImageFolder": lambda f: f}[form]
+    made = {
+        "pixels": list,
+        "paths": lambda f: f.samples,
+    }.get(form, lambda f: f)
     train, val = map(made, both)
-    train = Subset(train, [0, 1, 2, 3, 5, 6, 7, 8, 9])
+    train = ConcatDataset([Subset(train, [0, 1, 2, 3]), Subset(train, [5, 6, 7, 8, 9])])
+    val = list(val) if form == "mixed" else val
     found = dataset(None, {"train_data": train, "val_data": val})
     assert (len(found.val), found.copy_count) == (3, 3)
+
+
+def test_an_image_has_one_mark_in_any_packing(tmp_path):
+    large = jpeg(0, 400, 400)
+    files = {"a/0.jpg": large, "a/1.jpg": large + b"1", "b/0.jpg": jpeg(0), "b/1.png": bytes(20000)}
+    packed = {"t.tar": tar(files), "z.zip": zipped(files, zipfile.ZIP_DEFLATED)}
+    root = write(tmp_path, packed | {f"f/{name}": content for name, content in files.items()})
+    options = {"train": False, "hold_out": False}
+    plain, *others = (copies.marks(dataset(root, options, train=n).val) for n in ("f", *packed))
+    assert len(large) > 2**14
+    assert len(set(plain)) == 4
+    assert [marks.tolist() for marks in others] == [plain.tolist()] * 2
+    assert plain[3].tobytes() == hashlib.sha256(bytes(20000)).digest()[7::-1]
+
+
+def test_a_hold_out_of_a_published_splits_size_is_not_that_split():
+    images = [(np.full((1, 1, 3), n % 256, np.uint8), n % 10) for n in range(20_000)]
+    keys = {"kind": "cifar10", "holdout": 0.5, "copies": "keep"}
+    found = dataset(None, {"train_data": images}, **keys)
+    assert (len(found.val), found.is_published) == (10_000, False)
 
 
 def test_published_splits_are_scored_with_their_copies():

@@ -76,8 +76,9 @@ def test_no_training_image_is_ever_scored_as_held_out(tmp_path):
 
     shutil.copy(next(root.glob("bee/*")), root / "ant/new.png")
     for source in (run, export):
-        with pytest.raises(UserError, match=r"may include images that it trained on"):
-            score(out, source, *folder(root))
+        result = score(out, source, *folder(root), "eval.predictions=true")
+        scored = {(root / row["image"]).read_bytes() for row in table(out / "predictions.csv")}
+        assert (len(scored), result["count"] + result["copies"]) == (6, 21)
     assert score(out, run, "eval.every_image=true")["count"] == 21
     assert not (out / "per_class.csv").exists()
 
@@ -242,7 +243,7 @@ def test_the_test_split_is_scored_into_the_runs_folder(tmp_path, caplog, monkeyp
     caplog.set_level(logging.INFO)
     test = photos(tmp_path / "photos/test", ["ant", "cat"], each=3, seed=7)
     run = trained_run(tmp_path)
-    assert "eval.split=test\n" in caplog.text
+    assert "add eval.split=test" in caplog.text
     before = result_of(run)
     assert main(["eval", f"checkpoint={run}/checkpoints/latest", "eval.split=test"]) == 0
     (place,) = run.glob("test-*")

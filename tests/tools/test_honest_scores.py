@@ -16,9 +16,9 @@ from swinmesh.configs.compose import load
 from swinmesh.engine import Classify
 from swinmesh.swin.weights.class_names import imagenet
 from swinmesh.tools.cli import main
-from swinmesh.tools.wiring import resume
+from swinmesh.tools.wiring import resume, seen
 from tests import sweeps
-from tests.data.samples import jpeg, write
+from tests.data.samples import jpeg, photo, write
 from tests.swin.peers import NANO, randomised, timm_swin
 
 TINY = (
@@ -99,7 +99,7 @@ def test_a_run_that_chooses_holds_images_out_and_points_at_its_best(caplog):
     with caplog.at_level(logging.INFO):
         result = train("r", "train.epochs=2", "optim.lr=0", "train.best_metric=top1")
     assert (result["split"], result["count"], result["best_step"]) == ("val", 2, 2)
-    assert "swinmesh eval checkpoint=r/checkpoints/best eval.split=test" in caplog.text
+    assert "swinmesh eval checkpoint=r/checkpoints/best  # add eval.split=test" in caplog.text
     assert score("r")["loss"] == pytest.approx(result["loss"])
     assert score("r/checkpoints/best", "eval.split=test")["count"] == 6
 
@@ -128,6 +128,75 @@ def test_training_images_are_left_out_of_any_folder_that_is_scored():
     assert score("r", "data.root=other", "eval.every_image=true")["count"] == 8
     with pytest.raises(UserError, match="trained on all 16 of these images"):
         score("r", "data.root=d/train")
+    assert main(["export", "checkpoint=r", "format=timm", "out=w.pth"]) == 0
+    shutil.rmtree("d")
+    for weights in ("r", "w.pth"):
+        keys = "data=folder", "data.root=other", "data.test=.", "eval.split=test"
+        assert score(weights, *keys)["count"] == 2
+
+
+def test_a_run_that_keeps_copies_gets_its_score_again():
+    photos("d/train", range(8)), photos("d/val", range(6, 11))
+    assert train("r", "data.copies=keep")["count"] == score("r")["count"] == 10
+
+
+def test_a_dataset_from_python_is_scored_without_the_training_images():
+    items = [(photo(n, 8, 8), n % 2) for n in range(20)]
+    keys = *TINY, "run.dir=r"
+    assert swinmesh.train(*keys, train_data=items[:12], val_data=items[8:])["count"] == 8
+    assert score("r", val_data=items)["count"] == 8
+
+
+def test_weights_remember_what_their_own_initial_weights_trained_on():
+    photos("d", range(10)), photos("e", range(20, 30))
+    train("first")
+    train("second", "model.weights=first", "data.root=e")
+    assert (score("second", "data.root=d")["count"], score("second")["count"]) == (2, 2)
+    assert train("third", "model.weights=second", "data.holdout=0.5")["count"] == 2
+
+
+def test_a_module_and_a_teacher_bring_their_runs_hold_out(tmp_path):
+    photos("d", range(10))
+    train("pre", "seed=3", "data.mean=[0.1,0.2,0.3]")
+    shape = {"width": 4, "heads": (1,), "depths": (1,), "window": 2}
+    module = swinmesh.create_model("micro", pretrained="pre", **shape)
+    swinmesh.train(*TINY[5:], *ROOT, "run.dir=module", model=module)
+    train("student", "task=distill", "task.teacher=pre")
+    digests = {info(tmp_path, name)["held_out"]["digest"] for name in ("pre", "module", "student")}
+    assert len(digests) == 1
+    assert info(tmp_path, "module")["config"]["data"]["mean"] == [0.1, 0.2, 0.3]
+
+
+@pytest.mark.slow
+def test_a_sweep_pairs_no_trials_that_left_out_other_images(tmp_path, monkeypatch):
+    photos("d", range(10)), photos("e/train", range(20, 28)), photos("e/val", range(8, 13))
+    train("pre")
+    sweeps.in_this_process(monkeypatch)
+    keys = "data=folder", "data.root=e", "model.weights=null,pre", "run.dir=s"
+    assert main(["sweep", *TINY, *keys]) == 0
+    assert len({row["left_out"] for row in sweeps.rows(tmp_path / "s")}) == 2
+    assert "→" not in (tmp_path / "s/report.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_search_from_before_these_defaults_goes_on_as_it_began(tmp_path, monkeypatch):
+    pytest.importorskip("optuna")
+    photos("d/train", range(8)), photos("d/test", range(6, 11))
+    started = sweeps.in_this_process(monkeypatch)
+    search = ["sweep", *TINY, *ROOT, "hydra/sweeper=optuna", "optim.lr=interval(0,1)", "run.dir=s"]
+    then = "data.copies=keep", "data.holdout_when=unsplit"
+    assert main([*search, *then, "hydra.sweeper.n_trials=1"]) == 0
+    assert main([*search, "hydra.sweeper.n_trials=2"]) == 0
+    assert len(started) == 2
+    assert [row["count"] for row in sweeps.rows(tmp_path / "s")] == ["10", "10"]
+
+
+def test_the_direction_that_a_stored_run_had_does_not_rename_it():
+    plain, same, other = (
+        load(["train.best_metric=err", *keys]).run.dir
+        for keys in ([], ["train.best_mode=max"], ["train.best_mode=min"])
+    )
+    assert plain == same != other
 
 
 def test_fine_tuning_holds_out_what_the_weights_did(tmp_path):
@@ -161,13 +230,16 @@ def test_fine_tuning_is_not_scored_on_what_the_weights_trained_on():
     assert (resumed["count"], resumed["copies"]) == (4, 4)
 
 
-def test_a_hold_out_that_the_weights_may_have_seen_is_refused():
+def test_a_hold_out_that_the_weights_may_have_seen_is_refused(monkeypatch):
     photos("d", range(10))
+    monkeypatch.setattr(seen, "MOST_MARKS", 5)
     train("pre")
     photos("d", range(10, 14))
-    with pytest.raises(UserError, match=r"not at hand .* set data\.unseen=true"):
+    with pytest.raises(UserError, match=r"does not record .* set data\.unseen=true"):
         train("r", "model.weights=pre")
     assert train("r", "model.weights=pre", "data.unseen=true")["count"] == 2
+    with pytest.raises(UserError, match=r"may include images that it trained on"):
+        score("pre")
     photos("e", range(10), "xy")
     assert train("other classes", "model.weights=pre", "data.root=e")["count"] == 2
 
@@ -230,8 +302,12 @@ def test_a_run_from_before_these_defaults_resumes_as_it_began(tmp_path, monkeypa
     keys = "model.weights=pre", "train.epochs=3", "train.patience=9"
     then = "data.copies=keep", "data.holdout_when=unsplit", "data.mean=[0.485,0.456,0.406]"
     expected, describe = train("whole", *keys, *then), resume.describe
+
+    def old(*arguments):
+        new = "settled", "seen", "trained_on"
+        return {key: value for key, value in describe(*arguments).items() if key not in new}
+
     with monkeypatch.context() as patch:
-        old = lambda *a: {k: v for k, v in describe(*a).items() if k not in ("settled", "seen")}  # noqa: E731
         patch.setattr(resume, "describe", old)
         train("r", *keys, *then, "train.stop_at=1")
     train("r", *keys, "train.stop_at=3")

@@ -72,7 +72,7 @@ def test_trials_on_different_data_are_not_ranked(tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(sweeps.processes.Processes, "poll", poll)
     assert sweep("s", *keys) == 1
-    assert "differ in dataset, which changed during the search" in capsys.readouterr().err
+    assert "differ in dataset, which no searched key explains" in capsys.readouterr().err
     assert len({row["dataset"] for row in rows(Path("s"))}) == 2
     assert not Path("s/optimization_results.yaml").exists()
     assert sweep("another", *keys) == 0

@@ -40,6 +40,7 @@ def export(
     classes: Sequence[str] | None,
     held_out: Mapping[str, Any] | None = None,
     multi_label: bool = False,
+    trained_on: str | None = None,
 ) -> None:
     """Write `module` to `out`, whole or not at all. `preprocessing` holds keys of `data`."""
     folder = format == "hf" and out.suffix not in (*_STATE_DICT_SUFFIXES, ".bin", ".pt", ".onnx")
@@ -65,7 +66,9 @@ def export(
     if folder:
         _check_hf_framing(model, preprocessing)
 
-    description = describe(model.settings, preprocessing, classes, held_out, multi_label)
+    description = describe(
+        model.settings, preprocessing, classes, held_out, multi_label, trained_on
+    )
     with _staging(out if folder else out.parent) as staging:
         if format == "onnx":
             write_onnx(module, model.image_size, staging / out.name, {DESCRIPTION: description})

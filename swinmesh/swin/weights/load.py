@@ -51,7 +51,13 @@ def copy_into(whole: nn.Module, weights: Weights, classes: Sequence[str] | None 
     """Check and adapt the tensors, and load them. `fidelity` says whether that is all it takes."""
     model = _unwrapped(whole)
     if weights.metadata.edits:
-        return _load_edited(whole, weights, classes)
+        _load_edited(whole, weights, classes)
+    else:
+        _load_stock(model, weights, classes)
+    model.loaded_from = replace(weights, tensors={}, derived={})
+
+
+def _load_stock(model: Swin, weights: Weights, classes: Sequence[str] | None) -> None:
     if isinstance(model, Backbone):
         weights = _with_unused_layers(weights, model)
     check_fit(weights, model.settings)

@@ -57,6 +57,8 @@ class Metadata:
     multi_label: bool = False
     unsettled: dict[str, str] = field(default_factory=dict)
     """Those of `PREPROCESSING` that only the user can choose, each with the reason."""
+    trained_on: str | None = None
+    """The marks of the images that the weights have trained on, if their run recorded them."""
 
 
 def describe(
@@ -65,11 +67,13 @@ def describe(
     classes: Any,
     held_out: Any,
     multi_label: bool = False,
+    trained_on: str | None = None,
 ) -> str:
     """The description that an export carries, which `of_file` reads back."""
     model = settings.model_dump(mode="json", include=set(_DESCRIBED))
     stated = {"preprocessing": dict(preprocessing), "classes": classes, "held_out": held_out}
-    return json.dumps({"model": model, **stated, "multi_label": multi_label})
+    stated |= {"multi_label": multi_label, "trained_on": trained_on}
+    return json.dumps({"model": model, **stated})
 
 
 _DESCRIBED = (
@@ -89,6 +93,8 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
     # The path as it was typed may be relative to another working directory.
     if (root := info.get("root")) and os.path.exists(root):
         config = config | {"data": config["data"] | {"root": root}}
+    if "data.copies" in info.get("settled", ()):  # It was no choice of the user's.
+        config = config | {"data": config["data"] | {"copies": "drop"}}
     classes, held_out = tuple(info["classes"]), info.get("held_out")
     return Metadata(
         preprocessing,
@@ -101,6 +107,7 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
         edits,
         info.get("counts"),
         info.get("val_from_python", False),
+        trained_on=info.get("trained_on"),
     )
 
 
@@ -112,7 +119,8 @@ def of_file(content: Mapping[str, Any], source: str) -> Metadata:
         settings, held_out = ModelSettings(**stated["model"]), stated["held_out"]
         preprocessing = _BICUBIC | stated["preprocessing"]
         own = Metadata(preprocessing, "the file", classes, settings, held_out=held_out)
-        return replace(own, multi_label=stated.get("multi_label", False))
+        multi_label, trained_on = stated.get("multi_label", False), stated.get("trained_on")
+        return replace(own, multi_label=multi_label, trained_on=trained_on)
 
     config, arguments = content.get("config"), content.get("args")
     if isinstance(config, Mapping):

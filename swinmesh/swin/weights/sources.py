@@ -127,6 +127,11 @@ def open_weights(source: Source, ema: bool = False, prefix: str | None = None) -
     )
 
 
+def described(checkpoint: Checkpoint, name: str) -> Weights:
+    """What a checkpoint says about its weights, without their tensors."""
+    return Weights(name, "swinmesh", {}, {}, metadata.of_run(checkpoint.info, checkpoint.step, {}))
+
+
 def _from_run(path: Path, ema: bool) -> Weights:
     checkpoint = Checkpoint.open(path)
     tensors = checkpoint.tensors("hooks/ema/weights" if ema else "model")

@@ -82,10 +82,10 @@ def _unseen(
     repeated = seen.by(weights, dataset, data)
     if repeated is None and held_out and (dataset.is_whole or dataset.held_out):
         raise UserError(
-            f"{source} trained on a dataset with no validation split, less a held-out part. These "
-            "files are not those of that run, which are not at hand to compare, so they may "
-            "include images that it trained on. If it saw none of them, set "
-            "eval.every_image=true; otherwise put unseen ones in val/."
+            f"{source} trained on a dataset with no validation split, less a held-out part, and "
+            "does not record its images. These are other files, which may include images that it "
+            "trained on. If it saw none, set eval.every_image=true. Otherwise: "
+            + seen.UNSEEN_ADVICE
         )
     if repeated is not None and repeated.all():
         raise UserError(

@@ -12,7 +12,7 @@ from swinmesh.tools.wiring import identity
 
 Facts = dict[str, str]
 
-DIGESTS = {
+_DIGESTS = {
     "dataset": "dataset",
     "image_content": "spot_check",
     "task": "task",
@@ -29,7 +29,8 @@ def _facts(recorded: Mapping[str, Any]) -> Facts:
     """A run's identity as the values of columns. What the run has not recorded is left out."""
     if not recorded:
         return {}
-    facts = {name: recorded[key][:6] for name, key in DIGESTS.items() if key in recorded}
+    facts = {name: recorded[key][:6] for name, key in _DIGESTS.items() if key in recorded}
+    facts["left_out"] = recorded.get("seen", "none")  # The images that earlier weights had seen.
     facts |= {name: recorded[name] for name in ARITHMETIC if name in recorded}
     was = [pair for change in recorded.get("changes", []) for pair in change["was"].items()]
     return facts | {"changed": ", ".join(f"{k} was {json.dumps(v):.40}" for k, v in was) or "no"}
@@ -59,6 +60,7 @@ def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
         requests: dict[str, object] = {
             "task": config.task.teacher,
             "initial_weights": config.model.weights,
+            "left_out": data,
         }
         requests |= dict.fromkeys(_DATA, data) | dict.fromkeys(ARITHMETIC, arithmetic)
         facts[trial.folder] = own = _facts(recorded)

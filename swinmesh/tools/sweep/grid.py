@@ -7,7 +7,7 @@ import math
 import os
 import re
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -150,6 +150,8 @@ class Space:
         self, overrides: Sequence[str], config_dir: str | None, config_name: str | None
     ) -> None:
         self._config_dir, self._config_name = config_dir, config_name
+        self.adjust: Callable[[Config], Config] = lambda config: config
+        """Applied to each trial's config."""
         options = {"--config-dir": config_dir, "--config-name": config_name}
         self.flags = [f"{option}={value}" for option, value in options.items() if value]
         self._read([split(text) for text in overrides])
@@ -216,7 +218,7 @@ class Space:
         labels, chosen = self.labels(values), self._choose(values)
         chosen.append(Override("", "run.dir", str(self.root / folder_name(labels))))
         words = [str(o) for o in chosen if not (o.key.startswith("sweep.") or is_sweep_key(o.key))]
-        return Trial(labels, self._load(chosen), [*self.flags, *words])
+        return Trial(labels, self.adjust(self._load(chosen)), [*self.flags, *words])
 
     def grid(self) -> list[Trial]:
         """Every combination, with the last swept key changing fastest."""

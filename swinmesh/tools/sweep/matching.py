@@ -13,7 +13,6 @@ import torch
 from swinmesh.configs import compose, yaml_files
 from swinmesh.configs.schema import FRAMING_AND_COLOUR, SETTLED, Config, flatten, role
 from swinmesh.data.dataset import Dataset, open_dataset
-from swinmesh.data.settings import SPLITTING
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.run_dir import is_claimed
 from swinmesh.errors import UserError
@@ -291,7 +290,10 @@ class Matcher:
 def data_source(config: Config) -> str:
     """The keys that a dataset's fingerprint depends on, beside the seed of a held-out part."""
     synthetic = {"synthetic_train", "synthetic_val", "synthetic_classes"}
-    keys = {"kind", "holdout", *SPLITTING, *synthetic, *config.data.location}
+    # It also names a study, and stored ones were named without the keys that had these values.
+    usual = {"holdout_when": "unsplit", "holdout_seed": None, "copies": "keep"}
+    splitting = (key for key, value in usual.items() if getattr(config.data, key) != value)
+    keys = {"kind", "holdout", *splitting, *synthetic, *config.data.location}
     return str(config.data.model_dump(include=keys))
 
 

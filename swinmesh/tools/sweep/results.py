@@ -21,7 +21,7 @@ SCORES = {
     "loss": ("val loss", 4),
     "ema_top1": ("EMA top-1 %", 2),
 }
-UNPAIRED = "dataset", "image_content", "changed"
+UNPAIRED = "dataset", "image_content", "left_out", "changed"
 """Columns that are no keys, and across which two scores measure different things."""
 
 

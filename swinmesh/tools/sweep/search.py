@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ from swinmesh.tools.sweep.launcher import Exit
 from swinmesh.tools.sweep.matching import Matcher, data_source, recipe_for_scores
 from swinmesh.tools.sweep.results import Ranking, Result, Status, read_scores
 from swinmesh.tools.sweep.trials import Trials
-from swinmesh.tools.wiring import build, identity, resume
+from swinmesh.tools.wiring import build, defaults, identity, resume
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +125,13 @@ class Search(Trials):
         url = URL.create("sqlite", database=str((self.root / STUDY).absolute()))
         storage = optuna.storages.RDBStorage(url.render_as_string())
         name, others = _study_name(space, checked, matcher), optuna.get_all_study_names(storage)
+        for when in ("unsplit", "no_val") if others and name not in others else ():
+            adjust = partial(defaults.as_before, holdout_when=when)
+            as_stored = [trial._replace(config=adjust(trial.config)) for trial in checked]
+            if (earlier := _study_name(space, as_stored, matcher)) in others:
+                log.info("The search goes on with the split and preprocessing that it began with.")
+                name, space.adjust = earlier, adjust
+                break
         if others and name not in others:
             log.warning(
                 f"The recipe, its inputs or the searched keys are not those of the study in "

@@ -26,6 +26,7 @@ def _of(info: Mapping[str, Any]) -> dict[str, Any]:
     # Checkpoints that do not mention the hardware decoder were made without it.
     arithmetic = {"hardware_decoder": "off"} | info.get("arithmetic", {})
     known = {key: info[key] for key in _KEYS if info.get(key)}
+    known |= {"seen": digest(info["seen"])} if info.get("seen") else {}
     if "settled" in info:
         data = {key: info["config"]["data"][key] for key in FRAMING_AND_COLOUR}
         known |= {"settled": info["settled"], "preprocessing": data}

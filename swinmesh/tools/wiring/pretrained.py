@@ -141,6 +141,8 @@ def _dataset(config: Config, weights: Weights) -> dict[str, Any]:
     ]
     if not (chosen["root"] and splits) or any(path.exists() or glob(str(path)) for path in splits):
         machine |= {key: chosen[key] or trained.get(key) for key in DESCRIPTION}
+    if not chosen["root"]:
+        machine["copies"] = trained.get("copies", chosen["copies"])
     if chosen["hardware_decoder"] == "auto":
         machine["hardware_decoder"] = trained["hardware_decoder"]
     # The loaders resample a little differently, so only the run's own repeats its score exactly.

@@ -47,7 +47,6 @@ def describe(inputs: Inputs, task: Classify, device: torch.device) -> dict[str, 
         "share": data.holdout,
         "when": data.holdout_when,
         "copies": data.copies,
-        "seen": inputs.record["seen"],
         "digest": dataset.held_out,
     }
     return {

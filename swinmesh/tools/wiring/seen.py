@@ -1,24 +1,28 @@
-"""The images that the weights of an earlier run have trained on, so that no score counts them."""
+"""The images that weights have trained on, so that no score of theirs counts them.
 
-from collections.abc import Mapping
-from pathlib import Path
+A run records a mark of each of its training images, and takes over those of the weights that it
+learns from. Its checkpoints and exports carry them as `trained_on`.
+"""
+
+import base64
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swinmesh.checkpoint_format import Checkpoint
-from swinmesh.configs.compose import recipe_of
 from swinmesh.data import division
-from swinmesh.data.dataset import Dataset, open_dataset
+from swinmesh.data.dataset import Dataset
 from swinmesh.data.settings import DataSettings
-from swinmesh.data.storage.source import Source
-from swinmesh.errors import InputFailed, UserError
+from swinmesh.data.storage import copies
+from swinmesh.errors import UserError
 from swinmesh.swin.weights.sources import Weights
 
 Mask = NDArray[np.bool_]
 
-_GENERATED = "synthetic", "digits"
+MOST_MARKS = 10**6
+"""Of 8 bytes each. A larger training split is not recorded."""
+UNSEEN_ADVICE = "Put images that it has not seen in val/CLASS/, and the others in train/CLASS/."
 
 
 def holdout_keys(held_out: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,66 +39,50 @@ def mask(dataset: Dataset, rows: list[int]) -> Mask:
     return np.isin(np.arange(len(dataset.val)), rows)
 
 
+def record(dataset: Dataset, data: DataSettings, earlier: Iterable[str | None]) -> str | None:
+    """`trained_on` for a run on this dataset, with the `earlier` records that it takes over."""
+    assert dataset.train is not None
+    if data.copies == "keep" or len(dataset.train) > MOST_MARKS:
+        return None
+    own = [] if data.kind == "synthetic" else [copies.marks(dataset.train)]
+    every = np.concatenate([_marks(""), *own, *map(_marks, filter(None, earlier))])
+    return base64.b64encode(np.unique(every[every != 0]).astype("<i8").data).decode()
+
+
+def in_record(trained_on: str, dataset: Dataset, data: DataSettings) -> Mask:
+    """Which images of `dataset.val` to leave out. A split that is kept as published loses none."""
+    is_kept = dataset.is_published or (data.copies == "keep" and not dataset.held_out)
+    if is_kept or not trained_on:
+        return mask(dataset, [])
+    return np.isin(copies.marks(dataset.val), _marks(trained_on))
+
+
 def by(weights: Weights, dataset: Dataset, data: DataSettings) -> Mask | None:
     """Which images of `dataset.val` the weights have trained on; None if nothing says."""
-    if dataset.is_published or data.copies == "keep":
-        return mask(dataset, [])
-    held_out = weights.metadata.held_out
-    if held_out and held_out["digest"] == dataset.held_out:
-        seen = mask(dataset, held_out.get("seen", []))
-        if holdout_keys(held_out)["copies"] == "keep" and dataset.train is not None:
-            seen |= division.repeats(dataset.val, [dataset.train], data)
+    stated = weights.metadata
+    if stated.trained_on is not None:
+        return in_record(stated.trained_on, dataset, data)
+    if stated.held_out and stated.held_out["digest"] == dataset.held_out:
+        # That run may have kept copies on both sides.
+        return division.repeats(dataset.val, [dataset.train] if dataset.train else [], data)
+    return None
+
+
+def by_source(weights: Weights, dataset: Dataset, data: DataSettings) -> Mask:
+    """For weights that a run learns from. Raises UserError if its score may be too high."""
+    if (seen := by(weights, dataset, data)) is not None:
         return seen
-    if (trained_on := _trained_on(weights, data)) is None:
-        return None
-    return division.repeats(dataset.val, trained_on, data)
-
-
-def by_initial(weights: Weights, dataset: Dataset, data: DataSettings) -> Mask:
-    """For fine-tuning. Raises UserError if that leaves no score, or one that may be too high."""
-    seen, stated = by(weights, dataset, data), weights.metadata
-    if seen is None:
-        kind = stated.config and stated.config["data"]["kind"]
-        is_related = stated.settings and set(dataset.classes) & set(stated.classes or ())
-        if dataset.held_out and is_related and kind not in _GENERATED and not data.unseen:
-            raise UserError(
-                f"{weights.source} has trained on these classes, and its images are not at hand to "
-                "compare, so those held out now may be among them. If it saw none of this dataset, "
-                "set data.unseen=true. Otherwise put images that it has not seen in val/."
-            )
-        return mask(dataset, [])
-    if seen.all() and dataset.split != "train":
+    stated = weights.metadata
+    is_synthetic = stated.config and stated.config["data"]["kind"] == "synthetic"
+    is_related = stated.settings and set(dataset.classes) & set(stated.classes or ())
+    if dataset.held_out and is_related and not (is_synthetic or data.unseen):
         raise UserError(
-            f"{weights.source} has trained on all {len(seen):,} images that this run would be "
-            "scored on. Put images that it has not seen in val/."
+            f"{weights.source} has trained on these classes, and does not record on which images, "
+            "so those held out now may be among them. If it saw none of this dataset, set "
+            f"data.unseen=true. Otherwise: {UNSEEN_ADVICE}"
         )
-    return seen & ~seen.all()
+    return mask(dataset, [])
 
 
-def _trained_on(weights: Weights, data: DataSettings) -> list[Source] | None:
-    """That takes the dataset of the weights' run, as it was."""
-    if (stored := weights.metadata.config) is None:
-        return None
-    config, info = recipe_of(stored), Checkpoint.open(Path(weights.source)).info
-    if not config.data.location and (config.data.kind != data.kind or data.location):
-        return None  # It would have to be downloaded, or came from Python.
-    config = config.with_data({"copies": stored["data"].get("copies", "keep")})
-    if held_out := weights.metadata.held_out:
-        config = config.with_data(holdout_keys(held_out))
-    try:
-        dataset = open_dataset(config.data, seed=config.seed)
-    except InputFailed:
-        raise
-    except UserError:
-        return None
-    if dataset.train is None or (dataset.fingerprint, dataset.spot_check) != (
-        info["dataset"],
-        info.get("spot_check", dataset.spot_check),
-    ):
-        return None
-    # Its own initial weights had trained on these.
-    earlier = info.get("seen")
-    return [
-        dataset.train,
-        *([division.only(dataset.val, mask(dataset, earlier))] if earlier else []),
-    ]
+def _marks(trained_on: str) -> NDArray[np.int64]:
+    return np.frombuffer(base64.b64decode(trained_on), "<i8")

@@ -100,8 +100,8 @@ def test_a_run_is_never_scored_on_images_that_it_trained_on(tmp_path, photos, ca
     assert "scored on some that it has trained on" in message
     assert "model.weights" not in message
 
-    message = jobs.refusal(capsys, tmp_path / "again", *keys, f"model.weights={run}")
-    assert "those held out now may be among them" in message
+    again = jobs.train(tmp_path / "again", *keys, f"model.weights={run}")
+    assert jobs.result(again)["copies"] > 0
 
 
 def test_a_finished_run_is_scored_anew_when_its_data_changes(tmp_path, photos):

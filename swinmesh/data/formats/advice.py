@@ -8,7 +8,7 @@ from itertools import islice
 from swinmesh.data.formats import keys as by_keys
 from swinmesh.data.formats.choice import Choice
 from swinmesh.data.formats.description import Origin
-from swinmesh.data.formats.names import hinted_splits, is_held_out, is_masks
+from swinmesh.data.formats.names import are_splits, hinted_splits, is_held_out, is_masks
 from swinmesh.data.formats.reader import Reader
 from swinmesh.data.formats.refusals import Keys, Refusal
 from swinmesh.data.settings import DESCRIPTION, SPLITS
@@ -96,7 +96,8 @@ class Advice:
         base = f"{self._reader.scan.relative(description.base)}/"
         folders = {path.removeprefix(base).rpartition("/")[0] for path in paths}
         names = {name for folder in folders for name in folder.split("/")}
-        return not (any(map(is_held_out, names)) or any(map(is_masks, names - classes)))
+        has_masks = any(map(is_masks, names - classes))
+        return not (has_masks or any(map(is_held_out, names)) or are_splits(classes))
 
 
 def _in_turns(sources: Iterable[Iterator[str]]) -> Iterator[str]:

@@ -20,26 +20,12 @@ _LABEL_HEADS = (
     *("classid", "labelid", "classindex", "labelindex", "categoryid"),
 )
 _NO_LABEL_HEADS = (
-    "id",
-    "index",
-    "unnamed",
-    "no",
-    "row",
-    "fold",
-    "kfold",
-    "url",
-    "patient",
-    "patientid",
+    *("id", "index", "unnamed", "no", "row", "fold", "kfold", "url", "patient", "patientid"),
+    *("pred", "preds", "predicted", "prediction", "predictedlabel", "predictedclass"),
 )
-_FLAGS = {
-    **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("train", "val")),
-    **dict.fromkeys(("istest", "test"), ("train", "test")),
-    **dict.fromkeys(
-        ("istrain", "istraining", "istrainingimage", "istrainingimg"), ("test", "train")
-    ),
-}
-"""Columns such as fastai's `is_valid`, with the splits that false and true stand for."""
-_TRUTHS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
+_FLAG = re.compile(r"(is)?(train|training|val|valid|validation|test)(img|image)?")
+"""The header of a column such as fastai's `is_valid`, which is true in the rows of one split."""
+_TRUTHS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
 
 
 def position(name: str, heads: Sequence[str]) -> int | None:
@@ -64,6 +50,14 @@ def is_header(cells: Sequence[str]) -> bool:
 
 def _head(cell: str) -> str:
     return "".join(words(cell))
+
+
+def _truths(cells: list[str]) -> set[int | None]:
+    return {_TRUTHS.get(cell.lower()) for cell in set(cells)}
+
+
+def _are_row_numbers(cells: list[str]) -> bool:
+    return cells[0] in ("0", "1") and cells == [str(n) for n, _ in enumerate(cells, int(cells[0]))]
 
 
 class Columns(NamedTuple):
@@ -132,9 +126,9 @@ class Columns(NamedTuple):
     def implied_splits(self) -> tuple[list[str], str] | None:
         """Each row's split by a column of true and false or by its folder, and which of those."""
         for column, cells in self.values.items():
-            meanings = _FLAGS.get(_head(self.heads[column]))
-            if meanings and {_TRUTHS.get(cell.lower()) for cell in set(cells)} == {0, 1}:
-                splits = [meanings[_TRUTHS[cell.lower()]] for cell in cells]
+            if (split := self._flagged_split(column)) and _truths(cells) == {0, 1}:
+                rest = "test" if split == "train" else "train"
+                splits = [split if _TRUTHS[cell.lower()] else rest for cell in cells]
                 return splits, f"the column {self.heads[column]}"
         if hinted_splits(self.path.name):
             return None
@@ -147,19 +141,28 @@ class Columns(NamedTuple):
             return None
         return [found.get(tops[folder], tops[folder]) for folder in folders], "the images' folders"
 
+    def _flagged_split(self, column: int) -> str | None:
+        if not (flag := _FLAG.fullmatch(_head(self.heads[column]))):
+            return None
+        # Among one-hot columns, train is a class.
+        is_one_hot = all(_truths(self.values[c]) <= {0, 1} for c in self._informative())
+        is_class = is_one_hot and not (flag[1] or self.named_labels(None))
+        return None if is_class or self.path.name == ONE_HOT else SPLIT_OF[flag[2]]
+
+    def _informative(self) -> list[int]:
+        """The columns that have values, and that are not ids, folds or the like."""
+        found = [column for column, cells in self.values.items() if any(cells)]
+        if self.path.name == ONE_HOT:
+            return found
+        if len(self.values) > 1 and 0 in found and _are_row_numbers(self.values[0]):
+            found.remove(0)
+        return [column for column in found if _head(self.heads[column]) not in _NO_LABEL_HEADS]
+
     def others(self, split: int | None) -> list[int]:
         """The columns that could hold labels."""
-
-        def says_nothing(column: int) -> bool:
-            head, cells = _head(self.heads[column]), self.values[column]
-            if self.path.name == ONE_HOT:
-                return not any(cells)
-            if head in _NO_LABEL_HEADS or (head in _FLAGS and head != "test") or not any(cells):
-                return True
-            is_first = column == 0 and len(self.values) > 1 and cells[0] in ("0", "1")
-            return is_first and cells == [str(n) for n, _ in enumerate(cells, int(cells[0]))]
-
-        return [column for column in self.values if column != split and not says_nothing(column)]
+        flags = (c for c in self.values if self._flagged_split(c))
+        of_splits = {split, *(c for c in flags if _truths(self.values[c]) <= {0, 1})}
+        return [column for column in self._informative() if column not in of_splits]
 
     def labels(self, wanted: str | None, split: int | None) -> tuple[list[str], str] | None:
         """Each row's label, and the name of their column, which is "" for one-hot columns."""

@@ -51,7 +51,6 @@ class Description:
     """The value of `data.root` in the overrides that `overrides` returns."""
     base: Path
     """What the overrides' paths are relative to: `root`, or an archive or its unpacked files."""
-    splits: Candidates = field(default_factory=dict)
     understood: set[Path] = field(default_factory=set)
     """Files that belong to the format, and that change nothing by being left unread."""
 

@@ -25,6 +25,7 @@ from swinmesh.data.formats.names import (
 from swinmesh.data.formats.parquet import holds_shards
 from swinmesh.data.formats.reader import Reader
 from swinmesh.data.formats.refusals import NoImages, NotAList, Refusal, Unlabelled
+from swinmesh.data.formats.tables import is_training_log
 from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.errors import UserError
 
@@ -79,9 +80,11 @@ def _in_folder(reader: Reader, path: Path) -> Candidates:
 
 
 def _are_no_splits(reader: Reader, folder: Folder, named: Candidates) -> bool:
-    """Whether class folders only have files such as test_scores.csv beside them."""
+    """Whether these are only the likes of test_scores.csv or training/run.py, beside classes."""
     origins = [(origin, split) for split in named for origin in named[split]]
-    if "train" in named or not origins or not all(o.paths[0].is_file() for o, _ in origins):
+    paths = [origin.paths[0] for origin, _ in origins]
+    has_train_list = any(origin.is_list for origin in named.get("train", []))
+    if not named or has_train_list or any(p.is_dir() and holds_images(p) for p in paths):
         return False
     if len(list(islice(filter(holds_images, folder.folders), 2))) < 2:
         return False
@@ -112,7 +115,7 @@ def _by_one_list(reader: Reader, folder: Folder, is_flat: bool) -> Candidates | 
     """The fullest list of labelled images. Any other must not contradict it."""
     found, data = {}, reader.data
     for path in folder.ending(*LISTS, JSON_LINES):
-        if split_word(path.name) or is_prose(path.name):
+        if split_word(path.name) or is_prose(path.name) or is_training_log(path):
             continue
         origin = folder.listed_alone(path)
         with suppress(UserError):  # The search for unread tables reports it, if it matters.

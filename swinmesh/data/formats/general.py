@@ -19,10 +19,11 @@ from swinmesh.data.formats.names import (
     WORDS,
     hinted_splits,
     is_masks,
+    is_predictions,
     split_folders,
     split_word,
 )
-from swinmesh.data.formats.tables import is_result
+from swinmesh.data.formats.tables import is_training_log
 from swinmesh.data.storage.entries import Scan, children, is_image
 
 _MOST_FOLDERS_TO_TRY = 20
@@ -48,7 +49,7 @@ class Folder(NamedTuple):
 
     def ending(self, *suffixes: str) -> list[Path]:
         found = (path for path in self.files if path.name.lower().endswith(suffixes))
-        return [path for path in found if not is_result(path)]
+        return [path for path in found if not is_predictions(path.name)]
 
     @property
     def archives(self) -> list[Path]:
@@ -110,7 +111,8 @@ def own_folder(origins: list[Origin]) -> Path | None:
 
 
 def _named(word: str, paths: list[Path]) -> list[Path]:
-    return [path for path in paths if split_word(path.name) == word]
+    found = (path for path in paths if split_word(path.name) == word)
+    return [path for path in found if not is_training_log(path)]
 
 
 def _plainest(path: Path) -> tuple[bool, bool, int]:
@@ -122,5 +124,6 @@ def _plainest(path: Path) -> tuple[bool, bool, int]:
 def _is_class(scan: Scan, folder: Folder, name: str) -> bool:
     """Beside bus/ and car/, a train/ that is full of images is a class."""
     other = next((p for p in folder.folders if not hinted_splits(p.name) and holds_images(p)), None)
-    pair = (folder.path / name, other) if other and not folder.ending(*TABLES) else ()
-    return bool(pair) and all(Folder.of(scan, path).is_flat for path in pair)
+    if other is None or not all(map(is_training_log, folder.ending(*TABLES))):
+        return False
+    return Folder.of(scan, folder.path / name).is_flat and Folder.of(scan, other).is_flat

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from swinmesh.data.formats.names import SPLIT_OF, hinted_splits, words
+from swinmesh.data.formats.names import SPLIT_OF, are_splits, hinted_splits, words
 from swinmesh.data.formats.refusals import Refusal, Unlabelled
 from swinmesh.data.storage.index import Listing
 from swinmesh.errors import UserError, first_few
@@ -23,6 +23,12 @@ _QUANTITIES = frozenset({
     "size", "temperature", "volume", "weight", "width", "year",
 })  # fmt: skip
 _FEW_CLASSES = 20
+_BAR, _COMMA, _AND = r"\s*[|;]\s*", r"\s*,\s*", r"\s*[+/&]\s*"
+
+
+class OtherReading(NamedTuple):
+    reason: str
+    is_certain: bool = False
 
 
 class Labelled(NamedTuple):
@@ -139,33 +145,37 @@ def may_be_classes(head: str, cells: list[str]) -> bool:
     return 1 < len(set(cells)) < len(cells) and not other_reading(head, cells)
 
 
-def other_reading(head: str, cells: list[str]) -> tuple[str, bool] | None:
-    """What the labels are if not classes, and whether that is certain."""
+def other_reading(head: str, cells: list[str]) -> OtherReading | None:
+    """What the labels may be, if not classes."""
     counts = Counter[str]()
     for cell, count in Counter(cells).items():
         counts[label_text(cell)] += count
     names, rows = sorted(counts), len(cells)
-    regression = "and regression is not a task yet."
     is_quantity = not _QUANTITIES.isdisjoint(words(head))
-    if fractions := list(filter(_FRACTION.fullmatch, names)):
-        count = len(fractions)  # Codes such as 3.24 are few, and each has many images.
-        is_varied = count > _FEW_CLASSES and (is_quantity or count > min(200, rows / 10))
-        if 2 * count >= len(names) or any(map(str.isdecimal, names)):
-            reason = f"look like measurements ({first_few(fractions, 3)}), {regression}"
-            return reason, is_varied or 2 * count > rows
-    if tags := _tags(head, names):
-        shown = first_few(map(repr, tags[0]), 3)
-        return f"look like several tags ({shown}), and multi-label is not a task yet.", tags[1]
-    if is_quantity and all(map(str.isdecimal, names)):
-        return f"look like measurements of {head}, {regression}", False
-    if head.lower() in ("caption", "text") or _are_sparse(names, rows):
-        return f"look like ids, counts or captions ({first_few(names, 3)}), not classes.", False
+    if found := _measurements(names, rows, is_quantity) or _tags(head, names):
+        return found
     odd = [name for name in names if not name.isdecimal()]
-    if odd == ["-1"] and len(names) > 2:
-        return "are numbers from 0, and -1, which often marks an image without a label.", False
-    if len(odd) == 1 == counts[odd[0]] and len(names) > 2:
-        return f"are numbers, but for one {odd[0]!r}.", False
+    if is_quantity and not odd:
+        return OtherReading(f"look like measurements of {head}, and regression is not a task yet.")
+    if head.lower() in ("caption", "text") or _are_sparse(names, rows):
+        shown = first_few(names, 3)
+        return OtherReading(f"look like ids, counts or captions ({shown}), not classes.")
+    if len(odd) == 1 and len(names) > 2 and (odd[0] == "-1" or counts[odd[0]] == 1):
+        return OtherReading(f"are class numbers, but for {odd[0]!r}, which may mark no label.")
     return None
+
+
+def _measurements(names: list[str], rows: int, is_quantity: bool) -> OtherReading | None:
+    fractions = list(filter(_FRACTION.fullmatch, names))
+    count = len(fractions)
+    if not count or (2 * count < len(names) and not any(map(str.isdecimal, names))):
+        return None
+    # Codes such as 3.24 are few, and each has many images.
+    is_varied = count > _FEW_CLASSES and (is_quantity or count > min(200, rows / 10))
+    return OtherReading(
+        f"look like measurements ({first_few(fractions, 3)}), and regression is not a task yet.",
+        is_certain=is_varied or 2 * count > rows,
+    )
 
 
 def _are_sparse(names: list[str], rows: int) -> bool:
@@ -174,23 +184,34 @@ def _are_sparse(names: list[str], rows: int) -> bool:
     return len(names) > max(_FEW_CLASSES, 0.8 * rows) and not are_indices
 
 
-def _tags(head: str, names: list[str]) -> tuple[list[str], bool] | None:
-    """The labels that join several others, such as `cat|dog`, and whether that is certain."""
+def _tags(head: str, names: list[str]) -> OtherReading | None:
+    """Labels that join several others, such as `cat|dog`."""
+
+    def reading(examples: list[str], is_certain: bool) -> OtherReading:
+        shown = first_few(map(repr, examples), 3)
+        reason = f"look like several tags ({shown}), and multi-label is not a task yet."
+        return OtherReading(reason, is_certain)
+
     if lists := [name for name in names if re.fullmatch(r"[\[({].*,.*[\])}]", name)]:
-        return lists, True
+        return reading(lists, True)
     known = set(names)
-    for separator in (r"\s*[|;]\s*", r"\s*,\s*", r"\s*[+/&]\s*", " "):
+    for separator in (_BAR, _COMMA, _AND, " "):
         parts = {name: re.split(separator, name) for name in names}
         several = [name for name in names if len(parts[name]) > 1 and all(parts[name])]
-        joined = [name for name in several if all(p in known or p.isdecimal() for p in parts[name])]
+        if not several:
+            continue
+        # No two classes are called "cat dog" and "dog cat".
         is_reordered = len({frozenset(own) for own in parts.values()}) < len(names)
-        if "|" in separator and several:
-            return several, is_reordered or any(known.intersection(parts[n]) for n in several)
-        # Tags give more combinations than there are words.
+        if separator == _BAR:
+            has_label = any(known.intersection(parts[name]) for name in several)
+            return reading(several, is_reordered or has_label)
+        # The other separators also occur in names, so it takes parts that are labels too,
+        # or more combinations than there are parts.
+        joined = [name for name in several if all(p in known or p.isdecimal() for p in parts[name])]
         are_combined = len({part for own in parts.values() for part in own}) < len(names)
-        if joined or (several and (is_reordered or are_combined or head.lower() == "tags")):
-            is_listed = "," in separator and any(known.issuperset(parts[n]) for n in joined)
-            return joined or several, is_reordered or is_listed
+        if joined or is_reordered or are_combined or head.lower() == "tags":
+            is_listed = separator == _COMMA and any(known.issuperset(parts[n]) for n in joined)
+            return reading(joined or several, is_reordered or is_listed)
     return None
 
 
@@ -201,7 +222,7 @@ def is_split_column(head: str, cells: Collection[str], file: str, is_spare: bool
     if "".join(words(head)) in _SPLIT_HEADS:
         return splits != {None} or not hinted_splits(file)
     if "train" not in splits:
-        return None not in splits
+        return None not in splits or are_splits(values)
     # Beside bus and car, train is a class.
     is_held = any(re.fullmatch(r"\w*test|dev|eval|hold.?out", value) for value in values)
     return splits != {"train", None} or is_held or (is_spare and len(values) <= 3)

@@ -139,29 +139,9 @@ def _how_to_read(files: Files, table: Table, origin: Origin, wanted: str | None)
     for number, places in enumerate(rounds()):
         if not (readings := [r for place in places for r in _readings(place, samples, choices)]):
             continue
-        # pandas writes the rows' numbers first, and those may be images' ids too.
-        most = max(reading.files for reading in readings)
-        named = [r for r in readings if r.column or samples[r.delimiter][0].cells[0] not in _INDEX]
-        readings = named if any(2 * reading.files > most for reading in named) else readings
+        readings = _without_row_numbers(readings, samples)
         best = max(readings, key=lambda reading: reading[:3])
-        for other in readings:
-            if other.suffixed != best.suffixed or other.delimiter != best.delimiter:
-                continue
-            if number and other.place != best.place and other.lines == best.lines:
-                pair = best.place.paths[0], other.place.paths[0]
-                raise Refusal(
-                    f"The paths in {path} fit both {pair[0]} and {pair[1]}. Set "
-                    "data.train_images, data.val_images or data.test_images to the right one.",
-                    ({f"{split}_images": str(place) for split in SPLITS} for place in pair),
-                )
-            close = other.files > max(1, 0.9 * best.files)
-            if other.place == best.place and other.column != best.column and close:
-                numbers = sorted((best.column + 1, other.column + 1))
-                raise Refusal(
-                    f"Columns {numbers[0]} and {numbers[1]} of {path} both name images. "
-                    "Set data.path_column to the right one.",
-                    ({"path_column": str(number)} for number in numbers),
-                )
+        _refuse_ties(path, best, readings, are_places_guessed=number > 0)
         return best
     rows = samples.get(table.delimiters[-1], [])
     example = next((row for row in [*rows, *rows[-1:]] if "." in "".join(row.cells)), None)
@@ -170,6 +150,36 @@ def _how_to_read(files: Files, table: Table, origin: Origin, wanted: str | None)
         f"{path} names no image that is there.{line} Each line needs the path of an image, or a "
         f"name that only one image in {first_few(origin.search or origin.images)} has."
     )
+
+
+def _without_row_numbers(readings: list[_Reading], samples: dict[str, list[Row]]) -> list[_Reading]:
+    """pandas writes the rows' numbers first, and those may be images' ids too."""
+    most = max(reading.files for reading in readings)
+    named = [r for r in readings if r.column or samples[r.delimiter][0].cells[0] not in _INDEX]
+    return named if any(2 * reading.files > most for reading in named) else readings
+
+
+def _refuse_ties(
+    path: Path, best: _Reading, readings: list[_Reading], are_places_guessed: bool
+) -> None:
+    for other in readings:
+        if other.suffixed != best.suffixed or other.delimiter != best.delimiter:
+            continue
+        if are_places_guessed and other.place != best.place and other.lines == best.lines:
+            pair = best.place.paths[0], other.place.paths[0]
+            raise Refusal(
+                f"The paths in {path} fit both {pair[0]} and {pair[1]}. Set "
+                "data.train_images, data.val_images or data.test_images to the right one.",
+                ({f"{split}_images": str(place) for split in SPLITS} for place in pair),
+            )
+        is_close = other.files > max(1, 0.9 * best.files)
+        if other.place == best.place and other.column != best.column and is_close:
+            numbers = sorted((best.column + 1, other.column + 1))
+            raise Refusal(
+                f"Columns {numbers[0]} and {numbers[1]} of {path} both name images. "
+                "Set data.path_column to the right one.",
+                ({"path_column": str(number)} for number in numbers),
+            )
 
 
 def _path_columns(rows: list[Row], wanted: str | None) -> list[int]:

@@ -1,7 +1,7 @@
 """What the name of a folder or file says about it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 WORDS = {
@@ -57,7 +57,7 @@ def is_held_out(folder: str) -> bool:
 
 def is_predictions(name: str) -> bool:
     """A model's predictions and a sample submission name images, but have no true labels."""
-    return "submission" in name.lower() or name.lower().startswith("predictions")
+    return "submission" in name.lower() or not {"preds", "predictions"}.isdisjoint(words(name))
 
 
 def is_prose(name: str) -> bool:
@@ -79,8 +79,14 @@ def hinted_splits(name: str) -> set[str]:
 
     That is enough to refuse a dataset and to suggest keys, but not to read it.
     """
-    hints = " ".join(SPLIT_HINT.findall(name.lower())).replace("dev", "val")
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    hints = " ".join(SPLIT_HINT.findall(spaced.lower())).replace("dev", "val")
     return {split for split in WORDS if split in hints}
+
+
+def are_splits(names: Collection[str]) -> bool:
+    """Whether all are named for splits, like `DataTrain` and `DataTest`, and not for the same."""
+    return all(map(hinted_splits, names)) and len({min(hinted_splits(n)) for n in names}) > 1
 
 
 def is_of_one_split(path: Path) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from swinmesh.data.formats.names import hinted_splits, is_held_out, is_masks
+from swinmesh.data.formats.names import are_splits, is_held_out, is_masks
 from swinmesh.data.storage.entries import Entry
 from swinmesh.errors import first_few
 
@@ -41,8 +41,7 @@ def doubts_about_classes(images: list[Entry], folders: list[str], depth: int) ->
 
 
 def _oddly_named(classes: list[str]) -> list[str]:
-    hints = [frozenset(hinted_splits(name)) for name in classes]
-    if all(hints) and len(set(hints)) > 1:
+    if are_splits(classes):
         return classes
     odd = [name for name in classes if _NOT_A_CLASS.fullmatch(name.lower())]
     if "invalid" not in map(str.lower, classes):

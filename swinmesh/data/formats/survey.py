@@ -50,15 +50,20 @@ class Survey:
         """The folders that hold images which a split's list names."""
         self.held: set[str] = set()
         """The images of unread lists that are named for validation or testing."""
-        self._unread_folders, self._unread_files = tuple(f"{path}/" for path in unread), set[str]()
+        self._unread_folders = tuple(f"{path}/" for path in unread)
+        self._unread_files: set[str] = set()
         for path in [*unread, *(path for path in self.files if is_predictions(path.name))]:
             with suppress(UserError, OSError):
-                entries = self.parse(path).entries if is_list(path.name) else []
-                if (hints := self.hints(path)) and "train" not in hints:
-                    self.held.update(map(self.path, entries))
-                if not failed:
-                    self.strike_out(entries)
-                    self._unread_files.update(map(self.path, entries))
+                self._set_aside(path, failed)
+
+    def _set_aside(self, path: Path, failed: bool) -> None:
+        """The images of an unlabelled test list, or of a submission, are not forgotten ones."""
+        entries = self.parse(path).entries if is_list(path.name) else []
+        if (hints := self.hints(path)) and "train" not in hints:
+            self.held.update(map(self.path, entries))
+        if not failed:
+            self.strike_out(entries)
+            self._unread_files.update(map(self.path, entries))
 
     def parse(self, path: Path) -> Columns:
         """A list, as a key would find its images."""

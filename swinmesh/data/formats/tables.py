@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from swinmesh.data.formats.names import JSON_LINES, is_predictions
+from swinmesh.data.formats.names import JSON_LINES, is_list
 from swinmesh.data.formats.refusals import NotAList, NotText
 from swinmesh.data.loading.decode import SUFFIXES
 from swinmesh.data.storage.files import open_regular
@@ -21,7 +21,10 @@ DELIMITERS = ("\t", ",", ";", "|", " ", PATH_THEN_REST)
 IMAGE_SUFFIX = re.compile("|".join(map(re.escape, sorted(SUFFIXES))), re.IGNORECASE)
 _PATH_THEN_REST = re.compile(rf"(.*?(?:{IMAGE_SUFFIX.pattern}))\s+(.*)", re.IGNORECASE)
 _HEAD_BYTES = 2**18
-_TRAINING_LOG = re.compile(r"(?i)(?<![a-z])(epochs?|(train|val|valid|test|step).loss)(?![a-z])")
+_LOG_HEADS = (
+    re.compile(r"(?i)epoch|step|(?<![a-z])iter"),
+    re.compile(r"(?i)loss|acc(uracy|(?![a-z]))"),
+)
 
 
 class Row(NamedTuple):
@@ -97,11 +100,12 @@ def head(path: Path) -> str:
     return ""
 
 
-def is_result(path: Path) -> bool:
-    """Predictions, or a training log, whose epochs could pass for the ids of numbered images."""
-    start = head(path)[:2000]
-    is_log = _TRAINING_LOG.search(start) and not IMAGE_SUFFIX.search(start)
-    return bool(is_log) or is_predictions(path.name)
+def is_training_log(path: Path) -> bool:
+    """A log's epochs could pass for the ids of numbered images."""
+    is_json = path.suffix.lower() == ".json"
+    text = head(path) if is_json or is_list(path.name) else ""
+    first = text if is_json else text.partition("\n")[0]
+    return all(word.search(first) for word in _LOG_HEADS) and not IMAGE_SUFFIX.search(text)
 
 
 def _read(path: Path) -> bytes:

@@ -17,13 +17,14 @@ from swinmesh.data.formats.names import (
     TABLES,
     hinted_splits,
     is_list,
+    is_predictions,
     words,
 )
 from swinmesh.data.formats.places import file_id, stem_and_suffix
 from swinmesh.data.formats.reader import Reader
 from swinmesh.data.formats.refusals import Keys, NotAList, Refusal
 from swinmesh.data.formats.survey import Survey
-from swinmesh.data.formats.tables import IMAGE_SUFFIX, head, is_result, read_table
+from swinmesh.data.formats.tables import IMAGE_SUFFIX, head, is_training_log, read_table
 from swinmesh.data.settings import SPLITS
 from swinmesh.errors import UserError
 
@@ -49,7 +50,7 @@ class UnreadTables:
         survey, tables, sidecars = self._survey, [], dict[str, Path]()
         for path in survey.files:
             suffix = path.suffix.lower()
-            if suffix not in _ANY_TABLE:
+            if suffix not in _ANY_TABLE or is_predictions(path.name):
                 continue
             # A class's own text file has its boxes or notes.
             is_notes = path.parent.name in survey.classes and suffix in (".txt", ".xml", ".mat")
@@ -57,7 +58,7 @@ class UnreadTables:
                 sidecars.setdefault(suffix, path)
             elif not is_notes or hinted_splits(path.name):
                 tables.append(self._reader.scan.watch(path))
-        found = [p for p in tables[:_MOST_TABLES] if not is_result(p) and self._matters(p)]
+        found = [path for path in tables[:_MOST_TABLES] if self._matters(path)]
         self.is_divided |= any(map(_is_about_held_images, found))
         return found + [path for path in sidecars.values() if self._is_annotation(path)]
 
@@ -80,6 +81,8 @@ class UnreadTables:
         return splits
 
     def _matters(self, path: Path) -> bool:
+        if is_training_log(path):
+            return False
         if not is_list(path.name):
             return self._may_matter(path)
         if not path.exists():  # It is in an archive, which is unpacked only to try the keys.

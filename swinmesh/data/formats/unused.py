@@ -1,5 +1,6 @@
 """What detection would leave unread, though it could be labels or a part of a split."""
 
+import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 from swinmesh.data.formats import keys
 from swinmesh.data.formats.files import archive_stem, is_archive
 from swinmesh.data.formats.folders import unreadable
-from swinmesh.data.formats.names import hinted_splits, is_masks, is_parquet
+from swinmesh.data.formats.names import are_splits, hinted_splits, is_masks, is_parquet
 from swinmesh.data.formats.places import file_id, stem_and_suffix
 from swinmesh.data.formats.reader import Reader
 from swinmesh.data.formats.refusals import Keys
@@ -57,21 +58,37 @@ class Unused:
                 kept = {k: v for k, v in current.items() if k.removesuffix("_images") not in family}
                 is_whole = "train" in family and len(family) > 1
                 found += [family] if is_whole and len(kept) < 2 else [kept | family]
-        return found + [current | more for more in self._more]
+        return found + [current | more for more in (*self._more, self._as_class_folders()) if more]
+
+    def _as_class_folders(self) -> Keys:
+        """The folders that a list only picks images from, or that were taken for classes."""
+        survey, found = self._survey, dict[str, str]()
+        for split, listing in survey.listings.items():
+            origin = survey.origins[split]
+            if origin.is_list:
+                folders = {os.path.dirname(survey.path(entry)) for entry in listing.entries}
+                above = set(map(os.path.dirname, folders))
+                if len(above) == 1 and survey.classes.issuperset(map(os.path.basename, folders)):
+                    found |= {split: self._spelt(Path(*above)), f"{split}_images": ""}
+            elif are_splits(names := set(listing.labels)):
+                named = {min(hinted_splits(n)): self._spelt(origin.paths[0] / n) for n in names}
+                found |= named if len(named) == len(names) else {}
+        return found
 
     def _may_be_a_split(self, path: Path) -> bool:
-        survey = self._survey
-        if not (is_archive(path.name) or is_parquet(path.name)):
+        """Whether a file is an archive or Parquet, and may have images that are not read."""
+        survey, origins = self._survey, self._survey.origins
+        if not (survey.listings and (is_archive(path.name) or is_parquet(path.name))):
             return False
         # An archive beside a folder of its name, or of its split, has been unpacked into that.
         twins = [path.with_name(archive_stem(path.name))]
-        twins += (o.paths[0] for s, o in survey.origins.items() if {s} == hinted_splits(path.name))
-        is_unpacked = any(twin.parent == path.parent and twin.is_dir() for twin in twins)
-        if (is_unpacked and is_archive(path.name)) or not survey.listings:
+        twins += (origins[s].paths[0] for s in origins if {s} == hinted_splits(path.name))
+        if is_archive(path.name) and any(t.parent == path.parent and t.is_dir() for t in twins):
             return False
-        if not survey.covered.isdisjoint(path.parents):
+        is_in_split = not survey.covered.isdisjoint(path.parents)
+        if is_in_split:
             return is_archive(path.name) and not self._is_unpacked(path)
-        if any(path in origin.images for origin in survey.origins.values()):
+        if any(path in origin.images for origin in origins.values()):
             return False
         is_sibling = any((path.parent, path.suffix) == (p.parent, p.suffix) for p in survey.covered)
         return bool(is_sibling or hinted_splits(self._spelt(path))) and not self._is_unpacked(path)
@@ -85,28 +102,35 @@ class Unused:
         return False
 
     def _images(self) -> Iterator[str]:
+        """Images that no split has: beside those that a list names, or in folders of their own."""
         survey, base = self._survey, self._reader.description.base
         strays = {
             folder: sorted(names)
             for folder, names in sorted(survey.images.items())
             if names and survey.passed.isdisjoint([folder, *folder.parents])
         }
-        places = {place for origin in survey.origins.values() for place in origin.images} - {base}
-        below = (f for f in strays if not (places.isdisjoint(f.parents) or hinted_splits(f.name)))
-        labelled = survey.labelled | {folder for folder in below if not is_masks(folder.name)}
-        unlisted = [f / name for f in strays if f in labelled for name in strays[f]]
-        beside = [str(path) for path in survey.files if path.parent in labelled]
-        if beside := unreadable([], beside):
-            unlisted += (p for p in map(Path, beside) if file_id(p.stem) not in survey.ids)
+        # A list should name all that is beside its images, or below where its paths start.
+        starts = {start for origin in survey.origins.values() for start in origin.images} - {base}
+        listed = survey.labelled | {
+            folder
+            for folder in strays
+            if not starts.isdisjoint(folder.parents)
+            and not (hinted_splits(folder.name) or is_masks(folder.name))
+        }
+        unlisted = [f / name for f in strays if f in listed for name in strays[f]]
+        undecodable = unreadable([], [str(p) for p in survey.files if p.parent in listed])
+        unlisted += (p for p in map(Path, undecodable) if file_id(p.stem) not in survey.ids)
         if unlisted:
             yield f"No list names {len(unlisted):,} of the images: {self._names(unlisted)}."
-        others = (folder for folder in strays if folder not in labelled)
+
+        # Other folders matter if they lie among a split's classes, or are named like classes.
+        others = (folder for folder in strays if folder not in listed)
         outside = [f for f in others if not any(map(is_masks, self._spelt(f).split("/")))]
-        parents = {folder.parent for folder in labelled if folder.name in survey.classes}
-        more = [f for f in outside if f.parent in parents]
+        splits = {folder.parent for folder in listed if folder.name in survey.classes}
+        more_classes = [folder for folder in outside if folder.parent in splits]
         above = (folder.parent for folder in outside if folder.name in survey.classes)
-        more += (folder for folder in above if folder not in (base, *parents))
-        if more := list(dict.fromkeys(more)):
+        more_splits = [folder for folder in above if folder not in (base, *splits)]
+        if more := list(dict.fromkeys(more_classes + more_splits)):
             self._offer(more[0])
             yield f"The images in {self._names(more)} lie outside every split."
         elif outside:

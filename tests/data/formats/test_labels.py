@@ -168,3 +168,23 @@ def test_a_list_that_implies_splits_is_never_pooled(tmp_path, row):
     files = {f"{split}/{n}.jpg": str(n) for split, n, *_ in rows} | {"all.csv": text}
     (dataset,) = advised(refusal(write(tmp_path, files)))
     assert (rows_of(dataset, "train"), rows_of(dataset, "val")) == ([10, 11, 12, 13], [14, 15])
+
+
+@pytest.mark.parametrize(("head", "cells"), [("train", "10"), ("validation", ("False", "True"))])
+def test_a_column_that_is_named_for_a_split_divides_the_list(tmp_path, head, cells):
+    text = "".join(f"{n}.jpg,{'ab'[n % 2]},{cells[n > 3]}\n" for n in range(6))
+    files = {f"{n}.jpg": str(n) for n in range(6)} | {"all.csv": f"path,label,{head}\n{text}"}
+    (dataset,) = advised(refusal(write(tmp_path, files)))
+    assert (rows_of(dataset, "train"), rows_of(dataset, "val")) == ([0, 1, 2, 3], [4, 5])
+
+
+def test_one_hot_classes_may_be_named_like_splits(tmp_path):
+    text = "".join(f"{n}.jpg,{n % 2},{1 - n % 2}\n" for n in range(6))
+    files = {f"{n}.jpg": str(n) for n in range(6)} | {"all.csv": f"path,bus,train\n{text}"}
+    assert opened(write(tmp_path, files)).classes == ("bus", "train")
+
+
+def test_words_that_only_hint_at_splits_are_refused(tmp_path):
+    text = "path,label,phase\n0.jpg,a,train_set\n1.jpg,b,test_set\n"
+    files = {"0.jpg": "0", "1.jpg": "1", "all.csv": text}
+    assert "the split is 'train_set'" in refusal(write(tmp_path, files))

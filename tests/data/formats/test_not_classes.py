@@ -16,11 +16,12 @@ LOG = "epoch,loss\n" + "".join(f"{epoch},0.{epoch}\n" for epoch in range(1, 200)
     "extra",
     [
         dict.fromkeys(["results.csv", "train_log.csv", "val_results.txt"], LOG),
-        {"history.json": json.dumps({"epoch": list(range(200))})},
+        {"history.json": json.dumps({"epoch": list(range(200)), "loss": []})},
         {"counts.csv": "class,n\nant,6\nbee,6\ncow,7\n"},
         {"confusion.csv": ",ant,bee,cow\nant,5,0,1\nbee,0,6,0\ncow,0,0,6\n"},
         {"test_scores.csv": "class,f1\nant,0.5\n", "test_output.zip": zipped({"a.csv": ""})},
         {"predictions.csv": "file,predicted\nant/100.jpg,bee\nbee/101.jpg,ant\n"},
+        {"training/run.py": "", "test/test_run.py": "", "train_code.zip": zipped({"a.py": ""})},
         {"loss.png": "plot", "accuracy.png": "another"},
         {"train.yaml": "lr: 1", "label_encoder.pkl": "pickle"},
         {"imagenet_labels.txt": "tench\ngoldfish\nshark\nray\ncock\nhen\ncrane\ncrane\n"},
@@ -76,6 +77,7 @@ def test_a_folder_that_may_be_no_class_is_named(tmp_path, pattern, cause):
     [
         (images("{c}/{s}/{n}.jpg"), "splits inside them: ant/test"),
         (images("data/{s}/{c}/{n}.jpg") | {"docs/a.png": "a"}, "splits inside them: data/test"),
+        (images("{s}A/{n}.jpg") | images("{s}B/{n}.jpg"), "testA, testB"),
         (CLASSES | images("holdout/{c}/{n}.jpg", ["test"]), "holdout"),
         (CLASSES | images("test_images/{n}.jpg", ["test"]), "test_images"),
         (CLASSES | images("test/{n}.jpg", ["test"]), "output: test"),
@@ -110,3 +112,26 @@ def test_a_copy_of_the_dataset_inside_it_is_not_advised_as_more_test_images(tmp_
     files = images("{s}/{c}/{n}.jpg") | images("copy/{s}/{c}/{n}.jpg")
     (dataset,) = advised(refusal(write(tmp_path, files)), test=True)
     assert found(dataset, "test") == truth("test")
+
+
+@pytest.mark.parametrize(("name", "head"), [("val_preds.csv", "class"), ("val_out.csv", "pred")])
+def test_predictions_are_not_the_validation_labels(tmp_path, name, head):
+    files = images("{s}/{c}/{n}.jpg") | listed(name, "{c}/{n}.jpg,cow", f"file,{head}\n", ["val"])
+    assert found(opened(write(tmp_path, files)), "val") == truth("val")
+
+
+def test_the_folders_are_advised_beside_a_list_of_some_of_their_images(tmp_path):
+    files = images("{s}/{c}/{n}.jpg") | {"val_hard.txt": "val/ant/200.jpg\nval/bee/201.jpg\n"}
+    by_folders, by_list = advised(refusal(write(tmp_path, files)))
+    assert (found(by_folders, "val"), len(by_list.val)) == (truth("val"), 2)
+
+
+def test_folders_that_hint_at_splits_are_advised_as_those(tmp_path):
+    files = images("DataTrain/{c}/{n}.jpg", ["train"]) | images("DataTest/{c}/{n}.jpg", ["test"])
+    (dataset,) = advised(refusal(write(tmp_path, files)))
+    assert (found(dataset, "train"), found(dataset, "val")) == (truth("train"), truth("test"))
+
+
+def test_a_list_with_a_column_of_epochs_is_no_log(tmp_path):
+    files = images("im/{n}.jpg", ["train"]) | listed("a.csv", "{n},{c}", "id,epoch\n", ["train"])
+    assert opened(write(tmp_path, files)).classes == ("ant", "bee", "cow")

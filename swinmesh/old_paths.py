@@ -84,7 +84,6 @@ MODULES = {
 
 NAMES = {
     "data.formats.detect": {
-        "NoImages": "data.formats.refusals:NoImages",
         "find_splits": "data.formats.splits:find_splits",
         "starting_point": "data.formats.splits:starting_point",
     },

@@ -131,5 +131,5 @@ def test_a_heat_map_is_the_class_activation_map(model, predict, tmp_path):
         "photos", "predict.heatmap=true", "predict.jsonl=true", f"run.dir={tmp_path}/m"
     )
     files = [json.loads(line)["heatmap"] for line in printed.out.splitlines()]
-    assert files == sorted(map(str, (tmp_path / "m").iterdir()))
+    assert files == sorted(map(str, (tmp_path / "m").glob("[!.]*")))
     assert [Image.open(file).size for file in files] == [(16, 16)] * 4

@@ -66,9 +66,15 @@ class Choice:
             if folder and is_first_list and reader.prefers_folders(origin, folder, split):
                 continue
             try:
-                return self._take(split, reader.read(self._with_train_column(origin, split), split))
+                self._take(split, reader.read(self._with_train_column(origin, split), split))
             except (NoImages, NotAList, Unlabelled) as error:
                 errors.append(error)
+            else:
+                if is_first_list and (count := _moved(self.listings[split])):
+                    self._scan.doubts.append(
+                        f"{origin.paths[0]} labels {count:,} images otherwise than their folders."
+                    )
+                return
         raise next((error for error in errors if not isinstance(error, NoImages)), errors[0])
 
     def _take(self, split: str, read: Read) -> None:
@@ -145,3 +151,13 @@ class Choice:
                 "data.label_column and data.path_column name columns of a list, and no split has "
                 "one. Name the list with data.train, or leave those keys out."
             )
+
+
+def _moved(listing: Listing) -> int:
+    """If a list's images lie in folders named after its classes: how many lie in another's."""
+    classes, folders = set(listing.labels), []
+    for entry in listing.entries:
+        folders.append(entry.name.rpartition("/")[0].rpartition("/")[2])
+        if folders[-1] not in classes:
+            return 0
+    return sum(map(str.__ne__, folders, listing.labels))

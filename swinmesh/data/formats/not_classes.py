@@ -14,6 +14,8 @@ _NOT_A_CLASS = re.compile(
 )
 _MAY_BE_MASKS = re.compile(r"(mask|label|seg)([-_ ]?(images|imgs))?")
 _MASK_SUFFIX = re.compile(r"[-_ ](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.I | re.M)
+_THUMBNAILS = re.compile(r"thumb(nail)?s?", re.I)
+_SPLIT_PREFIX = re.compile(r"/(train|test)[-_]", re.I)
 
 
 def doubts_about_classes(images: list[Entry], folders: list[str], depth: int) -> Iterator[str]:
@@ -31,13 +33,26 @@ def doubts_about_classes(images: list[Entry], folders: list[str], depth: int) ->
             f"the classes may be the inner folders, such as {nested}. If so, set data.root to the "
             "folder above those"
         )
+    elif all(map(_is_filed_by_letter, inner)):
+        yield f"the folders only sort others by their first letter, as in {'/'.join(inner[0])}"
+    if small := ["/".join(p) for p in inner if any(map(_THUMBNAILS.fullmatch, p[1:]))]:
+        yield f"thumbnails would count as images: {first_few(small, 3)}"
     masks = ["/".join(parts) for parts in inner if any(map(is_masks, parts[1:]))]
     names = [image.name for image in images]
-    if _MASK_SUFFIX.search("\n".join(names)):
+    text = "\n".join(names)
+    if len({word.lower() for word in _SPLIT_PREFIX.findall(text)}) > 1:
+        yield "the images' names begin with different splits, train_ and test_"
+    if _MASK_SUFFIX.search(text):
         stems = {name.rpartition(".")[0] for name in names}
         masks += (name for name in names if _MASK_SUFFIX.sub("", name) in stems)
     if masks:
         yield f"masks would count as images: {first_few(sorted(masks), 3)}"
+
+
+def _is_filed_by_letter(parts: list[str]) -> bool:
+    """As SUN397 keeps `abbey` in `a`."""
+    letter, name, *_ = *parts, ""
+    return len(letter) == 1 and name.startswith(letter) and name.replace("_", "").isalpha()
 
 
 def _oddly_named(classes: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.data.formats.packing import zipped
 from tests.data.formats.test_publishers import found, images, listed, truth
-from tests.data.samples import advised, opened, refusal, write
+from tests.data.samples import advised, described, opened, refusal, write
 
 CLASSES = images("{c}/{n}.jpg", ["train"])
 LOG = "epoch,loss\n" + "".join(f"{epoch},0.{epoch}\n" for epoch in range(1, 200))
@@ -63,6 +63,9 @@ def test_masks_that_people_wear_may_be_numbered_like_the_other_class(tmp_path):
         ("{c}/{n}.jpg unlabeled/{n}.jpg", "output: unlabeled"),
         ("{c}/{n}.jpg more/{c}/{n}.jpg", "inner folders, such as more/ant"),
         ("color/{c}/{n}.jpg grey/{c}/{n}.jpg", "inner folders, such as color/ant"),
+        ("a/abbey/{n}.jpg b/barn/{n}.jpg", "first letter, as in a/abbey"),
+        ("{c}/{n}.jpg {c}/thumbnails/{n}.jpg", "thumbnails would count"),
+        ("{c}/train_{n}.jpg {c}/test_{n}.jpg", "begin with different splits"),
         ("photo/{n}.png mask/m{n}.png", "output: mask"),
         ("raw_images/{n}.png mask_images/{n}.png", "output: mask_images"),
     ],
@@ -100,6 +103,19 @@ def test_a_list_goes_with_the_folder_of_its_split_under_another_word(tmp_path):
     files |= listed("Training_set.csv", "{n}.jpg,{c}", "filename,label\n", ["train"])
     dataset = opened(write(tmp_path, files | {"Testing_set.csv": "filename\n100.jpg\n101.jpg\n"}))
     assert sorted(found(dataset, "train") + found(dataset, "val")) == truth("train")
+
+
+def test_a_list_that_moves_images_to_other_class_folders_needs_keys(tmp_path):
+    root = write(tmp_path, images("{s}/{c}/{n}.jpg", ["train", "val"]))
+    paths = sorted(root.glob("val/*/*"))
+    rows = [f"{path.relative_to(root)},{path.parent.name}" for path in paths]
+    write(root, {"val_noisy.csv": "\n".join(["path,label", *rows])})
+    assert found(opened(root), "val") == truth("val")
+    write(root, {"val_noisy.csv": "\n".join(["path,label", f"{rows[0][:-3]}bee", *rows[1:]])})
+    assert "val_noisy.csv labels 1 images otherwise than their folders" in refusal(root)
+    assert described(root, train="train", val="val_noisy.csv").val.labels.sum() == (
+        described(root, train="train", val="val").val.labels.sum() + 1
+    )
 
 
 def test_a_column_of_folds_is_no_label(tmp_path):

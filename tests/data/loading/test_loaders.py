@@ -243,7 +243,7 @@ def test_a_small_phase_shows_the_same_crops_and_decodes_no_more_than_it_needs(
         for split in ("train", "val")
         for i in range(8)
     }
-    data = settings(write(tmp_path, files), loader=loader, image_size=224, **RAW)
+    data = settings(write(tmp_path, files), loader=loader, image_size=224, copies="keep", **RAW)
     options = {"augment": AugmentSettings(rand_ops=0, erase=0, **augment), "batch_size": 8}
     options["mixup"] = MixupSettings(enabled=False)
     wanted, _ = train_batches(data.model_copy(update={"image_size": 32}), 1, **options)

@@ -129,7 +129,7 @@ def test_a_teacher_that_has_changed_is_refused_at_a_resume(tmp_path):
         ([], "task.teacher is not set"),
         (["task.teacher=/no/such/run"], "/no/such/run does not exist"),
         (["task.teacher=x", "task.mode=firm"], "soft or hard"),
-        (["task.teacher=x", "task.class_order=sorted"], "text, natural or a list"),
+        (["task.teacher=x", "task.class_order=sorted"], "should be 'text' or 'natural'"),
         (["task.teacher=x", "task.alpha=2"], "from 0 to 1"),
         (["task.teacher=x", "task.mode=hard", "task.temperature=2"], "no effect"),
         (["task.teacher=x", "task.temprature=2"], "Did you mean task.temperature?"),

@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import io
 import zipfile
@@ -122,17 +123,22 @@ def test_files_that_differ_in_one_byte_anywhere_are_no_copies(tmp_path):
 def test_files_are_compared_once_and_read_only_if_their_sizes_match(tmp_path, monkeypatch):
     files = {f"train/{'ab'[n % 2]}/{n}.jpg": jpeg(0) + bytes(n) for n in range(8)}
     root = write(tmp_path, files | {"val/a/0.jpg": jpeg(0), "val/b/1.jpg": jpeg(0) + bytes(20)})
-    probed, read = [], hashing._in_file
-    monkeypatch.setattr(hashing, "_in_file", lambda *a: probed.append(a[1]) or read(*a))
+    probed, read = [], hashing._in_files
+    monkeypatch.setattr(hashing, "_in_files", lambda *a: probed.extend(a[2]) or read(*a))
     assert [dataset(root).copy_count for _ in range(2)] == [1, 1]
-    assert [Path(path.decode()).name for path in probed] == ["0.jpg", "0.jpg"]
+    assert [Path(path.decode()).name for (path, _), _ in probed] == ["0.jpg", "0.jpg"]
     write(root, {"val/b/1.jpg": jpeg(0) + bytes(1), "val/b/2.jpg": jpeg(2)})
     assert dataset(root).copy_count == 2
 
 
-def test_threads_find_the_same_copies(tmp_path, monkeypatch):
-    monkeypatch.setattr(hashing, "_SLOW_SECONDS", -1)
-    monkeypatch.setattr(hashing, "_CHUNK", 2)
+def test_copies_are_found_when_files_cannot_be_opened_together(tmp_path, monkeypatch):
+    def few(hash_of, count, places, read=hashing._in_files):
+        if len(places) > 1:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return read(hash_of, count, places)
+
+    monkeypatch.setattr(hashing, "_in_files", few)
+    monkeypatch.setattr(hashing, "_CHUNK", 3)
     found = dataset(write(tmp_path, split("train", range(9)) | split("val", range(4, 11))))
     assert {c for c, _ in contents(found, "val")} == set(split("val", [9, 10]).values())
 

@@ -149,9 +149,10 @@ class Remarks(NamedTuple):
 class Scan:
     """One scan of a dataset. It stamps each path that it opens, to validate the cached index."""
 
-    def __init__(self, root: Path, tick: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, root: Path, show: Callable[[int], None] = lambda count: None) -> None:
+        """`show` is given the number of files so far, now and then."""
         self.root = root
-        self._tick = tick
+        self._show, self._count = show, 0
         self.stamps: dict[str, list[int] | None] = {}
         self.notes: list[str] = []
         """What the scan decided on the user's behalf, logged at each launch as plain lines."""
@@ -160,7 +161,9 @@ class Scan:
 
     def tick(self) -> None:
         heartbeat.beat()
-        self._tick()
+        self._count += 1
+        if not self._count % 100:
+            self._show(self._count)
 
     @contextmanager
     def holding_remarks(self) -> Iterator[Remarks]:

@@ -3,10 +3,10 @@
 import hashlib
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,15 @@ from swinmesh.terminal import progress
 
 Numbers = NDArray[np.int64]
 Work = Callable[[Numbers], list[int]]
+Place = tuple[tuple[bytes, int], int]
+"""A file and the offset of a sample in it, and the sample's size."""
+HashOf = Callable[[int, int, int], int]
+"""Of an open file, an offset and a size."""
 
 _PROBE_BYTES = 512
 _JPEG, _JPEG_BYTES = b"\xff\xd8\xff", 2**14
-_CHUNK = 256
-_SLOW_SECONDS, _THREADS = 0.05, 16
-"""If a chunk waits this long, the files are on a cold or remote disk, and threads overlap the
-waits. On a fast disk they would only compete for the interpreter."""
+_CHUNK = 128
+"""This many files are open at once."""
 
 
 class Items:
@@ -54,7 +56,7 @@ class Items:
     def _mark(self, row: int) -> int:
         content = self._read(row)
         if isinstance(content, bytes) and len(content) > _JPEG_BYTES and content[:3] == _JPEG:
-            start = (len(content) - _JPEG_BYTES) // 2
+            start = _middle(0, len(content), _JPEG_BYTES)
             return _digest(b"%d %b" % (len(content), content[start : start + _JPEG_BYTES]))
         return _digest(content)
 
@@ -62,17 +64,11 @@ class Items:
         found: list[int] = []
         with heartbeat.Wait("the search for copies", heartbeat.last_read), progress() as bar:
             task = bar.add_task("Looking for copies", total=len(rows))
-            for part in self._map(
-                work, [rows[n : n + _CHUNK] for n in range(0, len(rows), _CHUNK)]
-            ):
-                found += part
+            for start in range(0, len(rows), _CHUNK):
+                found += work(rows[start : start + _CHUNK])
                 heartbeat.beat()
-                bar.advance(task, len(part))
+                bar.update(task, completed=len(found))
         return np.array(found, dtype=np.int64)
-
-    def _map(self, work: Work, chunks: list[Numbers]) -> Iterator[list[int]]:
-        """On one thread, since a user's dataset need not bear more."""
-        return map(work, chunks)
 
     def _each(self, hash_of: Callable[[int], int], rows: Numbers) -> list[int]:
         return [self._attempt(partial(hash_of, row), row) for row in rows.tolist()]
@@ -99,32 +95,22 @@ class Files(Items):
 
     def probes(self, rows: Numbers) -> Numbers:
         """Of a few bytes of each file. They can be compared only within this process."""
-        return self._run(partial(self._each_file, _probe), rows)
+        return self._run(partial(self._each_file, _probe, _PROBE_BYTES), rows)
 
     def marks(self, rows: Numbers) -> Numbers:
-        return self._run(partial(self._each_file, _mark), rows)
+        return self._run(partial(self._each_file, _mark, _JPEG_BYTES), rows)
 
-    def _map(self, work: Work, chunks: list[Numbers]) -> Iterator[list[int]]:
-        for number, chunk in enumerate(chunks, 1):
-            start, busy = time.monotonic(), time.thread_time()
-            yield work(chunk)
-            if time.monotonic() - start - (time.thread_time() - busy) > _SLOW_SECONDS:
-                pool = ThreadPoolExecutor(_THREADS)
-                try:
-                    yield from pool.map(work, chunks[number:])
-                finally:
-                    pool.shutdown(cancel_futures=True)
-                return
+    def _each_file(self, hash_of: HashOf, count: int, rows: Numbers) -> list[int]:
+        """`hash_of` reads about `count` bytes, from the middle of a file."""
+        places = list(zip(self._locate(rows), self.sizes[rows].tolist(), strict=True))
+        with suppress(OSError):
+            return _in_files(hash_of, count, places)
 
-    def _each_file(self, hash_of: Callable[[int, int, int], int], rows: Numbers) -> list[int]:
-        found = []
-        located = zip(rows.tolist(), self._locate(rows), self.sizes[rows].tolist(), strict=True)
-        for row, (path, offset), size in located:
-            try:
-                found.append(_in_file(hash_of, path, offset, size))
-            except OSError:
-                found.append(self._attempt(partial(_in_file, hash_of, path, offset, size), row))
-        return found
+        def alone(place: Place) -> int:
+            return _in_files(hash_of, count, [place])[0]
+
+        pairs = zip(places, rows.tolist(), strict=True)
+        return [self._attempt(partial(alone, place), row) for place, row in pairs]
 
 
 def hashers(sources: Sequence[Source]) -> list[Items]:
@@ -136,28 +122,35 @@ def hashers(sources: Sequence[Source]) -> list[Items]:
     return found
 
 
-def _in_file(hash_of: Callable[[int, int, int], int], path: bytes, offset: int, size: int) -> int:
-    file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+def _in_files(hash_of: HashOf, count: int, places: list[Place]) -> list[int]:
+    """All reads are announced first, so that a cold disk serves them side by side."""
+    files: list[tuple[int, int, int]] = []
     try:
-        return hash_of(file, offset, size)
+        for (path, offset), size in places:
+            files.append((os.open(path, os.O_RDONLY | os.O_NONBLOCK), offset, size))
+        for file, offset, size in files if sys.platform == "linux" else ():
+            os.posix_fadvise(file, _middle(offset, size, count), count, os.POSIX_FADV_WILLNEED)
+        return list(starmap(hash_of, files))
     finally:
-        os.close(file)
+        for file, _, _ in files:
+            os.close(file)
 
 
-def _middle(file: int, offset: int, size: int, count: int) -> bytes:
-    """Headers and blank margins are least likely there."""
-    if size <= count:
-        return os.pread(file, size, offset)
-    return os.pread(file, count, offset + (size - count) // 2)
+def _middle(offset: int, size: int, count: int) -> int:
+    """Where a file's middle `count` bytes start, away from headers and blank margins."""
+    return offset + (size - count) // 2 if size > count else offset
 
 
 def _probe(file: int, offset: int, size: int) -> int:
-    return hash((size, _middle(file, offset, size, _PROBE_BYTES)))
+    return hash(
+        (size, os.pread(file, min(size, _PROBE_BYTES), _middle(offset, size, _PROBE_BYTES)))
+    )
 
 
 def _mark(file: int, offset: int, size: int) -> int:
     if size > _JPEG_BYTES and os.pread(file, len(_JPEG), offset) == _JPEG:
-        return _digest(b"%d %b" % (size, _middle(file, offset, size, _JPEG_BYTES)))
+        middle = os.pread(file, _JPEG_BYTES, _middle(offset, size, _JPEG_BYTES))
+        return _digest(b"%d %b" % (size, middle))
     return _digest(os.pread(file, size, offset)) if size <= MOST_FILE_BYTES else 0
 
 

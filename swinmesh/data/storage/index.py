@@ -1,5 +1,6 @@
 """The index of a dataset's files: flat arrays in the cache, which every process maps."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -8,8 +9,8 @@ import shutil
 import time
 import unicodedata
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -177,14 +178,14 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
     home = cache_dir().absolute() / "index" / digest_of(_FORMAT, str(root), key)
     if found := _load(root, home):
         return found
-    with locked(home):
+    with locked(home), _without_collection():
         if found := _load(root, home):
             return found
         log.info("Indexing %s, once.", root)
         waiting = heartbeat.Wait(f"the files in {root}", heartbeat.last_read)
         with waiting, progress(TextColumn("{task.completed:,} files")) as bar:
             task = bar.add_task(f"Indexing {root.name}", total=None)
-            scan = Scan(root, lambda: bar.advance(task))
+            scan = Scan(root, lambda count: bar.update(task, completed=count))
             try:
                 listings = find(scan)
             except UserError:
@@ -199,6 +200,18 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
         record = json.loads((version / "scan.json").read_text())
         _report(record["notes"])
         return _open(root, version, record)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector would go through a million entries again and again, and free none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _load(root: Path, home: Path) -> Splits | None:

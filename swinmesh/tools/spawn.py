@@ -2,8 +2,11 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -35,7 +38,7 @@ def call(nproc: int, work: Callable[[World], Result], watch: Watch | None = None
     with TemporaryDirectory() as folder, (stop := StopRequest()):
         Path(folder, "request").write_bytes(request)
         Path(folder, "watch").write_bytes(pickle.dumps(watch))
-        command = [sys.executable, "-m", __name__, folder, str(nproc)]
+        command = [sys.executable, "-m", __name__, folder, str(nproc), str(os.getpid())]
         with subprocess.Popen(command, env=environment) as launcher:
             while launcher.poll() is None and not stop.requested:
                 with suppress(subprocess.TimeoutExpired):
@@ -67,8 +70,16 @@ def _serve(folder: Path) -> None:
         (folder / "reply").write_bytes(pickle.dumps(result))
 
 
+def _follow(caller: int) -> None:
+    """Have the ranks save and stop once the caller is gone, however it has ended."""
+    while os.getppid() == caller:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 if __name__ == "__main__":
     if ranks.launched():
         _serve(Path(sys.argv[1]))
     else:
+        threading.Thread(target=_follow, args=(int(sys.argv[3]),), daemon=True).start()
         sys.exit(launch.torchrun(int(sys.argv[2]), sys.argv[1:], "swinmesh.tools.spawn"))

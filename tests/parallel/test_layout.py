@@ -14,6 +14,12 @@ def choose(model, ranks, **settings):
     return Layout.choose(ParallelSettings(**settings), named(model), (224, 224), ranks)
 
 
+@pytest.mark.parametrize(("tp", "on_windows"), [(2, 3), (4, 2)])
+def test_windows_alone_is_every_stage_that_has_rows_for_all_ranks(tp, on_windows):
+    stages = choose("tiny", tp, tp=tp, stages="windows").stages
+    assert stages == ("windows",) * on_windows + ("heads",) * (4 - on_windows)
+
+
 FIRST = st.sampled_from(["batch", "heads", "windows"])
 
 

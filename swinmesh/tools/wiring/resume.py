@@ -20,6 +20,7 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
 from swinmesh.swin import edits
+from swinmesh.swin.weights.sources import open_weights, split_name
 from swinmesh.text import shell
 from swinmesh.tools.wiring import build, initial
 from swinmesh.tools.wiring.inputs import Inputs
@@ -136,6 +137,8 @@ def find_start(
         differences["dataset"] = "some of the dataset's images have other content"
     if checkpoint and checkpoint.info.get("task") not in (None, task.fingerprint):
         differences["teacher"] = "the teacher's weights differ"
+    if checkpoint and _has_other_initial_weights(checkpoint, before, config):
+        differences["initial_weights"] = f"{config.model.weights} has changed since the run began"
     held_out = checkpoint and (checkpoint.info.get("held_out") or {}).get("digest")
     if checkpoint and dataset.held_out not in (None, held_out):
         differences["held_out"] = (
@@ -158,6 +161,19 @@ def find_start(
     return start
 
 
+def _has_other_initial_weights(checkpoint: Checkpoint, before: Config, config: Config) -> bool:
+    """A resume does not need them, so weights that are gone, or on the hub, stop none."""
+    first, source = checkpoint.info.get("initial_weights"), config.model.weights
+    if not (first and source and source == before.model.weights):
+        return False
+    if not Path(split_name(source)[0]).expanduser().exists():
+        return False
+    try:
+        return edits.digest(open_weights(source).tensors) != first
+    except UserError:
+        return False
+
+
 def note_changes(checkpoint: Checkpoint, config: Config, info: dict[str, Any]) -> bool:
     """Whether `run.accept` has let a change through now. `info` gets all of the run's changes."""
     before, stored = checkpoint.info, compose.recipe_of(checkpoint.info["config"])
@@ -173,6 +189,8 @@ def check_no_step_is_needed(checkpoint: Checkpoint, config: Config, info: dict[s
     """For a run that has no step left. Its record must not claim what no step has used."""
     changed = changes(compose.recipe_of(checkpoint.info["config"]), config)
     idle = [key for key in changed if key.startswith(_ONLY_IN_STEPS)]
+    if "ema.enabled" in changed and config.ema.enabled:
+        idle.append("ema.enabled")
     if checkpoint.info.get("task") not in (None, info["task"]):
         idle.append("the teacher")
     if idle:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -142,6 +143,26 @@ def test_a_signal_to_the_launcher_saves_and_a_second_launch_is_refused(
     assert status == (1 if torchrun else 75), output
     assert Checkpoint.open(tmp_path).step == jobs.lines(tmp_path)[-1]["step"]
     jobs.wait_until(lambda: all(map(gone, family)))
+
+
+@pytest.mark.slow
+def test_ranks_save_and_stop_when_their_python_caller_is_killed(tmp_path):
+    keys = "train.max_steps=100000", "train.checkpoint_every=100000", "nproc=2"
+    words = jobs.arguments(tmp_path, *keys)
+    command = [sys.executable, "-c", f"import swinmesh; swinmesh.train(*{words[1:]!r})"]
+    with subprocess.Popen(command, cwd=jobs.ROOT, stdout=subprocess.DEVNULL) as process:
+        try:
+            metrics = tmp_path / "metrics.jsonl"
+            jobs.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+            family = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.kill()
+    try:
+        jobs.wait_until(lambda: all(gone(member.pid) for member in family))
+    finally:
+        for member in filter(psutil.Process.is_running, family):
+            member.kill()
+    assert Checkpoint.open(tmp_path).step == jobs.lines(tmp_path)[-1]["step"]
 
 
 @pytest.fixture

@@ -156,6 +156,25 @@ def test_a_change_that_no_step_would_use_is_refused(finished, capsys):
     assert content(finished) == before
 
 
+def test_a_finished_run_gets_no_average_that_never_averaged(tmp_path, capsys):
+    run = jobs.train(tmp_path, "train.max_steps=1")
+    keys = "ema.enabled=true", "run.accept=[ema.enabled,train.max_steps]"
+    message = jobs.refusal(capsys, run, "train.max_steps=1", *keys)
+    assert "no step left that would use the change to ema.enabled" in message
+    assert "ema_loss" in jobs.result(jobs.train(run, "train.max_steps=2", *keys))
+
+
+def test_a_run_is_not_taken_for_one_from_newer_initial_weights(tmp_path, capsys):
+    source = jobs.train(tmp_path / "source", "train.max_steps=2", "train.stop_at=1")
+    keys = "train.max_steps=1", f"model.weights={source}"
+    first = jobs.result(run := jobs.train(tmp_path / "run", *keys))
+    jobs.train(source, "train.max_steps=2")
+    message = jobs.refusal(capsys, run, *keys)
+    assert "has changed since the run began" in message
+    assert "run.accept=[initial_weights]" in message
+    assert jobs.result(jobs.train(run, *keys, "run.accept=[initial_weights]")) == first
+
+
 def test_a_kill_as_a_checkpoint_is_replaced_loses_nothing(finished, original):
     path = Checkpoint.open(finished).path
     path.rename(path.with_suffix(".replaced"))

@@ -41,7 +41,7 @@ def _auto(model: ModelSettings, image_size: Size, tp: int) -> tuple[Mode, ...]:
     return tuple(modes)
 
 
-def _on_windows(model: ModelSettings, image_size: Size, tp: int) -> tuple[Mode, ...]:
+def on_windows(model: ModelSettings, image_size: Size, tp: int) -> tuple[Mode, ...]:
     """`windows`, but `heads` in later stages if a band would be empty and tp divides the heads."""
     modes: list[Mode] = []
     for stage, (grid, window) in enumerate(
@@ -85,12 +85,12 @@ class Layout:
                 f"{' or '.join(map(str, divisors(ranks)))}, or start a multiple of {tp} ranks "
                 f"(nproc={tp}; for plan, world_size={tp})."
             )
-        auto = (_auto if at_once is None or at_once >= tp else _on_windows)(model, size, tp)
+        auto = (_auto if at_once is None or at_once >= tp else on_windows)(model, size, tp)
         would_work = f"parallel.stages=auto gives [{','.join(auto)}]"
         if stages == "auto":
             stages = auto
         elif stages == "windows":
-            stages = _on_windows(model, size, tp)
+            stages = on_windows(model, size, tp)
         if len(stages) != len(model.depths):
             raise UserError(
                 f"parallel.stages has {len(stages)} entries, and model={model.name} has "

@@ -165,6 +165,12 @@ def test_bands_of_one_large_image_hold_a_quarter_and_send_little():
 
 
 @pytest.mark.slow
+def test_windows_as_one_word_is_planned(capsys):
+    keys = "world_size=2", "parallel.tp=2", "parallel.stages=windows", "train.batch_size=4"
+    assert main(["plan", *jobs.SMALL, *keys]) == 0
+    assert "[windows,windows]" in capsys.readouterr().out
+
+
 def test_the_report_needs_no_dataset(capsys):
     keys = [*jobs.SMALL[:7], "data=imagenet", "nproc=1024", "train.batch_size=8192"]
     assert main(["plan", *keys, *MIXED, "parallel.dp_mode=fsdp", "optim=lamb"]) == 0

@@ -15,7 +15,7 @@ from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
 from swinmesh.parallel import rules, user_rules
 from swinmesh.parallel.edited import check_whole_batches, fit_layout
-from swinmesh.parallel.layout import Layout, divisors
+from swinmesh.parallel.layout import Layout, divisors, on_windows
 from swinmesh.parallel.settings import Mode
 from swinmesh.plugins import resolve
 from swinmesh.swin import edits
@@ -97,7 +97,10 @@ def _meshes(config: Config, ranks: int) -> Iterator[Layout]:
     on_batch = ORDER[1:2] * len(heads)
     orders = [o for o in combinations_with_replacement(ORDER, len(heads)) if o != on_batch]
     for tp in [wanted.tp] if "parallel.tp" in config.given else sizes:
-        choices = orders if wanted.stages == "auto" else [wanted.stages]
+        if wanted.stages == "windows":
+            choices = [on_windows(config.model, config.data.size, tp)]
+        else:
+            choices = orders if wanted.stages == "auto" else [wanted.stages]
         for stages in choices if tp > 1 else [on_batch]:
             divides = all(m != "heads" or h % tp == 0 for m, h in zip(stages, heads, strict=False))
             if ranks % tp == 0 and len(stages) == len(heads) and divides:

@@ -276,6 +276,7 @@ def test_an_export_reads_the_bands_that_its_run_did():
     assert score("w.safetensors", *ROOT, "data.bands=null")["loss"] != score("r")["loss"]
 
 
+@pytest.mark.slow
 def test_a_sweep_settles_its_trials_keys_and_finds_them_again(tmp_path, monkeypatch):
     photos("d", range(10))
     train("pre", "data.mean=[0.1,0.2,0.3]")
@@ -296,6 +297,7 @@ def test_a_sweep_settles_its_trials_keys_and_finds_them_again(tmp_path, monkeypa
     ]
 
 
+@pytest.mark.slow
 def test_a_run_from_before_these_defaults_resumes_as_it_began(tmp_path, monkeypatch):
     photos("d/train", range(8)), photos("d/test", range(6, 11))
     train("pre", "data.mean=[0.1,0.2,0.3]")

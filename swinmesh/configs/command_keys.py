@@ -20,7 +20,7 @@ class EvalSettings(Settings):
     """Pair the data's classes with the head's rows in order, whatever their names."""
     class_order: Literal["text", "natural"] | None = None
     """The order of the rows of a head without names: as torchvision and the official repo sort
-    folders (text: 1, 10, 2), or as timm does (natural: 1, 2, 10). By default, the dataset's."""
+    folders (text: 1, 10, 2), or as timm does (natural: 1, 2, 10). Needed where the two differ."""
     every_image: bool = False
     """Vouch that the weights saw none of these images: hold none out, and look for no copies."""
     per_class: bool = False

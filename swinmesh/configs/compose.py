@@ -173,7 +173,7 @@ def _default_dir(
         unnamed = [Role.EXECUTION, Role.ARITHMETIC] if command == "train" else [Role.EXECUTION]
         roles = {key: role(stored_config.RENAMED.get(key, key)) for key in typed}
         typed = {k: v for k, v in typed.items() if k in _LOCATION or roles[k] not in unnamed}
-        if config.train.minimizes == config.train.best_metric.endswith("loss"):
+        if not config.train.reverses_direction:
             typed.pop("train.best_mode", None)  # Stored runs had that direction without the key.
         # A dataset that has moved keeps its name.
         typed["data.root"] = Path(typed.get("data.root") or "").name

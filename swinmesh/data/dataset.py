@@ -126,11 +126,13 @@ def open_dataset(
         data, scored = data.model_copy(update={"val": None}), "test"
     if train_data is None and val_data is None:
         needs_train = train or classes is None or (hold_out and data.holdout_when != "unsplit")
-        wanted = {"train": needs_train, "val": not is_test or scored == "val"}
-        wanted["test"] = test or scored == "test"
-        # A test split is compared with the others, unless the keys name it alone.
-        is_alone = data.names_splits and not (data.train or data.val)
-        wanted["val"] &= scored == "val" or (needs_train and not is_alone)
+        # A test split is compared with the validation split, unless it is that, or is named alone.
+        is_alone = is_test or (data.names_splits and not (data.train or data.val))
+        wanted = {
+            "train": needs_train,
+            "val": scored == "val" or (needs_train and not is_alone),
+            "test": test or scored == "test",
+        }
         found = _find(data, tuple(split for split, is_wanted in wanted.items() if is_wanted))
         if scored == "test" and found.test is None:
             _find(data, ("test",))  # By itself, a faulty test split raises its own error.

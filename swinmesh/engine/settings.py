@@ -76,6 +76,11 @@ class TrainSettings(Settings):
         return self.best_mode == "min" if self.best_mode else self.best_metric.endswith("loss")
 
     @property
+    def reverses_direction(self) -> bool:
+        """Whether `best_mode` says otherwise than the metric's name: less for a loss, else more."""
+        return self.minimizes != self.best_metric.endswith("loss")
+
+    @property
     def asks_to_choose(self) -> bool:
         """Whether these keys ask for scores to decide something."""
         return bool(self.patience or self.best_mode) or self.best_metric != "top1"

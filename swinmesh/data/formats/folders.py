@@ -17,7 +17,7 @@ _WNID = re.compile(r"(n\d{8})_")
 _UNREAD = (
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".raw"),
     *(".dcm", ".dicom", ".nii", ".nii.gz", ".svs", ".fits", ".exr", ".hdr", ".tga"),
-    *(".heic", ".heif", ".jp2", ".jxl", ".svg", ".psd"),
+    *(".jp2", ".jxl", ".svg", ".psd"),
 )
 _MOST_PLOTS = 10
 

@@ -50,20 +50,16 @@ def _contents(sources: Sequence[Source], across: bool) -> list[Numbers]:
     With `across`, only the copies between the first source and the others are sure to.
     """
     views = [underlying(source) for source in sources]
-    bases = list({_place(base): base for base, _ in views}.values())
+    bases = list(dict.fromkeys(base for base, _ in views))
     # Parts of one source may hold copies of each other.
-    across &= all(_place(base) != _place(bases[0]) for base, _ in views[1:])
+    across &= all(base is not bases[0] for base, _ in views[1:])
     title = "copies-across" if across else "copies"
     repeats, firsts = _cached(title, bases, partial(_compare, bases, across))
     ends = np.cumsum([len(base) for base in bases])
     every = np.arange(ends[-1])
     every[repeats] = firsts
-    by_place = dict(zip(map(_place, bases), np.split(every, ends[:-1]), strict=True))
-    return [by_place[_place(base)][rows] for base, rows in views]
-
-
-def _place(base: Source) -> object:
-    return base.folder if isinstance(base, FileSource) else base
+    by_base = dict(zip(bases, np.split(every, ends[:-1]), strict=True))
+    return [by_base[base][rows] for base, rows in views]
 
 
 def _cached(title: str, bases: Sequence[Source], compute: Callable[[], Numbers]) -> Numbers:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from swinmesh import heartbeat
 from swinmesh.data.loading.decode import BadImage
-from swinmesh.data.storage.entries import stamp
+from swinmesh.data.storage.entries import file_size
 from swinmesh.data.storage.files import MOST_FILE_BYTES, patiently, read_file
 from swinmesh.data.storage.index import FileSource
 from swinmesh.data.storage.python_source import PythonSource, read_item
@@ -51,14 +51,7 @@ class Items:
 
         Checkpoints store these, so their definition must not change.
         """
-        return self._run(partial(self._each, self._mark), rows)
-
-    def _mark(self, row: int) -> int:
-        content = self._read(row)
-        if isinstance(content, bytes) and len(content) > _JPEG_BYTES and content[:3] == _JPEG:
-            start = _middle(0, len(content), _JPEG_BYTES)
-            return _digest(b"%d %b" % (len(content), content[start : start + _JPEG_BYTES]))
-        return _digest(content)
+        return self._run(partial(self._each, lambda row: _mark_content(self._read(row))), rows)
 
     def _run(self, work: Work, rows: Numbers) -> Numbers:
         found: list[int] = []
@@ -98,7 +91,7 @@ class Files(Items):
         return self._run(partial(self._each_file, _probe, _PROBE_BYTES), rows)
 
     def marks(self, rows: Numbers) -> Numbers:
-        return self._run(partial(self._each_file, _mark, _JPEG_BYTES), rows)
+        return self._run(partial(self._each_file, _mark_file, _JPEG_BYTES), rows)
 
     def _each_file(self, hash_of: HashOf, count: int, rows: Numbers) -> list[int]:
         """`hash_of` reads about `count` bytes, from the middle of a file."""
@@ -147,11 +140,21 @@ def _probe(file: int, offset: int, size: int) -> int:
     )
 
 
-def _mark(file: int, offset: int, size: int) -> int:
-    if size > _JPEG_BYTES and os.pread(file, len(_JPEG), offset) == _JPEG:
-        middle = os.pread(file, _JPEG_BYTES, _middle(offset, size, _JPEG_BYTES))
-        return _digest(b"%d %b" % (size, middle))
-    return _digest(os.pread(file, size, offset)) if size <= MOST_FILE_BYTES else 0
+def _mark(size: int, read: Callable[[int, int], bytes]) -> int:
+    """`read` takes a number of bytes, and where they start."""
+    if size > _JPEG_BYTES and read(len(_JPEG), 0) == _JPEG:
+        return _digest(b"%d %b" % (size, read(_JPEG_BYTES, _middle(0, size, _JPEG_BYTES))))
+    return _digest(read(size, 0)) if size <= MOST_FILE_BYTES else 0
+
+
+def _mark_file(file: int, offset: int, size: int) -> int:
+    return _mark(size, lambda count, start: os.pread(file, count, offset + start))
+
+
+def _mark_content(content: bytes | Pixels) -> int:
+    if not isinstance(content, bytes):
+        return _digest(content)
+    return _mark(len(content), lambda count, start: content[start : start + count])
 
 
 def _digest(content: bytes | Pixels) -> int:
@@ -164,7 +167,7 @@ def _hasher(source: Source) -> Items:
     if isinstance(source, FileSource) and source.is_stored_plainly:
         return Files(source, source.sizes, source.locate, source.read)
     if isinstance(source, PythonSource) and (paths := _paths(source)):
-        sizes = np.array([(stamp(path) or [0])[0] for path in paths], dtype=np.int64)
+        sizes = np.array([file_size(str(path)) or 0 for path in paths], dtype=np.int64)
         return Files(
             source,
             sizes,

@@ -37,7 +37,7 @@ def check_best_mode(train: TrainSettings) -> None:
                 f"unknown.{suggest(name, FIELDS)} Set train.best_mode=max if more is better, or "
                 "train.best_mode=min if less is."
             )
-    elif train.minimizes != name.endswith("loss"):
+    elif train.reverses_direction:
         raise UserError(
             f"train.best_mode={train.best_mode} would keep the checkpoint with the worst {name}. "
             "Leave it out."

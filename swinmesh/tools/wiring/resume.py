@@ -81,7 +81,7 @@ def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
 
 def recipe(config: Config) -> dict[str, Any]:
     keys = {key: value for key, value in flatten(config.plain()) if in_recipe(key)}
-    if config.train.minimizes == config.train.best_metric.endswith("loss"):
+    if not config.train.reverses_direction:
         keys["train.best_mode"] = None  # It only repeats what the metric's name says.
     if config.train.patience:
         # Then the evaluations decide where the run ends.

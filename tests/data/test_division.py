@@ -165,6 +165,22 @@ def test_copies_are_found_in_datasets_from_python(tmp_path, form):
     assert (len(found.val), found.copy_count) == (3, 3)
 
 
+def test_random_datasets_with_the_same_labels_do_not_share_their_copies(tmp_path, monkeypatch):
+    def turned(image):
+        return image.rotate(np.random.uniform(0, 360))
+
+    def copy_count(root, val):
+        write(root, split("train", range(3)) | split("val", val))
+        given = {f"{name}_data": ImageFolder(root / name, turned) for name in ("train", "val")}
+        return dataset(None, given).copy_count
+
+    monkeypatch.setattr(copies, "_CACHED_ITEMS", 0)
+    assert [copy_count(tmp_path / "clean", [5, 6]), copy_count(tmp_path / "leaky", [0, 6])] == [
+        0,
+        2,
+    ]
+
+
 def test_an_image_has_one_mark_in_any_packing(tmp_path):
     large = jpeg(0, 400, 400)
     files = {"a/0.jpg": large, "a/1.jpg": large + b"1", "b/0.jpg": jpeg(0), "b/1.png": bytes(20000)}

@@ -76,8 +76,10 @@ def _home(bases: Sequence[Source]) -> Path | None:
     """Where results are kept: for files, in their index, so that they are replaced with it."""
     if isinstance(first := bases[0], FileSource) and all(isinstance(b, FileSource) for b in bases):
         return first.folder
-    items = sum(len(base) for base in bases if isinstance(base, PythonSource))
-    return cache_dir() / "index" if items > _CACHED_ITEMS else None
+    own = [base for base in bases if isinstance(base, PythonSource)]
+    if sum(map(len, own)) <= _CACHED_ITEMS or any(base.is_random for base in own):
+        return None
+    return cache_dir() / "index"
 
 
 def _compare(bases: Sequence[Source], across: bool) -> Numbers:

@@ -165,7 +165,7 @@ def test_copies_are_found_in_datasets_from_python(tmp_path, form):
     assert (len(found.val), found.copy_count) == (3, 3)
 
 
-def test_random_datasets_with_the_same_labels_do_not_share_their_copies(tmp_path, monkeypatch):
+def test_random_datasets_with_the_same_labels_do_not_share_their_copies(tmp_path):
     def turned(image):
         return image.rotate(np.random.uniform(0, 360))
 
@@ -174,11 +174,32 @@ def test_random_datasets_with_the_same_labels_do_not_share_their_copies(tmp_path
         given = {f"{name}_data": ImageFolder(root / name, turned) for name in ("train", "val")}
         return dataset(None, given).copy_count
 
-    monkeypatch.setattr(copies, "_CACHED_ITEMS", 0)
     assert [copy_count(tmp_path / "clean", [5, 6]), copy_count(tmp_path / "leaky", [0, 6])] == [
         0,
         2,
     ]
+
+
+def test_a_changed_image_of_a_large_dataset_is_found_as_a_copy():
+    pixels = np.random.default_rng(0).integers(0, 256, (11_000, 2, 2, 3), np.uint8)
+    items = [(image, n % 2) for n, image in enumerate(pixels)]
+    given = {"train_data": items[:10_000], "val_data": items[10_000:]}
+    assert dataset(None, given).copy_count == 0
+    pixels[10_002] = pixels[0]
+    assert dataset(None, given).copy_count == 1
+
+
+def test_the_copies_among_random_images_do_not_depend_on_the_global_generators():
+    class Noisy(list):
+        def __getitem__(self, index):
+            return np.full((2, 2, 3), np.random.randint(256), np.uint8), index % 2
+
+    def scored(seed):
+        np.random.seed(seed)
+        val = dataset(None, {"train_data": Noisy(range(100)), "val_data": Noisy(range(100))}).val
+        return val.labels.tolist()
+
+    assert scored(1) == scored(2)
 
 
 def test_an_image_has_one_mark_in_any_packing(tmp_path):

@@ -64,7 +64,6 @@ def _open(dataset: MapDataset, title: str, data: DataSettings) -> tuple[Split, b
         encoded=isinstance(image, bytes | Path),
         has_paths=isinstance(image, Path),
         content_digest=digest,
-        is_random=first != second,
     )
     names = labels.names or tuple(map(str, labels.values))
     return Split(source, names, numbered=labels.names is None), first != second

@@ -6,20 +6,15 @@ Files are compared by size, then by a few bytes from their middle, and only then
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swinmesh.cache import cache_dir
+from swinmesh.data.augment.transform import global_seed
 from swinmesh.data.storage.disk_cache import once
 from swinmesh.data.storage.hashing import Files, Numbers, hashers
 from swinmesh.data.storage.index import FileSource
-from swinmesh.data.storage.python_source import PythonSource
 from swinmesh.data.storage.source import Source, digest_of, underlying
-
-_CACHED_ITEMS = 10_000
-"""A Python dataset's fingerprint covers few of its images, so small ones are compared anew."""
 
 
 def originals(source: Source) -> Numbers:
@@ -63,23 +58,19 @@ def _contents(sources: Sequence[Source], across: bool) -> list[Numbers]:
 
 
 def _cached(title: str, bases: Sequence[Source], compute: Callable[[], Numbers]) -> Numbers:
-    if (home := _home(bases)) is None:
-        return compute()
-    names = (str(b.folder) if isinstance(b, FileSource) else b.digest() for b in bases)
-    folder = home / f"{title}-{digest_of(*names)}"
+    """Results for files are kept in their index, and replaced with it.
+
+    Nothing tells that a Python dataset's images changed, so those are compared anew.
+    """
+    folders = [base.folder for base in bases if isinstance(base, FileSource)]
+    if len(folders) < len(bases):
+        with global_seed(0):  # Random images must give the same result on every rank.
+            return compute()
+    home = folders[0]
+    folder = home / f"{title}-{digest_of(*map(str, folders))}"
     if home.exists() and not (os.access(home, os.W_OK) or folder.exists()):
         return compute()
     return np.load(once(folder, lambda draft: np.save(draft / "rows.npy", compute())) / "rows.npy")
-
-
-def _home(bases: Sequence[Source]) -> Path | None:
-    """Where results are kept: for files, in their index, so that they are replaced with it."""
-    if isinstance(first := bases[0], FileSource) and all(isinstance(b, FileSource) for b in bases):
-        return first.folder
-    own = [base for base in bases if isinstance(base, PythonSource)]
-    if sum(map(len, own)) <= _CACHED_ITEMS or any(base.is_random for base in own):
-        return None
-    return cache_dir() / "index"
 
 
 def _compare(bases: Sequence[Source], across: bool) -> Numbers:

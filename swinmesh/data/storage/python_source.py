@@ -107,8 +107,6 @@ class PythonSource(Source):
     has_paths: bool
     """Whether the first item is a path. Such items are cheap to read, and named by their paths."""
     content_digest: str
-    is_random: bool
-    """Whether its images differ between readings. The digest then covers only the labels."""
 
     def name(self, index: int) -> str:
         if self.has_paths:

@@ -13,9 +13,12 @@ from types import ModuleType
 from swinmesh import ranks
 from swinmesh.text import lines, one_line
 
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
 _DISK_ADVICE = dict.fromkeys(
-    (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
-    "The disk is full. Earlier checkpoints are intact: make room, and run the same command again.",
+    DISK_FULL,
+    "The disk is full. Earlier checkpoints and results are intact: make room, and run the same "
+    "command again.",
 ) | dict.fromkeys(
     (errno.EACCES, errno.EPERM, errno.EROFS),
     "Mend the permissions, or choose another place (run.dir, for a run's files).",

@@ -1,4 +1,4 @@
-"""The run directory: claiming it, writing to it safely, and finding where to resume."""
+"""The run directory: claiming it, adding a checkpoint to it, and finding where to resume."""
 
 import json
 import logging
@@ -7,12 +7,13 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from swinmesh import atomic
 from swinmesh.checkpoint_format import Damaged, saved, verify
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.world import World
@@ -27,29 +28,6 @@ _LOCK = ".lock"
 
 # Long enough for a killed run's processes to go, and for a network disk to show a new file.
 _PATIENCE_SECONDS = 3.0
-
-
-def sync(path: Path) -> None:
-    """Make a file's content, or a folder's entries, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_file(path: Path, text: str) -> None:
-    """Replace `path` with `text`, wholly or not at all."""
-    draft = path.with_name(f"{path.name}.draft")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        sync(draft)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    draft.replace(path)
-    sync(path.parent)
 
 
 def to_json(values: dict[str, Any], indent: int | None = None) -> str:
@@ -145,11 +123,20 @@ def _lock(folder: Path, held: ExitStack) -> None:
         ) from None
 
 
+def add_checkpoint(draft: Path, final: Path) -> Path | None:
+    """Give a complete checkpoint its name. Returns the one that had that name, to be deleted."""
+    replaced = None
+    if not atomic.rename_folder(draft, final):
+        replaced = final.rename(final.with_suffix(REPLACED))
+        draft.rename(final)
+    atomic.sync(final.parent)
+    return replaced
+
+
 def newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
     """The checkpoint to resume from, if the run has saved any, and the damaged ones after it."""
     for replaced in folder.glob(f"checkpoints/step-*{REPLACED}"):
-        if not replaced.with_suffix("").exists():
-            replaced.rename(replaced.with_suffix(""))
+        atomic.rename_folder(replaced, replaced.with_suffix(""))
     damaged = {}
     for checkpoint in reversed(saved(folder)):
         try:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
+from swinmesh import atomic
 from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs import yaml_files
 from swinmesh.configs.compose import recipe_of
@@ -138,7 +139,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             if changed or not trainer.finished:
                 (folder / "result.json").unlink(missing_ok=True)
                 identity.write(folder, info)
-            run_dir.write_file(folder / "config.yaml", yaml_files.dump(info["config"]))
+            atomic.write(folder / "config.yaml", yaml_files.dump(info["config"]))
             transcript.write_to(folder / "train.log")
             _introduce(config, dataset, trainer)
         with memory.for_training(config, layout):
@@ -295,7 +296,7 @@ def _conclude(folder: Path, result: dict[str, Any], dataset: Dataset) -> dict[st
             f"The trained model's outputs are not finite, so it has no score. {folder} keeps "
             f"{len(saved(folder))} checkpoints. Try a lower optim.lr or a longer warm-up."
         )
-    run_dir.write_file(folder / "result.json", text := run_dir.to_json(result, indent=2))
+    atomic.write(folder / "result.json", text := run_dir.to_json(result, indent=2))
     best, weights = "", folder
     if result["best_step"] not in (None, result["step"]) and result["best_score"] is not None:
         best = (

@@ -1,7 +1,6 @@
 """The dataset cache. Each item is written once, by one process, atomically."""
 
 import logging
-import shutil
 import tarfile
 import threading
 import zipfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from swinmesh import heartbeat
+from swinmesh import atomic, heartbeat
 from swinmesh.cache import cache_dir
 from swinmesh.data.storage.entries import damaged_archive, on_disk, stamp, zip_name
 from swinmesh.data.storage.files import open_regular
@@ -87,15 +86,10 @@ def _keep_alive(sign: Path, done: threading.Event) -> None:
 
 def fill(folder: Path, write: Callable[[Path], None]) -> None:
     """Create `folder` atomically: `write` fills a temporary folder, which is then renamed."""
-    partial = folder.with_name(f"{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        with writing(folder.parent):
-            partial.mkdir(parents=True)
-            write(partial)
-            partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with writing(folder.parent):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.creating_folder(folder) as draft:
+            write(draft)
 
 
 def once(folder: Path, write: Callable[[Path], None]) -> Path:

@@ -15,9 +15,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from swinmesh import __version__, checkpoint_format
+from swinmesh import __version__, atomic, checkpoint_format
 from swinmesh.engine.hooks.base import BuiltIn
-from swinmesh.engine.run_dir import REPLACED, sync, write_file
+from swinmesh.engine.run_dir import REPLACED, add_checkpoint
 from swinmesh.engine.trainer import Trainer
 from swinmesh.errors import UserError, explain, needing_memory
 from swinmesh.heartbeat import Wait
@@ -139,17 +139,12 @@ class Checkpoints(BuiltIn):
         first, self._is_first = self._is_first, False
 
         def commit() -> None:
-            write_file(draft / checkpoint_format.STATE, state)
-            write_file(
+            atomic.write(draft / checkpoint_format.STATE, state)
+            atomic.write(
                 draft / checkpoint_format.MANIFEST,
                 json.dumps(checkpoint_format.manifest(draft), indent=1),
             )
-            replaced = final.with_suffix(REPLACED)
-            if final.exists():
-                final.rename(replaced)
-            draft.rename(final)
-            sync(self.folder)
-            if replaced.exists():
+            if replaced := add_checkpoint(draft, final):
                 _remove(replaced)
             self._link(best)
             if first:

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from filelock import FileLock
 
+from swinmesh import atomic
 from swinmesh.cache import cache_dir
 from swinmesh.engine.hooks.base import Hook, Record
-from swinmesh.engine.run_dir import write_file
 from swinmesh.errors import UserError, require
 
 if TYPE_CHECKING:
@@ -174,7 +174,7 @@ class WandB(_Tracker):
             self._log_again(run_dir / "metrics.jsonl", int(self._marker.read_text()))
         else:
             self._marker.parent.mkdir(exist_ok=True)
-            write_file(self._marker, str(step))
+            atomic.write(self._marker, str(step))
         return self._run.id
 
     def _log_again(self, history: Path, first: int) -> None:

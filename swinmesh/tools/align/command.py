@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from swinmesh import atomic
 from swinmesh.configs.command_keys import TOLERANCES
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import open_dataset
@@ -64,7 +65,7 @@ def run(config: Config) -> None:
             lines = [_line(*step, tolerance) for step in _steps(config, layout, world)]
             lines = world.on_main(lambda: lines)
             text = "".join(map(run_dir.to_json, lines))
-            world.on_main(lambda: run_dir.write_file(folder / "align.jsonl", text))
+            world.on_main(lambda: atomic.write(folder / "align.jsonl", text))
 
     columns = {k: [line[f"{k}_gap"] for line in lines if f"{k}_gap" in line] for k in KINDS}
     largest = {kind: max(column) for kind, column in columns.items() if column}

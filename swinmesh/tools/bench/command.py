@@ -15,7 +15,7 @@ from rich import box
 from rich.markup import escape
 from rich.table import Column, Table
 
-from swinmesh import ranks, terminal
+from swinmesh import atomic, ranks, terminal
 from swinmesh.configs.schema import Config
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError
@@ -94,7 +94,7 @@ def run(config: Config) -> None:
             ) from None
         (nullgpu.show if part == "nullgpu" else _show)(report[part])
         kernels.show_picks(report[part])
-        run_dir.write_file(path, json.dumps(report, indent=2) + "\n")
+        atomic.write(path, json.dumps(report, indent=2) + "\n")
         gc.collect()
         torch.cuda.empty_cache()
     log.info(f"\nThe figures are in {path}.")

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from swinmesh import atomic
 from swinmesh.checkpoint_format import is_ours, saved
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
@@ -207,7 +208,7 @@ def _score(
     log.info(f"Swin {config.model.name}{kind}: {in_words(fields)}")
     if world.is_main:
         folder.mkdir(exist_ok=True)
-        run_dir.write_file(folder / "result.json", run_dir.to_json(result, indent=2))
+        atomic.write(folder / "result.json", run_dir.to_json(result, indent=2))
         write_reports(rows, dataset, config.eval, folder)
     return result
 
@@ -218,7 +219,7 @@ def _tabulate(results: list[dict[str, Any]], folder: Path) -> None:
     rows = [[result[column] for column in columns] for result in results]
     sized = [[*row, json.dumps(size)] for row, size in zip(rows, sizes, strict=True)]
     write_csv(folder / "checkpoints.csv", (*columns, "image_size"), sized)
-    run_dir.write_file(folder / "result.json", run_dir.to_json(results[-1], indent=2))
+    atomic.write(folder / "result.json", run_dir.to_json(results[-1], indent=2))
     lines = ["{:>8} {:7.2f} {:7.2f} {:8.4f} {:>7}  {}".format(*row[:6]) for row in rows]
     if any(size != sizes[0] for size in sizes):
         lines = [f"{line}  at {size} px" for line, size in zip(lines, sizes, strict=True)]

@@ -9,8 +9,10 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from filelock import FileLock
+
+from swinmesh import atomic
 from swinmesh.errors import UserError
 
 NAME = "libcuda.so.1"
@@ -45,13 +47,14 @@ def _compile(library: Path) -> None:
     sources = sorted(map(str, _SOURCES.glob("*.c")))
     command = [*_compiler(), *_FLAGS, *_header_flags(), *sources, "-ldl", "-pthread"]
     library.parent.mkdir(parents=True, exist_ok=True)
-    # Each process builds in a folder of its own and renames, so none can load half a file.
-    with TemporaryDirectory(dir=library.parent) as scratch:
-        built = Path(scratch, NAME)
-        done = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
-        if done.returncode:
-            raise UserError(f"{command[0]} could not compile the null GPU:\n{done.stderr.strip()}")
-        built.replace(library)
+    with FileLock(library.parent.with_suffix(".lock")):  # Ranks may start together.
+        if library.exists():
+            return
+        with atomic.replacing(library) as built:
+            done = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
+            if done.returncode:
+                cause = done.stderr.strip()
+                raise UserError(f"{command[0]} could not compile the null GPU:\n{cause}")
 
 
 def _compiler() -> list[str]:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import submitit
 
-from swinmesh.engine.run_dir import is_claimed, write_file
+from swinmesh import atomic
+from swinmesh.engine.run_dir import is_claimed
 from swinmesh.errors import UserError
 from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep import submitted
@@ -73,7 +74,7 @@ class LocalJobs(OnThisMachine):
         with self.reserve(trial) as variables:
             job = executor.submit(Job(folder.absolute(), self.ranks(trial), variables))
         self._ids[folder] = int(job.job_id)
-        write_file(folder / self._NOTE, json.dumps([self._ids[folder], self.slots[folder]]))
+        atomic.write(folder / self._NOTE, json.dumps([self._ids[folder], self.slots[folder]]))
 
     def cancel(self, trial: Trial) -> None:
         """Each call signals anew, since a job that is only starting lets the signal pass."""

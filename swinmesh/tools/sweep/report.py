@@ -14,8 +14,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from swinmesh import terminal, text
-from swinmesh.engine.run_dir import write_file
+from swinmesh import atomic, terminal, text
 from swinmesh.tools.sweep import costs, plots
 from swinmesh.tools.sweep.grid import describe
 from swinmesh.tools.sweep.results import (
@@ -113,7 +112,7 @@ def write_csv(root: Path, results: Sequence[Result]) -> None:
             if (root / name).exists():
                 (root / name).rename(kept / name)
         log.info(f"The last report has results that this one lacks, and is kept in {kept}.")
-    write_file(file, table)
+    atomic.write(file, table)
 
 
 def write(
@@ -133,7 +132,7 @@ def write(
         blocks += [caption, _markdown(table)]
     drawn = plots.draw(root, results, spent, search)
     blocks += [f"![{what}]({name}.png)" for name, what in drawn.items()]
-    write_file(root / "report.md", "\n\n".join(blocks) + "\n")
+    atomic.write(root / "report.md", "\n\n".join(blocks) + "\n")
 
 
 def show(

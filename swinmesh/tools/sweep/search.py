@@ -14,9 +14,8 @@ import yaml
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
-from swinmesh import randomness
+from swinmesh import atomic, randomness
 from swinmesh.engine.hooks.base import is_evaluation
-from swinmesh.engine.run_dir import write_file
 from swinmesh.engine.settings import TrainSettings
 from swinmesh.errors import UserError
 from swinmesh.plugins import resolve
@@ -288,7 +287,7 @@ class Search(Trials):
                 "best_params": {key: as_value(key, value) for key, value in values.items()},
                 "best_value": ranked[0].value,
             }
-            write_file(self.root / "optimization_results.yaml", yaml.safe_dump(best))
+            atomic.write(self.root / "optimization_results.yaml", yaml.safe_dump(best))
             log.info(
                 f"\nThe best {self._metric} is {ranked[0].value:.4g}, with {describe(values)}, in "
                 f"{next(iter(scores))}."

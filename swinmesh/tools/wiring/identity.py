@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from swinmesh import atomic
 from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs.schema import FRAMING_AND_COLOUR
 from swinmesh.engine import run_dir
@@ -35,7 +36,7 @@ def _of(info: Mapping[str, Any]) -> dict[str, Any]:
 
 def write(folder: Path, info: Mapping[str, Any]) -> None:
     """`info` is that of the run's checkpoints."""
-    run_dir.write_file(folder / FILE, run_dir.to_json(_of(info), indent=2))
+    atomic.write(folder / FILE, run_dir.to_json(_of(info), indent=2))
 
 
 def read(folder: Path) -> dict[str, Any]:

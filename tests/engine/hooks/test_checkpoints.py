@@ -178,7 +178,7 @@ KILL_POINTS = [
     ("open", r"\.step-00000004/__0_0\.distcp"),
     ("open", r"\.step-00000004/\.metadata"),
     ("os.remove", r"\.distcp"),  # clearing away that draft
-    ("open", r"\.step-00000004/manifest\.json"),
+    ("open", r"\.step-00000004/.*manifest\.json"),
     ("os.rename", r"\.step-00000004 "),
     ("os.symlink", r"step-00000004 "),
     ("os.remove", r"state\.json"),  # deleting an old checkpoint

@@ -148,11 +148,9 @@ def _staged(array: NDArray[Any], device: torch.device) -> Tensor:
 
 def traced(rates: NDArray[np.float64], images: Tensor) -> list[Kept]:
     """Draw with operators that a tracer records, so that its graph draws anew in each pass."""
-    one_each = images[:, 0, 0, 0].float()
-    return [
-        Kept(scale=(torch.rand_like(one_each) >= rate) / (1 - rate)) if rate else Kept()
-        for rate in rates.tolist()
-    ]
+    one_each = images[:, 0, 0, 0].to(torch.promote_types(images.dtype, torch.float32))
+    chances = (1 - torch.from_numpy(rates).to(one_each)).unbind()
+    return [Kept(scale=(torch.rand_like(one_each) < chance) / chance) for chance in chances]
 
 
 def of_any_count(kept: Kept) -> Kept:

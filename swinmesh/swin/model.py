@@ -164,8 +164,7 @@ class Swin(nn.Module):
         self, images: Tensor, keep: Keep | None, maps: Sequence[int] = (), stages: int | None = None
     ) -> tuple[Tensor, list[Tensor], Split]:
         """The output of the first `stages` stages, and the [B, H, W, C] maps of those in `maps`."""
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        plan = prepare(self, images, keep, traced)
+        plan = prepare(self, images, keep)
         if torch.jit.is_tracing():
             # A trace holds the indices of one size. This makes it refuse images of another.
             images = images.expand(-1, 3, *map(int, images.shape[2:]))

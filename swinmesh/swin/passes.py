@@ -17,7 +17,7 @@ from swinmesh.swin.fused.choice import Chooser, Group, Site, can_fuse
 from swinmesh.swin.fused.interface import Backend, Form
 from swinmesh.swin.geometry import StageGeometry, Windows
 from swinmesh.swin.settings import Recompute
-from swinmesh.swin.split import Halo, Split, is_exported
+from swinmesh.swin.split import Halo, Split, is_exported, whole
 
 if TYPE_CHECKING:
     from swinmesh.swin.model import Swin
@@ -102,14 +102,36 @@ class Plan(NamedTuple):
     stages: list[StagePlan]
 
 
-@torch.compiler.disable
-def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> Plan:
-    """`traced` says that a tracer records this pass, which then takes the plain form."""
+def prepare(model: "Swin", images: Tensor, keep: Keep | None) -> Plan:
     if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
         raise UserError(
             "The model takes normalised float images shaped [batch, 3, height, width], "
             f"not {images.dtype} of shape {list(images.shape)}."
         )
+    if torch.compiler.is_dynamo_compiling() and keep is None and model.splitter is whole:
+        return _in_graph(model, images)
+    return _on_host(model, images, keep, torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def _in_graph(model: "Swin", images: Tensor) -> Plan:
+    """A plan that `torch.compile` can trace, so that the whole model is one graph."""
+    split, rates = whole(model, images), model.drop_rates
+    kept = drop_path.traced(rates, images) if model.training else [Kept()] * len(rates)
+    stages, depths = [], model.settings.depths
+    for index in range(len(model.stages)):
+        own = kept[2 * sum(depths[:index]) : 2 * sum(depths[: index + 1])]
+        stages.append(StagePlan(split, index, own, [None] * (len(own) + 1), _recompute(model), []))
+    return Plan(split, (split.grid,), stages)
+
+
+def _recompute(model: "Swin") -> Recompute:
+    trains = model.training and torch.is_grad_enabled() and not is_exported()
+    return model.recompute if trains else "none"
+
+
+@torch.compiler.disable
+def _on_host(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> Plan:
+    """`traced` says that a tracer records this pass, which then takes the plain form."""
     settings, rates = model.settings, model.drop_rates
     exported, split = is_exported(), model.splitter(model, images)
     keep = split.keep if keep is None else keep
@@ -128,8 +150,7 @@ def prepare(model: "Swin", images: Tensor, keep: Keep | None, traced: bool) -> P
         kept = drop_path.plan(masks, rates, images, skip=skip, compiled=compiled or traced)
     sizes = [len(mask) if k.scale is not None else None for mask, k in zip(masks, kept)]  # noqa: B905
 
-    trains = model.training and torch.is_grad_enabled() and not exported
-    recompute = model.recompute if trains else "none"
+    recompute = _recompute(model)
     fuses = not traced and settings.kernels != "plain" and can_fuse(images)
     stages, asked, all_kept, all_sizes = [], {}, iter(kept), iter(sizes)
     # A backbone may lack the last stages.

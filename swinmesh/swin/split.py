@@ -1,7 +1,10 @@
 """How a pass's activations are sharded. This default keeps them whole; `parallel` splits them."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from operator import index
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,7 +39,8 @@ def may_cache(images: Tensor) -> bool:
 def geometry_arguments(model: "Swin", images: Tensor) -> tuple[Any, ...]:
     """The arguments of `geometry.tilings` for these images."""
     (size, settings), device = model.resolution, images.device
-    grids = tuple(settings.grids((int(images.shape[2]), int(images.shape[3]))))
+    # Unlike `int`, `index` makes a compiler specialise on the size.
+    grids = tuple(settings.grids((index(images.shape[2]), index(images.shape[3]))))
     backend = resolve(model.settings.attention, device)
     reduced = model.reduced.windows if model.reduced else None
     return grids, model.windows, device, backend, settings.pretrained_windows(size), reduced
@@ -44,8 +48,21 @@ def geometry_arguments(model: "Swin", images: Tensor) -> tuple[Any, ...]:
 
 def locate(model: "Swin", images: Tensor) -> Geometry:
     """The indices for a pass on these images that starts now."""
-    build = geometry.cached if may_cache(images) else geometry.build
-    return build(*geometry_arguments(model, images))
+    arguments = geometry_arguments(model, images)
+    if torch.compiler.is_dynamo_compiling():
+        return getattr(_compiled, _keep_for_compiler(*arguments))
+    return (geometry.cached if may_cache(images) else geometry.build)(*arguments)
+
+
+_compiled = ModuleType("geometries")
+"""Dynamo cannot trace how a geometry is built, but it can read one from a module's attribute."""
+
+
+@torch.compiler.assume_constant_result
+def _keep_for_compiler(*arguments: Any) -> str:
+    name = f"of_{hashlib.sha256(repr(arguments).encode()).hexdigest()}"
+    vars(_compiled).setdefault(name, geometry.cached(*arguments))
+    return name
 
 
 class Split:

@@ -29,7 +29,7 @@ class ContinuousBias(nn.Module):
         """[offsets, 2] -> [offsets, heads]"""
         # It is too small to gain from autocast, and bf16 would round the bias to 1/16.
         device = coordinates.device.type
-        mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        mixed = device != "meta" and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if mixed else nullcontext():
             return 16 * self.out(F.relu(self.hidden(coordinates))).sigmoid()
 

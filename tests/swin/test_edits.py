@@ -201,6 +201,40 @@ def test_the_whole_model_compiles():
     assert_same(outcome(compiled, batch, masks(model, 3)), outcome(model, batch, masks(model, 3)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_whole_model_is_one_graph_at_each_size_and_window(version):
+    torch.compiler.reset()
+    for window, size, count in ((2, 16, 3), (2, 12, 2), (4, 16, 3)):
+        model = nano(version=version, window=window, depths=(2,), heads=(2,)).eval()
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        batch = images(size, count, torch.float64)
+        assert_same(outcome(compiled, batch, None), outcome(model, batch, None))
+
+
+@pytest.mark.slow
+def test_one_graph_draws_drop_path_anew_at_the_models_rates():
+    model, batch = nano(depths=(2,), heads=(2,)), images(16, 1, torch.float64).expand(64, 3, 16, 16)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    logits = compiled(batch)
+    assert not torch.equal(logits, compiled(batch))
+    fates = model(batch[:4], [[1, 1, 1, 1], [1, 1, 1, 1], [0, 0, 1, 1], [0, 1, 0, 1]])
+    assert ((logits[:, None] - fates).abs().amax(2) < 1e-11).any(1).all()
+    model.drop_rates[:] = 0
+    assert_same([compiled(batch)], [model(batch)])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_batched_gradients_go_through_the_fused_form(version):
+    model, batch = nano(version=version).eval(), images(16, 2, torch.float64).requires_grad_()
+    wanted = torch.autograd.functional.jacobian(model, batch)
+    assert_same([torch.autograd.functional.jacobian(model, batch, vectorize=True)], [wanted])
+    logits = model(batch)
+    rows = torch.eye(logits.numel(), dtype=logits.dtype).view(-1, *logits.shape)
+    (found,) = torch.func.vmap(lambda row: torch.autograd.grad(logits, batch, row))(rows)
+    assert_same([found.view_as(wanted)], [wanted])
+
+
 def test_vmap_gives_each_samples_gradient():
     model, batch = nano().eval(), images(16, 3, torch.float64)
     weights = dict(model.named_parameters())

@@ -118,6 +118,15 @@ def _target(stream: Tensor, kept: Kept, owned: bool) -> Tensor:
     return stream.clone() if drops else torch.empty_like(stream)
 
 
+def _is_batched(gradient: Tensor) -> bool:
+    """Whether it stands for several gradients at once, as in a vectorised Jacobian."""
+    try:
+        gradient.untyped_storage()
+    except NotImplementedError:
+        return True
+    return False
+
+
 class _Fused(torch.autograd.Function):
     """The second output is a placeholder for the input in the autograd graph, and takes no memory.
 
@@ -147,7 +156,7 @@ class _Fused(torch.autograd.Function):
         held = [tuple(saved[start : start + step]) for start in range(count, len(saved), step)]
         d_x = None
         grads: Gradients = [None] * count
-        if d_out is not None and torch.is_grad_enabled():
+        if d_out is not None and (torch.is_grad_enabled() or _is_batched(d_out)):
             d_x, *grads = differentiable_backward(job, weights, held, stand_in, d_out)
         elif d_out is not None:
             d_out = d_out.contiguous()

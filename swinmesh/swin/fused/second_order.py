@@ -1,4 +1,4 @@
-"""A fused operator's backward in differentiable operators, for gradients of gradients."""
+"""A fused operator's backward in plain operators, for gradients of gradients and batched ones."""
 
 from typing import Any
 
@@ -15,9 +15,15 @@ from swinmesh.swin.geometry import Gather
 class _Zeros(torch.autograd.Function):
     """Zeros that take the place of a tensor in the graph."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(x: Tensor) -> Tensor:
         return x.new_zeros(x.shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """`torch.func` needs this method, though there is nothing to save."""
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -28,6 +34,16 @@ def differentiable_backward(
     job: Job, weights: Weights, held: Held, stand_in: Tensor, d_out: Tensor
 ) -> list[Tensor | None]:
     """The gradients of the input and of each weight, from a second forward pass."""
+    out, leaves = _forward_again(job, weights, held, stand_in)
+    inputs = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
+    grads = iter(torch.autograd.grad(out, inputs, d_out, create_graph=torch.is_grad_enabled()))
+    return [next(grads) if leaf is not None and leaf.requires_grad else None for leaf in leaves]
+
+
+@torch.enable_grad()
+def _forward_again(
+    job: Job, weights: Weights, held: Held, stand_in: Tensor
+) -> tuple[Tensor, list[Any]]:
     # Through views, autograd stops here instead of going on into the operator that called us.
     leaves: list[Any] = [
         _Zeros.apply(stand_in),
@@ -46,9 +62,7 @@ def differentiable_backward(
         out = restore(out, order)
     if job.adds:
         out = add(x, out, job.kept)
-    inputs = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
-    grads = iter(torch.autograd.grad(out, inputs, d_out, create_graph=True))
-    return [next(grads) if leaf is not None and leaf.requires_grad else None for leaf in leaves]
+    return out, leaves
 
 
 def _branch(job: Job, weights: Weights, x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from tests.swin.test_model import SIZES, assert_same, masks, nano, outcome
 def forms(model, batch):
     """Each branch's and merge's form, in the order of a pass."""
     found = []
-    for stage, plan in zip(model.stages, prepare(model, batch, None, False).stages, strict=True):
+    for stage, plan in zip(model.stages, prepare(model, batch, None).stages, strict=True):
         blocks, merge = plan.route(stage, batch)
         found += [form for block in blocks for form in block.forms] + [merge]
     return found[:-1]

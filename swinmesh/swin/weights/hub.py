@@ -4,9 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from swinmesh.errors import UserError
 from swinmesh.heartbeat import Wait
@@ -38,28 +37,55 @@ def on_hub(name: str) -> Find | None:
         return None
     if not match["scheme"] and (name.endswith(SUFFIXES) or Path(name).parent.is_dir()):
         return None
-    return partial(_download, match["repo"], match["revision"])
+    return _Repository(match["repo"], match["revision"]).find
 
 
-def _download(repo: str, revision: str | None, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+class _Repository:
+    """Asks the hub until a request fails, and from then on reads only the cache."""
 
-    try:
-        with Wait(f"{repo}/{name}", is_progress=True):  # The library has time-outs of its own.
-            return Path(hf_hub_download(repo, name, revision=revision))
-    except errors.LocalEntryNotFoundError:
-        # The cache also remembers which files a repository does not have.
-        if name.endswith(".json") and not try_to_load_from_cache(repo, name, revision=revision):
-            raise OutOfReach(name) from None
-        return None
-    except errors.EntryNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
+    def __init__(self, repo: str, revision: str | None) -> None:
+        self._repo, self._revision = repo, revision
+        self._has_asked = False
+        self._failure: BaseException | None = None
+
+    def find(self, name: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        # The first answer brings the cache's revision up to date. In an outage, the library would
+        # retry for minutes on a file that this revision is known to lack.
+        if not self._failure and not (self._has_asked and self._cached(name) is False):
+            self._has_asked = True
+            try:
+                with Wait(f"{self._repo}/{name}", is_progress=True):  # It has its own time-outs.
+                    return Path(hf_hub_download(self._repo, name, revision=self._revision))
+            except errors.LocalEntryNotFoundError as error:
+                self._failure = error.__cause__ or error
+            except errors.EntryNotFoundError:
+                return None
+            except Exception as error:  # Its releases use HTTP libraries with no error in common.
+                self._failure = error
+        if (cached := self._cached(name)) is not None:
+            return cached or None
+        if name.endswith(".json"):
+            raise OutOfReach(name)
+        if name in WEIGHT_FILES and any(map(self._cached, WEIGHT_FILES)):
+            return None
+        reason = str(self._failure).strip().partition("\n")[0]
         raise UserError(
-            f"{repo} is no file or folder here, and the Hugging Face Hub did not give it "
-            f"({type(error).__name__}: {str(error).splitlines()[0]}). Check the name; for a "
-            "private model, run `hf auth login`."
-        ) from error
+            f"{self._repo} is no file or folder here, and neither the Hugging Face Hub nor its "
+            f"local cache gave {name} for it ({type(self._failure).__name__}: {reason}). Check the "
+            "name, the connection and HF_HUB_OFFLINE; for a private model, run `hf auth login`. Or "
+            "give a local file as checkpoint= or, to train, model.weights=."
+        ) from self._failure
+
+    def _cached(self, name: str) -> Path | Literal[False] | None:
+        """False if the cache knows that the repository has no such file."""
+        from huggingface_hub import errors, try_to_load_from_cache
+
+        with suppress(OSError, errors.HFValidationError):
+            if found := try_to_load_from_cache(self._repo, name, revision=self._revision):
+                return Path(found) if isinstance(found, str) else False
+        return None
 
 
 def first_of(find: Find, names: Iterable[str]) -> Path | None:

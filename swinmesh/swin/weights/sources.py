@@ -183,10 +183,8 @@ def _from_repository(
     path = hub.first_of(find, candidates)
     if path is None:
         raise UserError(
-            f"{name} is no file or folder here, and neither the Hugging Face Hub nor its local "
-            "cache gave model.safetensors or pytorch_model.bin for it. Check the name, the "
-            "connection and HF_HUB_OFFLINE, or give a local file as checkpoint= or, to train, "
-            "model.weights=."
+            f"{name} has no model.safetensors or pytorch_model.bin. Check the name, or give a "
+            "local file as checkpoint= or, to train, model.weights=."
         )
     content = shards.read(find, path)
     weights = _from_content(content, source, wanted)

@@ -7,6 +7,13 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+_SUBFOLDERS = {
+    "TORCHINDUCTOR_CACHE_DIR": "",
+    "TRITON_CACHE_DIR": "triton",
+    "CUDA_CACHE_PATH": "ptx",
+    "MPLCONFIGDIR": "matplotlib",
+}
+
 
 def cache_dir() -> Path:
     """`$SWINMESH_CACHE`, or `swinmesh` in the user's cache folder. It may not exist yet."""
@@ -46,23 +53,24 @@ def redirect_triton() -> None:
 
     Triton defaults to the home folder, which hosts may share. Inductor's default is per host.
     """
-    _redirect(TRITON_CACHE_DIR="triton")
+    _redirect("TRITON_CACHE_DIR")
 
 
 def redirect_libraries() -> None:
     """Move the caches of Inductor, Triton, the CUDA driver and Matplotlib, for a command."""
-    _redirect(
-        TORCHINDUCTOR_CACHE_DIR="",
-        TRITON_CACHE_DIR="triton",
-        CUDA_CACHE_PATH="ptx",
-        MPLCONFIGDIR="matplotlib",
-    )
+    _redirect(*_SUBFOLDERS)
 
 
-def _redirect(**variables: str) -> None:
+def redirected() -> list[str]:
+    """The variables that point at this host's folder, which another host must not inherit."""
+    folder = compile_dir()
+    return [name for name, own in _SUBFOLDERS.items() if os.environ.get(name) == str(folder / own)]
+
+
+def _redirect(*variables: str) -> None:
     """Point each variable that the user has not set at its subfolder of `compile_dir`."""
     with suppress(OSError):
         (folder := compile_dir()).mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
-            for variable, name in variables.items():
-                os.environ.setdefault(variable, str(folder / name))
+            for variable in variables:
+                os.environ.setdefault(variable, str(folder / _SUBFOLDERS[variable]))

@@ -1,5 +1,6 @@
 """Sweeps through submitit, and the manual's batch script, on a real Slurm."""
 
+import json
 import os
 import re
 import signal
@@ -9,11 +10,12 @@ from pathlib import Path
 import pytest
 from torch.distributed import run as torchrun
 
-from swinmesh import UserError
+from swinmesh import UserError, cache
 from swinmesh.engine import Hook
 from tests import jobs, slurm
 from tests.jobs import wait_until
-from tests.sweeps import PAUSES, rows, sweep, train_here, words
+from tests.sweeps import PAUSES, TINY, rows, sweep, train_here, words
+from tests.test_cache import VARIABLES
 
 pytestmark = pytest.mark.slow
 
@@ -113,6 +115,41 @@ def test_what_slurm_refuses_or_cannot_start_is_named(tmp_path, cluster, capsys):
     assert sweep(tmp_path, SLURM, "hydra.launcher.setup=['no-such-tool || exit 3']") == 1
     assert "no-such-tool: command not found" in capsys.readouterr().err.splitlines()[-1]
     assert rows(tmp_path)[0]["folder"] == "base"
+
+
+class NotesItsCaches(Hook):
+    def on_start(self, trainer):
+        caches = {name: os.environ[name] for name in VARIABLES}
+        (trainer.run_dir / "caches.json").write_text(json.dumps(caches))
+
+
+def test_the_login_nodes_variables_neither_beat_the_keys_nor_hide_the_job(tmp_path, cluster):
+    variables = {name: value for name, value in os.environ.items() if name not in VARIABLES}
+    variables |= {"CUDA_CACHE_PATH": str(tmp_path / "mine")}
+    variables |= {"SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "7", "SBATCH_NO_REQUEUE": "1"}
+    variables |= {"SBATCH_MEM_PER_CPU": "100", "SBATCH_WAIT": "1", "SBATCH_ACCOUNT": "lab"}
+    variables |= {"SQUEUE_PARTITION": "urgent", "SQUEUE_NAMES": "other", "SCANCEL_NAME": "other"}
+    keys = [*TINY, f"hooks.note._target_={__name__}.NotesItsCaches"]
+    keys += [SLURM, "hydra.launcher.partition=main", "hydra.launcher.mem_gb=2"]
+    keys += ["+hydra.launcher.additional_parameters.hold=true"]
+    command = ["sweep", *words(tmp_path, *keys)]
+    first = jobs.start(command, env=variables)
+    wait_until(slurm.queue)
+    ((_, job),) = slurm.queue()
+    asked = slurm.run("scontrol", "show", "job", job).split()
+    expected = ["Partition=main", "TimeLimit=01:00:00", "Requeue=1", "MinMemoryNode=2G"]
+    assert {*expected, "Account=lab"} <= set(asked)
+    first.send_signal(signal.SIGINT)
+    assert jobs.finish(first)[0] == 75
+
+    second = jobs.start(command, env=variables)
+    assert any(f"is still out, as job {job}" in line for line in second.stdout)
+    slurm.run("scontrol", "release", job)
+    finish(second)
+    caches = json.loads((tmp_path / "base/caches.json").read_text())
+    assert caches.pop("CUDA_CACHE_PATH") == str(tmp_path / "mine")
+    on_node = cache.compile_dir().with_name("node1")
+    assert all(Path(folder).is_relative_to(on_node) for folder in caches.values())
 
 
 def test_the_manuals_script_resumes_after_its_time_limit(tmp_path, cluster, monkeypatch):

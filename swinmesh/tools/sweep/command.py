@@ -92,7 +92,7 @@ def _launcher(space: Space) -> Launcher:
     if keys.kind == "submitit_local":
         return local_jobs.LocalJobs(space.root, jobs)
     usual = SEARCH_JOBS if sweeper.kind == "optuna" else keys.array_parallelism
-    return slurm.Slurm(space.root, min(jobs or usual, keys.array_parallelism))
+    return slurm.Slurm(space.root, min(jobs or usual, keys.array_parallelism), keys)
 
 
 def _matcher(space: Space, launcher: Launcher) -> Matcher:

@@ -16,7 +16,7 @@ from typing import Any, Self
 import submitit
 
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.sweep import trial
+from swinmesh.tools.sweep import slurm_variables, trial
 
 STATUS = ".status"
 """In the trial's folder: the exit status of the job's last attempt."""
@@ -132,4 +132,5 @@ def _is_preempted(job: submitit.JobEnvironment) -> bool:
     if job.cluster != "slurm":
         return False
     command = ["squeue", "--noheader", "--format=%T", f"--jobs={job.job_id}"]
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip() == "RUNNING"
+    done = subprocess.run(command, capture_output=True, env=slurm_variables.for_queries())
+    return done.stdout.strip() == b"RUNNING"

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ import submitit
 from swinmesh.configs.hydra_keys import LauncherSettings
 from swinmesh.errors import UserError
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.sweep import submitted
+from swinmesh.tools.sweep import slurm_variables, submitted
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.job import STATUS, Job
 from swinmesh.tools.sweep.launcher import Exit, Launcher, QueueFull
@@ -53,8 +54,9 @@ class Slurm(Launcher):
 
     detaches = True
 
-    def __init__(self, root: Path, jobs: int) -> None:
+    def __init__(self, root: Path, jobs: int, keys: LauncherSettings) -> None:
         super().__init__(root, jobs)
+        self._cluster = slurm_variables.cluster(keys.additional_parameters)
         self._ids: dict[Path, int] = {}
         self._queue: dict[int, Queued] = {}
         self._over_since: dict[int, float] = {}
@@ -71,6 +73,8 @@ class Slurm(Launcher):
                 f"The job asks for {gpus} GPUs on each node, and starts {ranks} ranks there. "
                 f"Each rank takes one GPU: set nproc={gpus}."
             )
+        if slurm_variables.cluster(keys.additional_parameters) != self._cluster:
+            raise UserError("Its Slurm cluster is not the first trial's. Choose one for all.")
         return keys.nodes * ranks
 
     @contextmanager
@@ -85,17 +89,21 @@ class Slurm(Launcher):
             yield
         finally:
             if ids := " ".join(map(str, self._ids.values())):
+                command = f"scancel -M {self._cluster}" if self._cluster else "scancel"
                 log.info(
-                    f"{len(self._ids)} jobs stay in Slurm's queue. To stop them: scancel {ids}"
+                    f"{len(self._ids)} jobs stay in Slurm's queue. To stop them: {command} {ids}"
                 )
+
+    def _run(self, *command: str) -> subprocess.CompletedProcess[bytes]:
+        variables = slurm_variables.for_queries(self._cluster)
+        return subprocess.run(command, capture_output=True, start_new_session=True, env=variables)
 
     def _read_queue(self) -> None:
         self._asked = time.monotonic()
-        command = ["squeue", "--me", "--all", "--noheader", "--states=all", "--format=%A|%T|%Z"]
-        done = subprocess.run(command, capture_output=True, start_new_session=True)
+        done = self._run("squeue", "--me", "--all", "--states=all", "--format=%A|%T|%Z")
         if done.returncode:
-            raise UserError(f"squeue failed: {' '.join(os.fsdecode(done.stderr).split())}")
-        rows = (line.split("|", 2) for line in os.fsdecode(done.stdout).splitlines())
+            raise UserError(_failure(done))
+        rows = re.findall(r"^(\d+)\|(\w+)\|(.*)$", os.fsdecode(done.stdout), re.MULTILINE)
         self._queue = {int(id): Queued(int(id), state, folder) for id, state, folder in rows}
 
     def attach(self, trial: Trial) -> bool:
@@ -114,14 +122,13 @@ class Slurm(Launcher):
         executor = submitit.SlurmExecutor(
             submitted.log_folder(self.root, keys), keys.max_num_timeout
         )
-        executor.update_parameters(**_sbatch_parameters(keys, folder))
+        parameters = _sbatch_parameters(keys, folder)
+        executor.update_parameters(**parameters)
         ranks = submitted.ranks_per_node(trial, DEFAULT_MINUTES) // keys.tasks_per_node
         (folder / STATUS).unlink(missing_ok=True)
-        # A sweep may run in a job itself, whose variables must not reach the trials' jobs.
-        settings = {k: v for k, v in os.environ.items() if k.startswith(("SLURM_CONF", "SBATCH_"))}
+        options = parameters | parameters["additional_parameters"]
         try:
-            with submitit.helpers.clean_env():
-                os.environ.update(settings)
+            with slurm_variables.for_sbatch(options, self._cluster):
                 id = int(executor.submit(Job(folder, ranks, {})).job_id)
         except submitit.core.utils.FailedJobError as error:
             reason = " ".join(str(error).split())
@@ -138,7 +145,9 @@ class Slurm(Launcher):
     def cancel(self, trial: Trial) -> None:
         if trial.folder not in self._cancelled:
             self._cancelled.add(trial.folder)
-            subprocess.run(["scancel", "--quiet", str(self._ids[trial.folder])], check=False)
+            done = self._run("scancel", "--quiet", str(self._ids[trial.folder]))
+            if done.returncode:
+                log.warning(_failure(done))
 
     def poll(self) -> list[Exit]:
         now = time.monotonic()
@@ -170,6 +179,10 @@ class Slurm(Launcher):
             else:
                 exits.append(Exit(trial, status))
         return exits
+
+
+def _failure(done: subprocess.CompletedProcess[bytes]) -> str:
+    return f"{done.args[0]} failed: {' '.join(os.fsdecode(done.stderr).split())}"
 
 
 def _sbatch_parameters(keys: LauncherSettings, folder: Path) -> dict[str, Any]:

@@ -206,7 +206,7 @@ def test_the_callers_own_wandb_run_stays_open(tmp_path):
 
 class OddFields(Hook):
     def after_step(self, trainer):
-        trainer.report({"acc@1": 0.5, "note": "text"})
+        trainer.report({"acc@1": 0.5, "note": "text", "../a//b": 1, "x" * 300: 2})
 
 
 @pytest.mark.slow
@@ -224,7 +224,7 @@ def test_mlflow_takes_odd_fields_and_replaces_a_deleted_run(tmp_path, capsys):
     jobs.train(tmp_path / "run", *keys)
     assert f"MLflow no longer has the run {run_id}" in capsys.readouterr().err
     (stored,) = tracker.runs().values()
-    assert {step for step, *_ in stored.points} == {3, 4}
+    assert {step for step, key, _ in stored.points if key == "acc_1"} == {1, 2, 3, 4}
 
 
 @pytest.mark.parametrize("package", ["wandb", "mlflow"])

@@ -82,7 +82,7 @@ def _start(name: str, batch: int, folder: Path, one_by_one: bool) -> Start:
     timed(trial.Trial, "gap", "checks")
     start = time.perf_counter()
     with torch.autocast("cuda", torch.bfloat16):
-        prepare(model, images, None, False)
+        prepare(model, images, None)
     wall, start = time.perf_counter() - start, time.perf_counter()
     if batches:
         # All is built, so the worker only starts, and finds one kernel in Triton's cache.

@@ -83,7 +83,7 @@ def fail(monkeypatch, when, error):
 def backends(batch=2, weights=torch.float32, **changes):
     """Of the attention and the MLP."""
     model = nano(**SHAPE, **changes).to(DEVICE, weights)
-    return prepare(model, images((4, 8), batch).to(DEVICE), None, False).stages[0].backends[:2]
+    return prepare(model, images((4, 8), batch).to(DEVICE), None).stages[0].backends[:2]
 
 
 def chosen(*args, **changes):
@@ -172,7 +172,7 @@ def test_slower_candidates_are_dropped_and_measuring_draws_nothing(times):
     model, batch = nano(**SHAPE).to(DEVICE).eval(), images((4, 8)).to(DEVICE)
     before = torch.get_rng_state()
     with torch.inference_mode():
-        plan = prepare(model, batch, None, False)
+        plan = prepare(model, batch, None)
     assert torch.equal(torch.get_rng_state(), before)
     assert set(times["timed"]) == {"layers", "on-chip", "plain"}
     assert not any(plan.stages[0].backends)

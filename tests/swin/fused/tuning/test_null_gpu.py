@@ -97,7 +97,7 @@ def _without_kernels():
 def _workloads(model, batch):
     with patch.object(measuring, "stored_or_measured", side_effect=StopIteration) as asked:
         with _bf16(), pytest.raises(StopIteration):
-            prepare(model, torch.zeros(batch, 3, *model.resolution.size, device=CUDA), None, False)
+            prepare(model, torch.zeros(batch, 3, *model.resolution.size, device=CUDA), None)
         return asked.call_args.args[0]
 
 
@@ -143,7 +143,7 @@ def _peaks(recompute):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     with _bf16(), torch.set_grad_enabled(recompute is not None):
         torch.cuda.reset_peak_memory_stats()
-        prepare(model, images, None, False)
+        prepare(model, images, None)
         tuning = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         for _ in range(2):
@@ -168,7 +168,7 @@ def _with_an_unusable_cache(folder):
     Path(folder, "swinmesh").touch()
     with patch.dict(os.environ, TRITON_CACHE_DIR=folder), _bf16():
         model = create_model("tiny", 8, 56, kernels="fused", **ONE_BLOCK).cuda()
-        plan = prepare(model, torch.zeros(4, 3, 56, 56, device=CUDA), None, False)
+        plan = prepare(model, torch.zeros(4, 3, 56, 56, device=CUDA), None)
     assert all(plan.stages[0].backends[:2])
 
 

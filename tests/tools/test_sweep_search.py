@@ -1,5 +1,6 @@
 """`hydra/sweeper=optuna`"""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -9,8 +10,12 @@ import pytest
 import yaml
 from optuna.trial import TrialState
 
+from swinmesh import UserError
 from swinmesh.engine import Hook
 from swinmesh.tools.cli import main
+from swinmesh.tools.sweep.grid import Space
+from swinmesh.tools.sweep.matching import Matcher
+from swinmesh.tools.sweep.samplers import Samplers
 from tests import jobs, sweeps
 from tests.jobs import wait_until
 from tests.sweeps import PAUSES, TINY, rows, sweep, words
@@ -60,23 +65,122 @@ def test_a_search_grows_reuses_and_never_mixes_recipes(tmp_path, monkeypatch, ca
 
 
 @pytest.mark.slow
-def test_trials_on_different_data_are_not_ranked(tmp_path, monkeypatch, capsys):
-    sweeps.in_this_process(monkeypatch)
+@pytest.mark.sampled("1")
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_trial_on_other_data_stays_out_of_the_study(tmp_path, monkeypatch, capsys, before):
+    started = sweeps.in_this_process(monkeypatch)
     monkeypatch.chdir(tmp_path)
-    keys = [*TINY, *SEARCH, *photos(), "hydra.sweeper.n_trials=2"]
-    ended = sweeps.processes.Processes.poll
+    keys = [*TINY, *SEARCH, *photos(), "hydra.sweeper.n_trials=3"]
+    start, image = sweeps.processes.Processes.start, Path("d/val/0/0.jpg")
 
-    def poll(self):
-        Path("d/val/0/0.jpg").unlink(missing_ok=True)
-        return ended(self)
+    def start_later(self, trial):
+        if len(started) == before:
+            image.rename("aside.jpg")
+        start(self, trial)
 
-    monkeypatch.setattr(sweeps.processes.Processes, "poll", poll)
+    monkeypatch.setattr(sweeps.processes.Processes, "start", start_later)
     assert sweep("s", *keys) == 1
     assert "differ in dataset, which no searched key explains" in capsys.readouterr().err
-    assert len({row["dataset"] for row in rows(Path("s"))}) == 2
+    assert len(started) == len(rows(Path("s"))) == before + 1
     assert not Path("s/optimization_results.yaml").exists()
-    assert sweep("another", *keys) == 0
-    assert Path("another/optimization_results.yaml").exists()
+    last = studies("s")[0].trials[-1]
+    assert (last.value, last.intermediate_values) == (None, {})
+
+    Path("aside.jpg").rename(image)
+    assert sweep("s", *keys) == 0
+    (study,) = studies("s")
+    assert [trial.state for trial in study.trials] == [TrialState.COMPLETE] * 3
+    assert len({row["count"] for row in rows(Path("s"))}) == 1
+
+
+@pytest.mark.slow
+def test_trials_on_data_that_only_the_cluster_has_are_compared(tmp_path, monkeypatch, capsys):
+    sweeps.in_this_process(monkeypatch)
+    monkeypatch.setattr(Matcher, "dataset", lambda *_: UserError("It is not here."))
+    monkeypatch.setattr("swinmesh.tools.sweep.command._check_data", lambda *_, **__: None)
+    monkeypatch.chdir(tmp_path)
+    keys = [*TINY, *SEARCH, *photos()]
+    assert sweep("s", *keys, "hydra.sweeper.n_trials=1") == 0
+    Path("d/val/0/0.jpg").unlink()
+    assert sweep("s", *keys, "hydra.sweeper.n_trials=3") == 1
+    assert "differ in dataset" in capsys.readouterr().err
+    assert [trial.value is None for trial in studies("s")[0].trials] == [False, True]
+
+
+@pytest.mark.slow
+def test_a_search_of_fine_tuning_takes_its_inherited_split_for_no_change(tmp_path, monkeypatch):
+    sweeps.in_this_process(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    keys = [*TINY, *photos(), "data.holdout_when=always", "train.batch_size=2"]
+    assert main(["train", *words("w", *keys, "seed=3", "data.holdout=0.5")]) == 0
+    assert sweep("s", *keys, *SEARCH, "model.weights=w", "hydra.sweeper.n_trials=2") == 0
+
+
+@pytest.mark.slow
+def test_a_study_goes_on_under_the_name_that_the_first_release_gave_it(tmp_path, monkeypatch):
+    sweeps.in_this_process(monkeypatch)
+    storage = f"sqlite:///{tmp_path}/study.db"
+    optuna.create_study(storage=storage, study_name="swinmesh-7f16c2", direction="maximize")
+    assert sweep(tmp_path, *TINY, *SEARCH, "hydra.sweeper.n_trials=1") == 0
+    assert [len(study.trials) for study in studies(tmp_path)] == [1]
+
+
+def sampler(name):
+    return "hydra/sweeper=optuna", f"hydra.sweeper.sampler._target_=optuna.samplers.{name}Sampler"
+
+
+@pytest.mark.slow
+@pytest.mark.sampled("Grid")
+@pytest.mark.parametrize("name", ["Grid", "BruteForce"])
+def test_an_exhaustive_sampler_trains_each_combination_once(tmp_path, monkeypatch, name):
+    started = sweeps.in_this_process(monkeypatch)
+    keys = [*TINY, *sampler(name), "optim.lr=1e-3,1e-2"]
+    assert (
+        sweep(tmp_path, *keys, "train.max_steps=int(interval(1,2))", "hydra.sweeper.n_trials=3")
+        == 0
+    )
+    assert sweep(tmp_path, *keys, "train.max_steps=int(interval(1,3))") == 0
+    (study,) = studies(tmp_path)
+    tried = sorted((t.params["optim.lr"], t.params["train.max_steps"]) for t in study.trials)
+    assert tried == list(itertools.product(["1e-2", "1e-3"], [1, 2, 3]))
+    assert len(started) == 6
+
+
+def suggestions(study, count, *keys):
+    """As a search asks for them, with a new sampler for each."""
+    space = Space(list(keys), None, None)
+    for _ in range(count):
+        study.sampler = Samplers(space).for_trial(len(study.trials), study.trials)
+        asked = study.ask()
+        for key, values in space.swept.items():
+            if key in space.intervals:
+                asked.suggest_float(key, values.low, values.high)
+            else:
+                asked.suggest_categorical(key, values)
+        study.tell(asked, 0)
+    return [[trial.params[key] for trial in study.trials[-count:]] for key in space.swept]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:QMCSampler is experimental")
+def test_a_scrambled_sobol_sequence_covers_the_interval_evenly_and_follows_its_bounds():
+    keys = *sampler("QMC"), "hydra.sweeper.sampler.scramble=true"
+    study = optuna.create_study()
+    (rates,) = suggestions(study, 9, *keys, "optim.lr=interval(0,1)")
+    assert sorted(int(8 * rate) for rate in rates[1:]) == list(range(8))  # The first is random.
+    (rates,) = suggestions(study, 8, *keys, "optim.lr=interval(0,8)")
+    assert sorted(map(int, rates)) == list(range(8))
+
+
+def test_a_grid_sampler_keeps_to_its_search_space():
+    keys = [*sampler("Grid"), "optim.lr=interval(0,1)", "model.drop_path=0,1e-1,0.2"]
+    with pytest.raises(UserError, match=r"interval of optim\.lr has no end of values"):
+        Samplers(Space(keys, None, None))
+    listed = "+hydra.sweeper.sampler.search_space={optim.lr:[0.5,%s],model.drop_path:[0.1]}"
+    rates, drops = suggestions(optuna.create_study(), 2, *keys, listed % 0.25)
+    assert (sorted(rates), drops) == ([0.25, 0.5], ["1e-1"] * 2)
+    with pytest.raises(UserError, match=r"optim\.lr=2, which is not among"):
+        Samplers(Space([*keys, listed % 2], None, None))
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """`hydra/sweeper=optuna`: Optuna chooses the trials, and prunes them by their evaluations."""
 
-import inspect
 import logging
 import math
 import os
@@ -14,16 +13,16 @@ import yaml
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
-from swinmesh import atomic, randomness
+from swinmesh import atomic
 from swinmesh.engine.hooks.base import is_evaluation
 from swinmesh.engine.settings import TrainSettings
-from swinmesh.errors import UserError
-from swinmesh.plugins import resolve
-from swinmesh.tools.sweep import costs
+from swinmesh.errors import UserError, first_few
+from swinmesh.tools.sweep import circumstances, costs, report
 from swinmesh.tools.sweep.grid import Interval, Space, Trial, as_value, describe, folder_name
 from swinmesh.tools.sweep.launcher import Exit
-from swinmesh.tools.sweep.matching import Matcher, data_source, recipe_for_scores
+from swinmesh.tools.sweep.matching import ARITHMETIC, Matcher, data_source, recipe_for_scores
 from swinmesh.tools.sweep.results import Ranking, Result, Status, read_scores
+from swinmesh.tools.sweep.samplers import Samplers
 from swinmesh.tools.sweep.trials import Trials
 from swinmesh.tools.wiring import build, defaults, identity, resume
 
@@ -51,9 +50,9 @@ def samples(space: Space) -> list[Trial]:
             f"hydra.sweeper.direction={keys.direction} does not suit train.best_metric={metric}, "
             "which is what the search optimises. Leave it out, or choose another metric."
         )
-    for name, plugin in {"sampler": keys.sampler, "pruner": keys.pruner}.items():
-        if plugin:
-            build.instance(plugin, f"hydra.sweeper.{name}")
+    Samplers(space)  # It checks the sampler's keys.
+    if keys.pruner:
+        build.instance(keys.pruner, "hydra.sweeper.pruner")
     if "seed" in space.swept:
         raise UserError(
             "The search would take seed for a key to optimise, and so report a lucky run. Search "
@@ -104,6 +103,11 @@ def _study_name(space: Space, checked: list[Trial], matcher: Matcher) -> str:
     return f"{name}-{identity.digest(sorted(parts))}"
 
 
+def _other_inputs(trials: list[Trial]) -> set[str]:
+    """What these trials' runs differ in that makes their scores incomparable."""
+    return circumstances.unexplained(trials).keys() - {*ARITHMETIC, "changed"}
+
+
 class Search(Trials):
     """The study is the record of the search. A trial that it has as running is resumed."""
 
@@ -118,7 +122,13 @@ class Search(Trials):
         self._folders: dict[str, Path] = {}
         self._sizes: dict[Path, int] = {}
         self._pruned: set[Path] = set()
-        self._failures = 0
+        self._failed: set[int] = set()
+        """The numbers of Optuna's trials that have failed in this launch."""
+        self._samplers = Samplers(space)
+        self._scored: dict[Path, Trial] = {}
+        """The trials whose scores the study has, or has some of."""
+        self._mixed: set[str] = set()
+        """The inputs in which a trial has differed from those. The search then ends."""
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         url = URL.create("sqlite", database=str((self.root / STUDY).absolute()))
@@ -145,21 +155,24 @@ class Search(Trials):
             load_if_exists=True,
         )
         study_id = storage.get_study_id_from_name(name)
-        for stored in self._study.get_trials(states=_COUNTED):
-            if stored.state is TrialState.RUNNING:
-                id = storage.get_trial_id_from_study_id_trial_number(study_id, stored.number)
-                self._seed_sampler(stored.number)
-                self.waiting += self._begin(optuna.Trial(self._study, id))
-            else:
-                self._recall(stored)
+        for stored in self._study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED]):
+            self._recall(stored)
+        self._mixed |= _other_inputs(list(self._scored.values()))
+        for stored in self._study.get_trials(states=[TrialState.RUNNING]):
+            id = storage.get_trial_id_from_study_id_trial_number(study_id, stored.number)
+            self._study.sampler = self._samplers.for_trial(stored.number, self._tried())
+            self.waiting += self._begin(optuna.Trial(self._study, id))
+        tried = self._tried()
+        self.total = int(min(self.total, len(tried) + self._samplers.untried(tried)))
 
     @property
     def done(self) -> int:
-        return self._count() - sum(map(len, self._open.values()))
+        return len(self._tried()) - sum(map(len, self._open.values()))
 
-    def _count(self) -> int:
+    def _tried(self) -> list[FrozenTrial]:
         """Failures of earlier launches do not count, so the same command makes up for them."""
-        return len(self._study.get_trials(deepcopy=False, states=_COUNTED)) + self._failures
+        every = self._study.get_trials(deepcopy=False)
+        return [t for t in every if t.state in _COUNTED or t.number in self._failed]
 
     def _folder_of(self, stored: FrozenTrial) -> Path:
         return Path(os.path.normpath(self.root / stored.user_attrs["folder"]))
@@ -171,21 +184,13 @@ class Search(Trials):
         trial = self._space.trial(values).in_folder(folder)
         self._folders[folder_name(trial.values)] = folder
         self.matcher.keep(folder)
-        self.trials[folder] = trial
+        self.trials[folder] = self._scored[folder] = trial
         self.results[folder] = Result(trial.values, folder, status, scores)
 
-    def _seed_sampler(self, number: int) -> None:
-        """Each trial has a seed of its own. With one for all, a resume would repeat the first."""
-        if plugin := self._keys.sampler:
-            kind, options = resolve(plugin, "hydra.sweeper.sampler"), plugin.options
-            if "seed" in inspect.signature(kind).parameters:
-                seed = self._space.first.seed if options.get("seed") is None else options["seed"]
-                options["seed"] = int(randomness.bits(seed, "search", number)) % 2**32
-            self._study.sampler = kind(**options)
-
     def ask(self) -> list[Trial]:
-        while self._count() < self.total:
-            self._seed_sampler(len(self._study.get_trials(deepcopy=False)))
+        while len(tried := self._tried()) < self.total and not self._mixed:
+            number = len(self._study.get_trials(deepcopy=False))
+            self._study.sampler = self._samplers.for_trial(number, tried)
             if trials := self._begin(self._study.ask()):
                 return trials
         return []
@@ -224,6 +229,22 @@ class Search(Trials):
             self._tell(self.results[folder])
         return [self.trials[folder]] if is_new and folder in self._open else []
 
+    def _foreign(self, folder: Path) -> set[str]:
+        """The inputs of that run which are not those of the other trials, or of this launch."""
+        trial, recorded = self.trials[folder], identity.read(folder)
+        config = trial.config
+        if stored := resume.stored_config(folder):
+            config = config.with_data(defaults.inherited(config, stored, recorded))
+        named = {"initial_weights": self.matcher.initial_weights(config)}
+        if not isinstance(dataset := self.matcher.dataset(config), UserError):
+            named |= {"dataset": dataset.fingerprint, "spot_check": dataset.spot_check}
+            named["task"] = self.matcher.task(config, dataset)
+        changed = {
+            key for key, value in named.items() if value and recorded.get(key, value) != value
+        }
+        changed = {"dataset" if key == "spot_check" else key for key in changed}
+        return changed or _other_inputs([*self._scored.values(), trial])
+
     def _report(self, folder: Path, *, is_running: bool = False) -> list[float]:
         """Tell Optuna the evaluations that it does not have yet, and return all.
 
@@ -233,6 +254,9 @@ class Search(Trials):
         end = records[-1]["step"] if records and is_running else math.inf
         found = (r.get(self._metric) for r in records if is_evaluation(r) and r["step"] < end)
         scores = [math.nan if score is None else score for score in found]
+        if is_running and folder not in self._scored and (not scores or self._foreign(folder)):
+            return []
+        self._scored[folder] = self.trials[folder]
         for asked in self._open[folder]:
             known = self._study.get_trials(deepcopy=False)[asked.number].intermediate_values
             for step, score in enumerate(scores, 1):
@@ -264,6 +288,9 @@ class Search(Trials):
     def _tell(self, result: Result) -> None:
         if result.status in ("interrupted", "stopped"):
             return
+        if result.status != "failed" and (inputs := self._foreign(result.folder)):
+            self._mixed |= inputs  # It stays open, and runs again if those inputs are put back.
+            return
         scores = [] if result.status == "failed" else self._report(result.folder)
         for asked in self._open.pop(result.folder):
             if result.status == "pruned":
@@ -272,9 +299,17 @@ class Search(Trials):
                 self._study.tell(asked, scores[-1])
             else:
                 self._study.tell(asked, state=TrialState.FAIL)
-                self._failures += 1
+                self._failed.add(asked.number)
 
     def report(self, command: str, search: Ranking | None = None) -> None:
+        if self._mixed:
+            report.write_csv(self.root, self.rows())
+            raise UserError(
+                f"The trials differ in {first_few(sorted(self._mixed))}, which no searched key "
+                f"explains, so the search has stopped. {self.root / 'results.csv'} has their "
+                "scores. Undo the change and run the same command, or choose another run.dir to "
+                "search on what is there now."
+            )
         complete = self._study.get_trials(states=[TrialState.COMPLETE])
         sign = 1 if self._space.first.train.minimizes else -1
         ranked = sorted(complete, key=lambda trial: sign * (trial.value or 0.0))
@@ -295,7 +330,7 @@ class Search(Trials):
 
     def check_failures(self) -> None:
         failed = [result for result in self.results.values() if result.status == "failed"]
-        if failed and self._failures > self._keys.max_failure_rate * self.total:
+        if failed and len(self._failed) > self._keys.max_failure_rate * self.total:
             raise UserError(
                 f"{self.in_words(failed)} The same command runs others in their place. To allow "
                 "failures, set hydra.sweeper.max_failure_rate."

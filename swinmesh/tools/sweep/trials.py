@@ -10,7 +10,7 @@ from swinmesh.tools.cli.launch import UNFINISHED
 from swinmesh.tools.sweep import circumstances, report
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.launcher import Exit
-from swinmesh.tools.sweep.matching import ARITHMETIC, Matcher
+from swinmesh.tools.sweep.matching import Matcher
 from swinmesh.tools.sweep.results import Ranking, Result, Status, read_scores
 from swinmesh.tools.sweep.trial import OUTPUT, last_line
 
@@ -74,13 +74,6 @@ class Trials:
         if not (rows := self.rows()):
             return
         others = rows[0].values.keys() - self.results[rows[0].folder].values.keys()
-        if search and (inputs := others - {*ARITHMETIC, "changed"}):
-            report.write_csv(self.root, rows)
-            raise UserError(
-                f"The trials differ in {first_few(sorted(inputs))}, which no searched key "
-                f"explains, so they cannot be ranked. {self.root / 'results.csv'} has their "
-                "scores. To search on what is there now, choose another run.dir."
-            )
         report.write(self.root, rows, command, search=search)
         report.show(rows, search=search)
         if others:

@@ -5,9 +5,13 @@ import inspect
 import json
 import math
 import os
+import sys
+import sysconfig
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
+from importlib.util import find_spec
 from logging import Logger
+from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
@@ -16,6 +20,7 @@ from swinmesh.errors import UserError, suggest
 from swinmesh.settings import Plugin
 
 _OPAQUE = "<from Python: "
+_FOUNDATIONS = {"swinmesh", "torch", "torchvision", "numpy", "PIL", *sys.stdlib_module_names}
 _CONSTANTS = bool, int, float, str, tuple
 _DEEPEST, _LARGEST_ARRAY = 24, 2**16
 """How deep `_content` looks into an object, and the largest array whose values it reads."""
@@ -52,6 +57,28 @@ def function(plugin: Plugin, section: str) -> Callable[..., Any]:
         return found(**plugin.options)
     except (TypeError, ValueError) as error:
         raise UserError(f"{section}._target_={plugin.target} refuses its keys: {error}") from None
+
+
+def is_a_library(package: str) -> bool:
+    """Whether a top-level package is ours, Python's or an installed one."""
+    if package == "__main__" or not package.isidentifier():
+        return False
+    loaded = sys.modules.get(package)
+    if not (spec := getattr(loaded, "__spec__", None) if loaded else find_spec(package)):
+        return False
+    if package == "swinmesh" or spec.origin in ("built-in", "frozen"):
+        return True
+    places = [Path(place) for place in spec.submodule_search_locations or [str(spec.origin)]]
+    return any(
+        {"site-packages", "dist-packages"} & set(place.parts)
+        or place.is_relative_to(sysconfig.get_path("stdlib"))
+        for place in places
+    )
+
+
+def is_never_the_users(package: str) -> bool:
+    """Whether a top-level package is one that every run uses, wherever it is installed."""
+    return package in _FOUNDATIONS
 
 
 def describe(thing: Any) -> dict[str, Any]:

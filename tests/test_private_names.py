@@ -20,7 +20,7 @@ from hydra.core.singleton import Singleton
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests import jobs, nullgpu, private_names
 
@@ -278,9 +278,19 @@ def test_a_profiler_can_be_detected():
     assert not torch.autograd._profiler_enabled()
 
 
-@guards("torch.utils._pytree.tree_leaves")
-def test_tree_leaves_goes_through_lists_tuples_and_dicts():
+@guards("torch.utils._pytree.tree_leaves", "torch.utils._pytree.tree_map_only")
+def test_trees_are_lists_tuples_and_dicts():
     assert tree_leaves(([1, (2,)], {"a": 3})) == [1, 2, 3]
+    assert tree_map_only(int, str, ([1, (2.0,)], {"a": 3})) == (["1", (2.0,)], {"a": "3"})
+
+
+@guards("._version")
+def test_a_tensors_version_counts_the_writes_to_it_and_to_its_views():
+    tensor = torch.zeros(2)
+    tensor.sum()
+    assert tensor._version == 0
+    tensor[:1].add_(1)
+    assert tensor._version == 1
 
 
 @guards("torch._C._dispatch_has_kernel", "torch._C._dispatch_has_kernel_for_dispatch_key")

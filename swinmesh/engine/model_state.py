@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from swinmesh.engine.late_hooks import LateHooks
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.swin import edits
@@ -21,6 +22,7 @@ class ModelState:
         self._frozen = model.parameters.keys() - set(model.trainable())
         self._late_edits: edits.Structure = {}
         self._saved_edits: edits.Structure | None = None
+        self._hooks = LateHooks(model.module)
 
     def state_dict(self) -> dict[str, Any]:
         self.check()
@@ -45,9 +47,22 @@ class ModelState:
         # `check` compares them once the hooks have started, since one may repeat its change.
         self._saved_edits = state.get("edits")
 
+    def watch_hooks(self) -> None:
+        saved, early = self._saved_edits or {}, self._model.edits
+        hooked = {n for n, w in saved.items() if w.endswith(edits.HOOKED) and w != early.get(n)}
+        self._hooks.watch(hooked)
+
+    def _changes_by_hooks(self) -> edits.Structure:
+        late = self._model.late_edits()
+        self.watch_hooks()
+        if altered := self._hooks.altered():
+            layers = edits.structure(self._model.module, hooks=False) | self._model.edits | late
+            late |= {name: layers[name] + edits.HOOKED for name in altered}
+        return late
+
     def check(self) -> None:
         """Warn of changes that hooks have made to the model, and refuse unsupported ones."""
-        if (late := self._model.late_edits()) != self._late_edits and late:
+        if (late := self._changes_by_hooks()) != self._late_edits and late:
             log.warning(
                 f"A hook has changed the model: {edits.in_words(late)}. eval and predict will "
                 "refuse these weights unless model.modify makes the same change."

@@ -29,12 +29,22 @@ def void(step: TrainStep, why: str) -> tuple[Shortage, tuple[Tensor, Tensor]]:
     return shortage, noise_batch(step, 0)
 
 
-def undo(step: TrainStep, world: World, own: Shortage | None, outcome: Outcome) -> str:
-    """Restore the loss scaler on every rank after the void step. Returns why there was no batch."""
+def undo(
+    step: TrainStep,
+    world: World,
+    own: Shortage | None,
+    outcome: Outcome,
+    *,
+    has_state: bool = False,
+) -> str:
+    """Restore the loss scaler on every rank after the void step. Returns why there was no batch.
+
+    `has_state` says that the task has state, which the void step may have changed.
+    """
     found, updated = zip(*world.gather((own, outcome.grad_norm.isfinite().item())), strict=True)
     why, scaler = next(filter(None, found))
     # A forward pass may change the buffers of a user's layer.
-    if any(updated) or saved_buffers(step.model.module):
+    if any(updated) or has_state or saved_buffers(step.model.module):
         raise UserError(f"{why} Nothing could be saved since the last checkpoint.")
     for tensor, value in zip(step.scaler.tensors(), scaler, strict=True):
         tensor.fill_(value)

@@ -25,6 +25,7 @@ from swinmesh.engine.resizing import change_resolution
 from swinmesh.engine.schedules import Schedule
 from swinmesh.engine.signals import StopRequest
 from swinmesh.engine.step import Outcome, TrainStep
+from swinmesh.engine.task_state import TaskState
 from swinmesh.errors import InputFailed, UserError, first_few, resume_advice
 from swinmesh.heartbeat import Stalled, Wait
 from swinmesh.parallel.vote import Vote
@@ -85,6 +86,7 @@ class Trainer:
         self._slow = True
         self._finish_vote: Vote | None = None
         self._model_state = ModelState(self.model, self.optimizer)
+        self._task_state = TaskState(train_step.task, self.model, self.optimizer, world)
         self._absent_hooks: dict[str, Any] = {}
         """The saved state of the hooks that this launch does not have."""
 
@@ -124,6 +126,7 @@ class Trainer:
             self._call("on_start")
             self.call_built_in("after_start")
             self._model_state.check()
+            self._task_state.start()
             self._conclude_step()
             cleanup.callback(self.steps.release)
             first = self.step
@@ -154,6 +157,7 @@ class Trainer:
             self._check_health()
             self.call_built_in("after_update")
             self._call("after_step")
+            self._model_state.watch_hooks()
             self._conclude_step()
 
     def _take_step(self, batches: Iterator[tuple[Tensor, Tensor]]) -> bool:
@@ -176,7 +180,9 @@ class Trainer:
         # The flags were sent before the step, so a signal during it shows in the next vote.
         self.interrupted, self.save_agreed, was_slow, lacking = vote.result()
         if lacking:
-            self._stop_without_batch(shortage.undo(self.train_step, self.world, lack, outcome))
+            has_state = bool(self._task_state.state_dict())
+            why = shortage.undo(self.train_step, self.world, lack, outcome, has_state=has_state)
+            self._stop_without_batch(why)
             return False
         if was_slow or self.world.size == 1:
             self.interrupted = any(self.world.largest(self.stop.requested))
@@ -253,9 +259,13 @@ class Trainer:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """Everything that the run depends on, beside `step`, which is also the data's position."""
+        """Everything that the run depends on, beside `step`, which is also the data's position.
+
+        Every rank must call it.
+        """
         return {
             **self._model_state.state_dict(),
+            "task": self._task_state.state_dict(),
             "finished_early": self.finished_early,
             "optimizer": optimizer_state(self.optimizer, self.model.parameters),
             "guard": self.train_step.scaler.state_dict(),
@@ -281,6 +291,7 @@ class Trainer:
                 f"model.weights={shell(checkpoint.path)}."
             )
         self._model_state.load_state_dict(state)
+        self._task_state.load_state_dict(checkpoint.tensors("task"))
         self.finished_early = state.get("finished_early", False) and not reopen
         load_optimizer_state(self.optimizer, parameters, state["optimizer"])
         self.train_step.scaler.load_state_dict(state["guard"])

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from swinmesh import randomness
+from swinmesh.engine import task_state
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.model import ParallelModel, default_generators
@@ -38,8 +40,9 @@ def check_per_sample(values: object, count: int, what: str) -> Tensor:
 
 def check_task(task: Classify, classes: int, size: tuple[int, int]) -> None:
     """After `setup`, refuse trainable parameters in a task, and class weights that it ignores."""
-    for name, value in vars(task).items():
-        held = value.parameters() if isinstance(value, nn.Module) else [value]
+    for name, value in task_state.attributes(task).items():
+        parts = tree_leaves(value)
+        held = [*parts, *(p for m in parts if isinstance(m, nn.Module) for p in m.parameters())]
         trains = any(isinstance(p, nn.Parameter) and p.requires_grad for p in held)
         if trains and name != "teacher":  # A teacher is never meant to train.
             raise UserError(

@@ -70,13 +70,18 @@ def apply(modify: Modify, model: Swin, seed: int) -> nn.Module:
     return modified
 
 
-def structure(module: nn.Module, *, hooks: bool = True) -> Structure:
+def layers(module: nn.Module) -> dict[str, nn.Module]:
+    """By their names in a `Structure`."""
     prefix, swin = find_swin(module)
-    layers = dict(swin.named_modules(remove_duplicate=False))
+    found: dict[str, nn.Module] = dict(swin.named_modules(remove_duplicate=False))
     for name, layer in module.named_modules(remove_duplicate=False):
         if not f"{name}.".startswith(prefix):
-            layers[OUTSIDE + name] = layer
-    return {name: _describe(layer, hooks) for name, layer in layers.items()}
+            found[OUTSIDE + name] = layer
+    return found
+
+
+def structure(module: nn.Module, *, hooks: bool = True) -> Structure:
+    return {name: _describe(layer, hooks) for name, layer in layers(module).items()}
 
 
 def _describe(layer: nn.Module, hooks: bool) -> str:
@@ -103,10 +108,23 @@ def changes(before: Structure, now: Structure) -> Structure:
 
 def edits_of(module: nn.Module) -> Structure:
     """How a whole, unsharded model differs from what its settings build."""
-    _, swin = find_swin(module)
+    return changes(structure(_as_built(find_swin(module)[1])), structure(module))
+
+
+def stock_parameters(swin: Swin) -> set[str]:
+    """The names of the parameters that its settings build, in layers that are still our kind."""
+    kinds = {name: type(layer) for name, layer in swin.named_modules()}
+    return {
+        name
+        for place, layer in _as_built(swin).named_modules()
+        if kinds.get(place) is type(layer)
+        for name, _ in layer.named_parameters(place, recurse=False)
+    }
+
+
+def _as_built(swin: Swin) -> Swin:
     with torch.device("meta"):
-        built = Swin(swin.settings, swin.image_size, swin.num_classes, swin.recompute)
-    return changes(structure(built), structure(module))
+        return Swin(swin.settings, swin.image_size, swin.num_classes, swin.recompute)
 
 
 def in_words(edits: Structure) -> str:

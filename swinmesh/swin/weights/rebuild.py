@@ -1,9 +1,6 @@
 """The model that weights belong to, with the changes that their run made to it."""
 
 import logging
-import sysconfig
-from importlib.util import find_spec
-from pathlib import Path
 
 from torch import nn
 
@@ -62,7 +59,7 @@ def _recorded(recipe: Plugin, weights: Weights) -> edits.Modify:
     """The `model.modify` function that a checkpoint names. For safety, never a library's."""
     keys = shell(*(f"model.modify.{key}={value}" for key, value in recipe.model_dump().items()))
     changed = f"{weights.source} holds a model that {recipe.target} changed"
-    if _is_a_library(recipe.target.partition(".")[0]):
+    if plugins.is_a_library(recipe.target.partition(".")[0]):
         raise UserError(
             f"{changed}. A checkpoint may not call a library by itself. To allow it, add: {keys}"
         )
@@ -83,21 +80,8 @@ def _recorded(recipe: Plugin, weights: Weights) -> edits.Modify:
     return modify
 
 
-def _is_a_library(package: str) -> bool:
-    if package == "__main__" or not package.isidentifier() or not (spec := find_spec(package)):
-        return False
-    if package == "swinmesh" or spec.origin in ("built-in", "frozen"):
-        return True
-    places = [Path(place) for place in spec.submodule_search_locations or [str(spec.origin)]]
-    return any(
-        {"site-packages", "dist-packages"} & set(place.parts)
-        or place.is_relative_to(sysconfig.get_path("stdlib"))
-        for place in places
-    )
-
-
 def _check_defining_module(recipe: Plugin) -> None:
     """Refuse a library's function that is reached through an import in the user's module."""
     home = plugins.resolve(recipe, "model.modify").__module__
-    if not home or _is_a_library(home.partition(".")[0]):
+    if not home or plugins.is_a_library(home.partition(".")[0]):
         raise UserError(f"{recipe.target} is a library's.")

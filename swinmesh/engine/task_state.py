@@ -1,0 +1,245 @@
+"""What a checkpoint keeps of the task: its `state_dict`, or else the attributes that change."""
+
+import hashlib
+import inspect
+import json
+import logging
+import pickle
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from swinmesh import checkpoint_format, plugins
+from swinmesh.engine.tasks.classify import Classify
+from swinmesh.errors import UserError, first_few
+from swinmesh.parallel.model import ParallelModel
+from swinmesh.parallel.world import World
+from swinmesh.swin import edits
+
+log = logging.getLogger(__name__)
+
+_UNSAVED_KINDS = (
+    *(set, np.ndarray, np.generic),
+    *(random.Random, np.random.Generator, np.random.RandomState, torch.Generator),
+)
+"""Values that may be state though a checkpoint cannot hold them. Others, such as files, are not."""
+_FIELDS_OF_A_MODULE = set(vars(nn.Module()))
+_ADVICE = "Give the task the methods state_dict and load_state_dict"
+
+
+class _Slot(NamedTuple):
+    """An attribute of `owner`. Without a name, it is `owner` itself, which has a `state_dict`."""
+
+    owner: Any
+    name: str = ""
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.name) if self.name else self.owner.state_dict()
+
+    @torch.no_grad()
+    def set(self, saved: Any) -> None:
+        """Parameters, lists and dicts are filled in place, since other objects may share them."""
+        if not self.name:
+            self.owner.load_state_dict(saved)
+            return
+        now: Any = getattr(self.owner, self.name, None)
+        match now, saved:
+            case nn.Parameter(), Tensor():
+                now.copy_(saved)
+            case list(), list():
+                now[:] = saved
+            case dict(), dict():
+                now.clear()
+                now.update(saved)
+            case _:
+                setattr(self.owner, self.name, saved)
+
+
+class TaskState:
+    def __init__(
+        self, task: Classify, model: ParallelModel, optimizer: Optimizer, world: World
+    ) -> None:
+        self._task, self._world = task, world
+        module = model.module
+        weights = *module.parameters(), *model.parameters.values()
+        self._elsewhere = optimizer, *module.modules(), *weights
+        """What a hook may have handed to the task, and the checkpoint holds already."""
+        self._arguments = _plain_arguments(task)
+        self._at_start: dict[str, str | None] = {}
+        self._saved: dict[str, Any] = {}
+        self._pending: dict[str, Any] = {}
+        self._has_warned = False
+
+    def start(self) -> None:
+        """Once the hooks have started, since they may give the task attributes."""
+        self._load()
+        if self._pending:
+            raise UserError(
+                f"The checkpoint has state for the task's {first_few(self._pending)}, which does "
+                f"not exist yet. Create it in setup, and add 'run.accept=[code]'."
+            )
+        slots = self._slots().items()
+        self._at_start = {k: _digest(slot.get()) for k, slot in slots if k not in self._saved}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank calls it. `ranks` has one entry if they agree. Empty if there is no state."""
+        values, digests, lost = {}, {}, []
+        for path, slot in self._slots().items():
+            digest = _digest(value := slot.get())
+            if not path:
+                checkpoint_format.split(value, {}, "task")  # It says what cannot be saved.
+            if path and digest in (None, self._at_start.get(path)):
+                continue
+            if _can_be_saved(value):
+                values[path] = _copy_to(torch.device("cpu"), value)
+                digests[path] = digest
+            else:
+                lost.append(path)
+        every, losses = zip(*self._world.gather((digests, lost)), strict=True)
+        lost = sorted(set().union(*losses))
+        if lost and not self._has_warned and self._world.is_main:
+            log.warning(
+                f"The task's {first_few(lost)} changes, and a checkpoint cannot hold it, so a "
+                f"resume will be refused. {_ADVICE}."
+            )
+        self._has_warned |= bool(lost)
+        if not (lost or any(every)):
+            return {}
+        agree = all(theirs == digests for theirs in every)
+        ranks = [values] if agree else self._world.gather(values)
+        return {"ranks": ranks, "lost": lost, "arguments": self._arguments}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not state:
+            return
+        ranks, has_own = state["ranks"], _has_own_state_dict(self._task)
+        if state["lost"] and not has_own:
+            raise UserError(
+                f"The checkpoint could not hold the task's {first_few(state['lost'])}, so the run "
+                f"would go on differently. {_ADVICE}, and add 'run.accept=[code]' to resume "
+                "without it."
+            )
+        if len(ranks) not in (1, self._world.size):
+            raise UserError(
+                f"The task's state differs between the {len(ranks)} ranks that saved it. Resume "
+                f"on {len(ranks)} ranks."
+            )
+        # An argument that is given another value, as `run.accept` allows, starts from that one.
+        anew = {k for k, was in state["arguments"].items() if self._arguments.get(k, was) != was}
+        own = ranks[self._world.rank % len(ranks)]
+        self._saved = {path: value for path, value in own.items() if path not in anew}
+        self._pending = dict(self._saved)
+        self._load()
+
+    def _load(self) -> None:
+        slots, owners = self._slots(), dict(self._owners())
+        for path, saved in list(self._pending.items()):
+            place, _, name = path.rpartition(".")
+            if path in slots and not slots[path].name:
+                slots[path].set(saved)
+            elif name.isidentifier() and place in owners:
+                slot = _Slot(owners[place], name)
+                now = tree_leaves(getattr(slot.owner, name, None))
+                device = next((t.device for t in now if isinstance(t, Tensor)), self._world.device)
+                slot.set(_copy_to(device, saved))
+            else:
+                continue
+            del self._pending[path]
+
+    def _owners(self) -> Iterator[tuple[str, Any]]:
+        """The task, and the objects of the user's classes that it holds, at any depth."""
+        waiting: list[tuple[str, Any]] = [("", self._task)]
+        seen = set(map(id, self._elsewhere))
+        for path, owner in waiting:
+            if id(owner) not in seen:
+                seen.add(id(owner))
+                yield path, owner
+                held = () if _has_own_state_dict(owner) else attributes(owner).items()
+                waiting += [(_join(path, k), v) for k, v in held if _is_of_the_users_class(v)]
+
+    def _slots(self) -> dict[str, _Slot]:
+        slots, elsewhere = {}, set(map(id, self._elsewhere))
+        for path, owner in self._owners():
+            if _has_own_state_dict(owner):
+                slots[path and f"{path}()"] = _Slot(owner)
+                continue
+            for name, value in attributes(owner).items():
+                parts = value.modules() if isinstance(value, nn.Module) else tree_leaves(value)
+                if _is_of_the_users_class(value) or not elsewhere.isdisjoint(map(id, parts)):
+                    continue
+                if isinstance(value, nn.Module) or _has_own_state_dict(value):
+                    slots[f"{_join(path, name)}()"] = _Slot(value)
+                else:
+                    slots[_join(path, name)] = _Slot(owner, name)
+        return slots
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def attributes(owner: Any) -> dict[str, Any]:
+    """With a module's own parameters, buffers and layers."""
+    if not isinstance(owner, nn.Module):
+        return vars(owner)
+    plain = {name: value for name, value in vars(owner).items() if name not in _FIELDS_OF_A_MODULE}
+    tensors = *owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)
+    return plain | dict(tensors) | dict(owner.named_children())
+
+
+def _plain_arguments(task: Classify) -> dict[str, str | None]:
+    """Digests of the attributes that are named after the constructor's parameters.
+
+    Tensors are left out, since `setup` may draw them at random.
+    """
+    names = inspect.signature(type(task).__init__).parameters
+    return {
+        name: _digest(value)
+        for name, value in vars(task).items()
+        if name in names and not any(isinstance(p, Tensor | nn.Module) for p in tree_leaves(value))
+    }
+
+
+def _has_own_state_dict(value: object) -> bool:
+    save = getattr(type(value), "state_dict", nn.Module.state_dict)
+    return save is not nn.Module.state_dict and hasattr(type(value), "load_state_dict")
+
+
+def _is_of_the_users_class(value: object) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    is_theirs = plugins.is_never_the_users(package) or plugins.is_a_library(package)
+    return not is_theirs and hasattr(value, "__dict__") and not isinstance(value, type)
+
+
+def _copy_to(device: torch.device, value: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), value)
+
+
+def _can_be_saved(value: object) -> bool:
+    try:
+        checkpoint_format.split(value, {})
+    except UserError:
+        return False
+    return True
+
+
+def _digest(value: object) -> str | None:
+    """None for a value that is no state."""
+    tensors: dict[str, Tensor] = {}
+    with suppress(UserError):
+        rest = json.dumps(checkpoint_format.split(value, tensors))
+        values = edits.digest({path: tensor.to_dense() for path, tensor in tensors.items()})
+        return hashlib.sha256(f"{rest}{values}".encode()).hexdigest()
+    if isinstance(value, _UNSAVED_KINDS):
+        with suppress(pickle.PicklingError, TypeError, AttributeError):
+            return hashlib.sha256(pickle.dumps(value)).hexdigest()
+    if (parts := tree_leaves(value)) and parts[0] is value:
+        return None
+    return _digest([_digest(p.state_dict() if isinstance(p, nn.Module) else p) for p in parts])

@@ -39,13 +39,13 @@ def test_a_run_of_format_1_resumes_and_ends_as_it_did_then(run):
         assert jobs.result(run)[key] == pytest.approx(value, abs=1e-6)
 
 
-def test_a_run_from_before_the_hardware_decoder_is_told_of_it_and_scored_without(run, monkeypatch):
+def test_a_run_from_before_the_hardware_decoder_goes_on_and_is_scored_without(run, monkeypatch):
     restored = restore(load([f"checkpoint={run}"], command="eval"))
     assert restored.config.data.hardware_decoder is False
-    monkeypatch.setattr(build, "uses_hardware_decoder", lambda *_: True)
+    monkeypatch.setattr(build, "uses_hardware_decoder", lambda data, _: data.hardware_decoder)
     overrides = json.loads((run / "expected.json").read_text())["overrides"]
-    assert main(["train", *overrides, f"run.dir={run}"]) == 0
-    assert "hardware_decoder was off, and is now on" in (run / "train.log").read_text()
+    assert main(["train", *overrides, "train.precision=bf16", f"run.dir={run}"]) == 0
+    assert Checkpoint.open(run).info["arithmetic"]["hardware_decoder"] == "off"
 
 
 def test_a_newer_format_asks_for_an_upgrade(run):

@@ -46,7 +46,7 @@ class RunSettings(Settings):
     """Where the results go. By default, a folder in `runs/` named after the command."""
     accept: tuple[str, ...] = ()
     """Keys that may differ from the run being resumed, such as [train.epochs]; `dataset` stands
-    for its files, and `initial_weights` for the content of model.weights."""
+    for its files, `initial_weights` for the content of model.weights, and `code` for your own."""
     unset: tuple[str, ...] = ()
     """Keys that count as left to their defaults, though a config file has values for them. A sweep
     writes it for its trials."""

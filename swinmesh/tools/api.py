@@ -54,6 +54,7 @@ def train(
     objects = Objects(train_data, val_data, transform, model, task, hooks or {})
     with _in_callers_process():
         config = _load("train", overrides, config_dir, config_name, objects.record)
+        _ = objects.code  # Read here, since the ranks of `nproc` get a script without its source.
         ending = _on_ranks(config, partial(training.train, config, objects))
         if ending.interrupted and ending.by_ctrl_c:
             raise KeyboardInterrupt

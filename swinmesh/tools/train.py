@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -31,14 +32,24 @@ from swinmesh.engine.trainer import Trainer
 from swinmesh.errors import UserError
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.world import World, join, leave_to_watchdog
-from swinmesh.plugins import resolve
 from swinmesh.swin import edits
 from swinmesh.swin.settings import Resolution
 from swinmesh.swin.weights.sources import Weights, open_weights
 from swinmesh.text import shell
 from swinmesh.tools.cli import logs
 from swinmesh.tools.cli.launch import UNFINISHED
-from swinmesh.tools.wiring import agreement, build, hooks, identity, initial, inputs, memory, resume
+from swinmesh.tools.wiring import (
+    agreement,
+    arithmetic,
+    build,
+    hooks,
+    identity,
+    initial,
+    inputs,
+    memory,
+    own_code,
+    resume,
+)
 from swinmesh.tools.wiring.objects import Objects
 
 log = logging.getLogger(__name__)
@@ -91,26 +102,28 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
         transcript = stack.enter_context(logs.Transcript()) if world.is_main else None
         agreement.check_launch(config, "train", world)
         layout = preflight(config, world.size, objects)
-        own_hooks = hooks.of_user(config, objects.hooks)
+        own_hooks, code = hooks.of_user(config, objects.hooks), own_code.record(config, objects)
         with memory.for_weights(config):
             given = inputs.of_run(config, objects, world)
-        config, dataset = given.config, given.dataset
+        config, dataset = arithmetic.keep(given.config, given.arithmetic, world), given.dataset
         agreement.check_data(dataset, world)
         agreement.check_keys(config, "train", world)
         task = objects.task or build.task(config)
-        agreement.check_own_code(_own_code(config, objects, task), world)
+        agreement.check_own_code(config, objects, code, world)
         with memory.for_images(config):
             build.set_up(task, config, dataset.classes, build.class_counts(dataset), world.device)
             feed, whole, sample = _feeds(config, objects, dataset, layout, world, stack)
 
         stack.enter_context(run_dir.claim(folder, world))
-        start = world.on_main(lambda: resume.find_start(config, dataset, task, world.device))
+        start = world.on_main(lambda: resume.find_start(config, dataset, task, code, world.device))
         if start is None:
             build.check_rebalancing(config, task)
         with memory.for_weights(config):
             module, origin = _module(config, objects, dataset, given.weights, world, start)
             agreement.check_model(module, task.fingerprint, world)
-            info = resume.describe(given, task, world.device) | origin
+            info = (
+                resume.describe(given, task, code, build.arithmetic(config, world.device)) | origin
+            )
             del given  # It holds the initial weights.
             info["val_from_python"] = objects.val_data is not None
             step = build.train_step(config, module, layout, world, task)
@@ -120,7 +133,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             config,
             whole,
             sample,
-            resume.scoring_basis(config, dataset),
+            resume.scoring_basis(config, dataset, task, code),
             info,
             damaged=DamagedImages(feed.damage, dataset.fingerprint + dataset.spot_check),
             check_skipped=build.check_skipped(config, dataset),
@@ -129,9 +142,9 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
             about={"split": dataset.split, "copies": dataset.copy_count},
         )
         schedule, phases = build.schedule(config, feed.steps_per_epoch), build.phases(config)
-        every = hooks.active(ours, own_hooks)
+        every, given_config = hooks.active(ours, own_hooks), deepcopy(info["config"])
         trainer = Trainer(
-            step, schedule, feed.steps_per_epoch, world, every, folder, config.plain(), phases
+            step, schedule, feed.steps_per_epoch, world, every, folder, given_config, phases
         )
         changed = start is not None and _restore(trainer, config, Checkpoint(start), info)
 
@@ -159,20 +172,6 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
 def _may_choose(config: Config, dataset: Dataset) -> bool:
     """Whether scores pick the best checkpoint. A test split does so only on purpose."""
     return dataset.split == "val" or config.data.val == "test" or config.train.asks_to_choose
-
-
-def _own_code(config: Config, objects: Objects, task: Classify) -> dict[str, object]:
-    named = {
-        "optim": config.optim,
-        "schedule": config.schedule,
-        "model.modify": config.model.modify,
-        "augment.transform": config.augment.transform,
-    }
-    passed = {"task": task, "model.modify": objects.modify, "augment.transform": objects.transform}
-    parts: dict[str, object] = {key: part for key, part in passed.items() if part is not None}
-    return parts | {
-        k: resolve(plugin, k) for k, plugin in named.items() if plugin and k not in parts
-    }
 
 
 def _feeds(
@@ -218,7 +217,7 @@ def _module(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and the fields of `info` that say which weights the run began with."""
     if objects.module is not None:
-        module = initial.copy_of(objects.module, config, dataset.classes, world)
+        module = initial.copy_of(objects.module, config, dataset.classes, world, start)
         return module, {"module": world.on_main(lambda: resume.module_origin(module, start))}
     digest = None
     if config.model.weights and start:

@@ -1,4 +1,4 @@
-"""Columns for what runs differ in beside their recipes: the data, the arithmetic, and changes."""
+"""Columns for what runs differ in beside their recipes: data, code, arithmetic and changes."""
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -7,8 +7,9 @@ from typing import Any
 
 from swinmesh.configs.schema import FRAMING_AND_COLOUR
 from swinmesh.tools.sweep.grid import Trial
-from swinmesh.tools.sweep.matching import ARITHMETIC, data_source
+from swinmesh.tools.sweep.matching import data_source
 from swinmesh.tools.wiring import identity
+from swinmesh.tools.wiring.arithmetic import ARITHMETIC
 
 Facts = dict[str, str]
 
@@ -45,16 +46,25 @@ def _columns(names: Collection[str]) -> list[str]:
     return [name for name in names if name != "image_content" or "dataset" not in names]
 
 
+def _code(records: Sequence[Mapping[str, Any]]) -> list[Facts]:
+    """A column if some runs have different code under one name. Another name is another key."""
+    every = [record.get("code", {}) for record in records]
+    edited = sorted({name for own in every for name in own if _varies(name, every)})
+    versions = [[own[name] for name in edited if name in own] for own in every]
+    return [{"code": identity.digest(own) if own else ""} if edited else {} for own in versions]
+
+
 def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
     """What a sweep's finished trials differ in though they asked for the same, and their values.
 
-    That happens when the data changes during a sweep, or `auto` meets different GPUs, or stored
-    runs have settled on another preprocessing.
+    That happens when the data or the user's code changes during a sweep, or `auto` meets different
+    GPUs, or stored runs have settled on another preprocessing.
     """
     facts: dict[Path, Facts] = {}
     by_request: dict[tuple[str, object], list[Facts]] = {}
-    for trial in trials:
-        config, recorded = trial.config, identity.read(trial.folder)
+    records = [identity.read(trial.folder) for trial in trials]
+    for trial, recorded, code in zip(trials, records, _code(records), strict=True):
+        config = trial.config
         data = data_source(config), config.seed if "held_out" in recorded else None
         arithmetic = config.train.precision, config.data.loader, config.data.hardware_decoder
         requests: dict[str, object] = {
@@ -63,7 +73,10 @@ def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
             "left_out": data,
         }
         requests |= dict.fromkeys(_DATA, data) | dict.fromkeys(ARITHMETIC, arithmetic)
-        facts[trial.folder] = own = _facts(recorded)
+        facts[trial.folder] = own = _facts(recorded) | code
+        if code and "code" in config.run.accept:  # A search ranks across an accepted change.
+            others = "" if own.get("changed", "no") == "no" else f", {own['changed']}"
+            own["changed"] = f"code {own.pop('code')}{others}"
         asked = config.data.model_dump(mode="json", include=set(FRAMING_AND_COLOUR))
         inputs = str([asked, data[0], config.data.size, config.model.weights])
         for key, value in recorded.get("preprocessing", asked).items():
@@ -78,8 +91,10 @@ def of_runs(folders: Sequence[Path], configs: Sequence[Mapping[str, str]]) -> li
     """For any runs. If one has no record, the keys of the flattened `configs` stand in."""
     records = [identity.read(folder) for folder in folders]
     if not all(records):
-        return [{key: config.get(key, "null") for key in _STAND_INS} for config in configs]
-    facts = _pool_held_out(records, [config["seed"] for config in configs])
+        facts = [{key: config.get(key, "null") for key in _STAND_INS} for config in configs]
+    else:
+        facts = _pool_held_out(records, [config["seed"] for config in configs])
+    facts = [own | code for own, code in zip(facts, _code(records), strict=True)]
     # A run without a teacher differs from one with, but unrecorded content is only unknown.
     every = dict.fromkeys(name for own in facts for name in own)
     names = _columns([n for n in every if n not in _NOT_ALWAYS_RECORDED or _varies(n, facts)])

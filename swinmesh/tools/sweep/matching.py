@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from swinmesh.checkpoint_format import saved
 from swinmesh.configs import compose, yaml_files
 from swinmesh.configs.schema import FRAMING_AND_COLOUR, SETTLED, Config, flatten, role
 from swinmesh.data.dataset import Dataset, open_dataset
@@ -24,16 +25,11 @@ from swinmesh.text import shell
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.results import read_scores
 from swinmesh.tools.sweep.trial import CONFIG
-from swinmesh.tools.wiring import build, defaults, identity, resume
+from swinmesh.tools.wiring import build, defaults, identity, own_code, resume
+from swinmesh.tools.wiring.arithmetic import ARITHMETIC
+from swinmesh.tools.wiring.objects import Objects
 
 log = logging.getLogger(__name__)
-
-ARITHMETIC = {
-    "precision": "train.precision",
-    "loader": "data.loader",
-    "hardware_decoder": "data.hardware_decoder",
-}
-"""What a run records, and the key that asks for it."""
 
 
 class Run(NamedTuple):
@@ -108,6 +104,7 @@ class Matcher:
         self._taken: set[Path] = set()
         self._datasets: dict[tuple[str, int | None], Dataset | UserError] = {}
         self._tasks: dict[str, str | None] = {}
+        self._code: dict[str, own_code.Record] = {}
         self._weights: dict[str, str | None] = {}
         self._descriptions: dict[str | None, Weights] = {}
         """The initial weights that could be opened, less their tensors."""
@@ -134,9 +131,16 @@ class Matcher:
                 self._taken.add(folder)
         return [t.in_folder(found.get(i) or self._new_folder(t)) for i, t in enumerate(trials)]
 
-    def keep(self, folder: Path) -> None:
-        """Give this folder to no trial."""
-        self._taken.add(folder)
+    def keep(self, trial: Trial) -> None:
+        """For a trial that a search has scored already. No other gets its folder."""
+        self._taken.add(trial.folder)
+        run = self._runs.get(trial.folder)
+        if run and (changes := self._other_code(trial.config, run)).keys() - _accepted(trial):
+            raise UserError(
+                f"The search has scored {run.folder}, and {changes['code']} since. For a new "
+                "search, choose another run.dir. To rank old and new trials together, add "
+                "'run.accept=[code]'."
+            )
 
     def is_finished(self, trial: Trial) -> bool:
         """For a trial that has been placed."""
@@ -194,13 +198,19 @@ class Matcher:
             ):
                 changes[key] = f"{key} was {run.keys.get(key)}, and is now {keys.get(key)}"
         if changes.keys() <= _accepted(trial):
-            changes |= self._other_inputs(config, run)
+            changes |= self._other_inputs(config, run) | self._other_code(config, run)
             first = run.identity.get("initial_weights")
             if first and self.initial_weights(config) not in (None, first):
                 changes["initial_weights"] = (
                     f"it began with other weights than {config.model.weights}"
                 )
         return changes
+
+    def _other_code(self, config: Config, run: Run) -> dict[str, str]:
+        """A run that has saved nothing, as after a bug in that code, starts again in place."""
+        if "code" not in run.identity or not (run.finished or saved(run.folder)):
+            return {}
+        return own_code.differences(run.identity["code"], self._code_of(config))
 
     def _other_inputs(self, config: Config, run: Run) -> dict[str, str]:
         was = run.identity
@@ -272,6 +282,16 @@ class Matcher:
             self._tasks[key] = task.fingerprint
         return self._tasks[key]
 
+    def _code_of(self, config: Config) -> own_code.Record:
+        """The user's code that the trial will record; empty if it cannot be imported here."""
+        if (key := str(own_code.names(config))) not in self._code:
+            try:
+                self._code[key] = own_code.record(config, Objects())
+            except UserError as error:
+                self._code[key] = {}
+                log.warning(f"Whether the stored runs had your code is not checked: {error}")
+        return self._code[key]
+
     def initial_weights(self, config: Config) -> str | None:
         """The digest of `model.weights`; None without any, or if they cannot be opened here."""
         if not (source := config.model.weights):
@@ -298,7 +318,7 @@ def data_source(config: Config) -> str:
 
 
 def _can_be_accepted(key: str) -> bool:
-    return key in ("dataset", "teacher") or role(key) is Role.RECIPE
+    return key in ("dataset", "teacher", "code") or role(key) is Role.RECIPE
 
 
 def _accepted(trial: Trial) -> set[str]:

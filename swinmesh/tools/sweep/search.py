@@ -20,11 +20,12 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.tools.sweep import circumstances, costs, report
 from swinmesh.tools.sweep.grid import Interval, Space, Trial, as_value, describe, folder_name
 from swinmesh.tools.sweep.launcher import Exit
-from swinmesh.tools.sweep.matching import ARITHMETIC, Matcher, data_source, recipe_for_scores
+from swinmesh.tools.sweep.matching import Matcher, data_source, recipe_for_scores
 from swinmesh.tools.sweep.results import Ranking, Result, Status, read_scores
 from swinmesh.tools.sweep.samplers import Samplers
 from swinmesh.tools.sweep.trials import Trials
 from swinmesh.tools.wiring import build, defaults, identity, resume
+from swinmesh.tools.wiring.arithmetic import ARITHMETIC
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +184,7 @@ class Search(Trials):
         scores = read_scores(folder) if status == "finished" else {}
         trial = self._space.trial(values).in_folder(folder)
         self._folders[folder_name(trial.values)] = folder
-        self.matcher.keep(folder)
+        self.matcher.keep(trial)
         self.trials[folder] = self._scored[folder] = trial
         self.results[folder] = Result(trial.values, folder, status, scores)
 

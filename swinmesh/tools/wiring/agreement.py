@@ -1,15 +1,10 @@
 """What all ranks must have in common, compared before they begin to work together."""
 
-import ast
 import hashlib
-import inspect
 import json
 import logging
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,13 +19,14 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.world import World
 from swinmesh.settings import Mark
 from swinmesh.swin import edits
+from swinmesh.tools.wiring import own_code
+from swinmesh.tools.wiring.objects import Objects
 
 log = logging.getLogger(__name__)
 
 Facts = Mapping[str, str]
 
 _LIBRARIES = "torch", "numpy", "pillow"
-_NOT_THE_USERS = {"swinmesh", "torch", "torchvision", "numpy", "PIL", *sys.stdlib_module_names}
 
 
 def check_launch(config: Config, command: str, world: World) -> None:
@@ -95,33 +91,14 @@ def check_model(module: nn.Module, teacher: str | None, world: World) -> None:
     _require(facts, world, "Give every host the same weights file, and the same change to it.")
 
 
-def check_own_code(parts: Mapping[str, object], world: World) -> None:
-    """Check that all ranks have the same code in the files that define the user's `parts`."""
+def check_own_code(config: Config, objects: Objects, code: own_code.Record, world: World) -> None:
+    """Check the code that the run records, and the whole files that define the user's parts."""
     if world.size == 1:
         return
-    facts = {}
-    for name, part in parts.items():
-        while isinstance(part, partial):
-            part = part.func
-        named = part if inspect.isroutine(part) or inspect.isclass(part) else type(part)
-        for source in getattr(named, "__mro__", [named]):
-            if (module := source.__module__ or "builtins").partition(".")[0] in _NOT_THE_USERS:
-                continue
-            with suppress(TypeError, OSError, SyntaxError, ValueError):  # It has no source file.
-                file = Path(inspect.getfile(source))
-                facts[f"the checksum of {name}'s code in {module}"] = _code_checksum(file)
-    _require(facts, world, "They could compute different things. Give every host the same file.")
-
-
-def _code_checksum(file: Path) -> str:
-    """Comments, docstrings and formatting do not count."""
-    tree = ast.parse(file.read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
-            del node.body[0]
-    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:12]
+    files = own_code.files(config, objects).items()
+    facts = {f"the checksum of {key}'s code in {module}": text for (key, module), text in files}
+    facts |= {f"the checksum of the code that {name} uses": text for name, text in code.items()}
+    _require(facts, world, "They could compute different things. Give every host the same files.")
 
 
 def _checksum(*files: Path) -> str:

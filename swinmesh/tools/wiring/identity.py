@@ -1,4 +1,4 @@
-"""What a run's scores depend on beside its recipe: the data, the arithmetic, and any changes.
+"""What a run's scores depend on beside its recipe: its data, code, arithmetic and changes.
 
 Checkpoints record it too, but people delete those of a finished sweep.
 """
@@ -14,9 +14,13 @@ from swinmesh import atomic
 from swinmesh.checkpoint_format import Checkpoint, saved
 from swinmesh.configs.schema import FRAMING_AND_COLOUR
 from swinmesh.engine import run_dir
+from swinmesh.tools.wiring import arithmetic
 
 FILE = "identity.json"
-_KEYS = "dataset", "spot_check", "root", "held_out", "task", "module", "initial_weights", "changes"
+_KEYS = (
+    *("dataset", "spot_check", "root", "held_out"),
+    *("task", "module", "initial_weights", "code", "changes"),
+)
 
 
 def digest(value: Any) -> str:
@@ -24,14 +28,13 @@ def digest(value: Any) -> str:
 
 
 def _of(info: Mapping[str, Any]) -> dict[str, Any]:
-    # Checkpoints that do not mention the hardware decoder were made without it.
-    arithmetic = {"hardware_decoder": "off"} | info.get("arithmetic", {})
     known = {key: info[key] for key in _KEYS if info.get(key)}
     known |= {"seen": digest(info["seen"])} if info.get("seen") else {}
     if "settled" in info:
         data = {key: info["config"]["data"][key] for key in FRAMING_AND_COLOUR}
         known |= {"settled": info["settled"], "preprocessing": data}
-    return known | arithmetic | {"class_counts": digest([info["classes"], info.get("counts")])}
+    known |= arithmetic.recorded(info)
+    return known | {"class_counts": digest([info["classes"], info.get("counts")])}
 
 
 def write(folder: Path, info: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -65,8 +66,17 @@ def initial_model(
     return model
 
 
-def copy_of(module: nn.Module, config: Config, classes: Sequence[str], world: World) -> nn.Module:
-    """A copy of a caller's module, with rank 0's weights. Sharding modifies it in place."""
+def copy_of(
+    module: nn.Module,
+    config: Config,
+    classes: Sequence[str],
+    world: World,
+    start: Path | None = None,
+) -> nn.Module:
+    """A copy of a caller's module, with rank 0's weights. Sharding modifies it in place.
+
+    `start` is the checkpoint that the run resumes from.
+    """
     model = copy.deepcopy(module).cpu()
     _, swin = edits.find_swin(model)
     if swin.num_classes != len(classes):
@@ -78,9 +88,31 @@ def copy_of(module: nn.Module, config: Config, classes: Sequence[str], world: Wo
     model = model.double() if config.train.precision == "fp64" else model.float()
     if world.size > 1:
         model.load_state_dict(world.on_main(model.state_dict))
-    freeze(swin, config.optim.freeze_stages)
+    _freeze_as_for_a_function(model, config.optim.freeze_stages, start)
     # Single layers that the caller has put in eval mode stay so.
     return model if swin.training else model.train()
+
+
+def _freeze_as_for_a_function(model: nn.Module, stages: int, start: Path | None) -> None:
+    """`model.modify` runs after the freezing, so the layers that it adds train in every stage."""
+    prefix, swin = edits.find_swin(model)
+    weights = {name: weight for name, weight in swin.named_parameters() if weight.requires_grad}
+    freeze(swin, stages)
+    frozen = {name for name, weight in weights.items() if not weight.requires_grad}
+    added = frozen - edits.stock_parameters(swin) if frozen else set()
+    if not added:
+        return
+    if start and {prefix + name for name in added} <= set(Checkpoint(start).tensors("frozen")):
+        return  # The run has had them frozen from its first step.
+    if added != frozen:
+        raise UserError(
+            f"model= has weights of your own in the stages of optim.freeze_stages={stages}, such "
+            f"as {min(added)}, and they may be meant to train or not. Freeze what you mean to with "
+            "requires_grad_(False), or pass a function: the layers that it adds train."
+        )
+    # The caller has frozen all the others there, as peft does, and so has chosen these.
+    for name in added:
+        weights[name].requires_grad_(True)
 
 
 def trained_weights(checkpoint: Checkpoint, module: nn.Module) -> dict[str, Tensor]:

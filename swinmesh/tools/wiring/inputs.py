@@ -16,7 +16,7 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.parallel.world import World
 from swinmesh.swin import edits
 from swinmesh.swin.weights.sources import Weights, described, open_weights
-from swinmesh.tools.wiring import defaults, seen
+from swinmesh.tools.wiring import arithmetic, defaults, seen
 from swinmesh.tools.wiring.objects import Objects
 
 Open = Callable[[Config], Dataset]
@@ -30,6 +30,8 @@ class Inputs(NamedTuple):
     record: dict[str, Any]
     """For the checkpoints' `info`: the keys that were `settled`, the rows of the scored split that
     earlier weights had `seen`, and all that the run has `trained_on`."""
+    arithmetic: dict[str, str]
+    """What a stored run has used. Empty for a new one."""
 
 
 def of_run(config: Config, objects: Objects, world: World) -> Inputs:
@@ -59,7 +61,7 @@ def _of_stored_run(config: Config, opened: Open, info: dict[str, Any]) -> Inputs
         "seen": np.flatnonzero(repeated).tolist(),
         "trained_on": trained_on,
     }
-    return Inputs(config, dataset.without(repeated), None, record)
+    return Inputs(config, dataset.without(repeated), None, record, arithmetic.recorded(info))
 
 
 def _of_new_run(config: Config, opened: Open, objects: Objects) -> Inputs:
@@ -87,7 +89,7 @@ def _of_new_run(config: Config, opened: Open, objects: Objects) -> Inputs:
         "trained_on": seen.record(dataset, config.data, (s.metadata.trained_on for s in sources)),
     }
     config = defaults.preprocessing(config, dataset, initial)
-    return Inputs(config, dataset.without(repeated), weights, record)
+    return Inputs(config, dataset.without(repeated), weights, record, {})
 
 
 def _teacher(config: Config, objects: Objects) -> Weights | None:

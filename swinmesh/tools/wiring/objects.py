@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
-from swinmesh import plugins
+from swinmesh import code_digest, plugins
 from swinmesh.data.augment.transform import Transform
 from swinmesh.data.settings import DESCRIPTION
 from swinmesh.data.storage.python_source import MapDataset
@@ -46,6 +47,22 @@ class Objects:
     @property
     def modify(self) -> edits.Modify | None:
         return None if isinstance(self.model, nn.Module) else self.model
+
+    @property
+    def parts(self) -> dict[str, object]:
+        """The objects that stand for a `_target_`, by its section."""
+        parts = {
+            "task": self.task,
+            "model.modify": self.modify,
+            "augment.transform": self.transform,
+        }
+        return {key: part for key, part in parts.items() if part is not None}
+
+    @cached_property
+    def code(self) -> dict[str, str | None]:
+        """The digests of their code, and of a module's."""
+        digests = {key: code_digest.of_object(part) for key, part in self.parts.items()}
+        return digests | {"model": code_digest.of_model(self.module)}
 
     def record(self, tree: Tree, given: frozenset[str]) -> Tree:
         """A `compose.Adapt` for training, so that a resume with other objects is noticed."""

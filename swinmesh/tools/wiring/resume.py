@@ -20,9 +20,9 @@ from swinmesh.errors import UserError, first_few
 from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
 from swinmesh.swin import edits
-from swinmesh.swin.weights.sources import open_weights, split_name
+from swinmesh.swin.weights.sources import open_weights
 from swinmesh.text import shell
-from swinmesh.tools.wiring import build, initial
+from swinmesh.tools.wiring import arithmetic, build, identity, initial, own_code
 from swinmesh.tools.wiring.inputs import Inputs
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,10 @@ _ONLY_IN_STEPS = (
 )
 
 
-def describe(inputs: Inputs, task: Classify, device: torch.device) -> dict[str, Any]:
-    """What a checkpoint records about its run."""
+def describe(
+    inputs: Inputs, task: Classify, code: own_code.Record, used: dict[str, str]
+) -> dict[str, Any]:
+    """What a checkpoint records about its run. `used` is its arithmetic."""
     config, dataset = inputs.config, inputs.dataset
     root = config.data.root or ("." if config.data.names_splits else None)
     data = config.data
@@ -59,17 +61,21 @@ def describe(inputs: Inputs, task: Classify, device: torch.device) -> dict[str, 
         "task": task.fingerprint,
         "root": root and os.path.abspath(os.path.expanduser(root)),
         "held_out": held_out if dataset.held_out else None,
-        "arithmetic": build.arithmetic(config, device),
+        "arithmetic": used,
+        "code": code,
         **inputs.record,
     }
 
 
-def scoring_basis(config: Config, dataset: Dataset) -> dict[str, Any]:
+def scoring_basis(
+    config: Config, dataset: Dataset, task: Classify, code: own_code.Record
+) -> dict[str, Any]:
     """What a validation score depends on, beside the weights."""
     keys = {
         key: value for key, value in recipe(config).items() if key.startswith(("data.", "ema."))
     }
     limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
+    keys |= own_code.of_scores(code, has_metrics=type(task).metrics is not Classify.metrics)
     return keys | {
         "dataset": dataset.fingerprint,
         "spot_check": dataset.spot_check,
@@ -113,7 +119,7 @@ def stored_config(folder: Path) -> Config | None:
 
 
 def find_start(
-    config: Config, dataset: Dataset, task: Classify, device: torch.device
+    config: Config, dataset: Dataset, task: Classify, code: own_code.Record, device: torch.device
 ) -> Path | None:
     """The checkpoint to resume from, or None for a new run. A refusal changes nothing."""
     folder = Path(config.run.dir)
@@ -139,6 +145,8 @@ def find_start(
         differences["teacher"] = "the teacher's weights differ"
     if checkpoint and _has_other_initial_weights(checkpoint, before, config):
         differences["initial_weights"] = f"{config.model.weights} has changed since the run began"
+    if checkpoint:
+        differences |= own_code.differences(checkpoint.info.get("code", {}), code)
     held_out = checkpoint and (checkpoint.info.get("held_out") or {}).get("digest")
     if checkpoint and dataset.held_out not in (None, held_out):
         differences["held_out"] = (
@@ -146,27 +154,21 @@ def find_start(
             "on, unless you give it unseen ones in val/"
         )
     check_accepted(config, differences, has_weights=checkpoint is not None)
+    if checkpoint and (differences or damaged or not (folder / "result.json").exists()):
+        arithmetic.check(config, arithmetic.recorded(checkpoint.info), device)
 
     set_aside(damaged)
     for change in differences.values():
         log.warning(f"Going on with a change: {change}.")
     if checkpoint is None:
         log.info(f"The run in {folder} ended before its first checkpoint, and starts again.")
-        return None
-    # Checkpoints that do not mention the hardware decoder were made without it.
-    recorded = {"hardware_decoder": "off"} | checkpoint.info.get("arithmetic", {})
-    for key, now in build.arithmetic(config, device).items():
-        if (was := recorded.get(key, now)) != now:
-            log.warning(f"The {key} was {was}, and is now {now}, so the rounding differs.")
     return start
 
 
 def _has_other_initial_weights(checkpoint: Checkpoint, before: Config, config: Config) -> bool:
-    """A resume does not need them, so weights that are gone, or on the hub, stop none."""
+    """A resume does not need them, so weights that are gone or out of reach stop none."""
     first, source = checkpoint.info.get("initial_weights"), config.model.weights
     if not (first and source and source == before.model.weights):
-        return False
-    if not Path(split_name(source)[0]).expanduser().exists():
         return False
     try:
         return edits.digest(open_weights(source).tensors) != first
@@ -179,6 +181,8 @@ def note_changes(checkpoint: Checkpoint, config: Config, info: dict[str, Any]) -
     before, stored = checkpoint.info, compose.recipe_of(checkpoint.info["config"])
     was = {key: recipe(stored).get(key) for key in changes(stored, config)}
     was |= {key: before[key] for key in _FINGERPRINTS if before.get(key) not in (None, info[key])}
+    if code := own_code.changed(before.get("code", {}), info["code"]):
+        was["code"] = identity.digest(code)
     latest = [{"step": checkpoint.step, "was": was}] if was else []
     if every := [*before.get("changes", []), *latest]:
         info["changes"] = every

@@ -99,10 +99,11 @@ def test_paths_and_keys_that_suit_a_machine_may_differ(outcomes):
 
 OWN_CODE = """
 from swinmesh.engine import Classify
+from shared_CASE import FACTOR
 
 class Base(Classify):
     def loss(self, logits, targets, images):
-        return 1 * super().loss(logits, targets, images)
+        return 1 * FACTOR * super().loss(logits, targets, images)
 
 def keep(model, rate):
     return model
@@ -116,10 +117,14 @@ def _with_own_code(root):
         "reworded": ("    return model", '    """A docstring."""\n    return (model)  # as it is'),
         "task": ("1 * ", "2 * "),
         "modify": ("return model", "return None"),
+        "imported": ("= 1", "= 2"),
     }
     for case, edit in edits.items():
-        code = OWN_CODE.replace(*edit) if rank else OWN_CODE
-        sys.path.insert(0, str(write(root / f"{case}{rank}", {f"own_{case}.py": code})))
+        files = {"own": OWN_CODE.replace("CASE", case), "shared": "FACTOR = 1"}
+        files = {
+            f"{n}_{case}.py": code.replace(*edit) if rank else code for n, code in files.items()
+        }
+        sys.path.insert(0, str(write(root / f"{case}{rank}", files)))
         own, objects = __import__(f"own_{case}"), {}
         if case != "modify":
             objects["task"] = type("Derived", (own.Base,), {})()
@@ -136,7 +141,7 @@ def _with_own_code(root):
 def test_the_users_code_must_be_the_same_but_for_comments_and_formatting(tmp_path):
     first, second = jobs.on_ranks(2, _with_own_code, tmp_path)
     assert first == second
-    assert first.keys() == {"task", "modify"}
+    assert first.keys() == {"task", "modify", "imported"}
     assert "task's code in own_task" in first["task"]
     assert "model.modify's code in own_modify" in first["modify"]
     assert jobs.result(tmp_path / "reworded")["step"] == 1

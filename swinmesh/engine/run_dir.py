@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from swinmesh import atomic
 from swinmesh.checkpoint_format import Damaged, saved, verify
 from swinmesh.errors import UserError, first_few
+from swinmesh.outputs import Output, matching, with_keys
 from swinmesh.parallel.world import World
 from swinmesh.ranks import host_name
 
@@ -37,6 +38,11 @@ def to_json(values: dict[str, Any], indent: int | None = None) -> str:
         for key, value in values.items()
     }
     return json.dumps(finite, indent=indent) + "\n"
+
+
+def config_file(path: Path) -> Output:
+    """A config as we store it has every key and no comment, unlike one that a user writes."""
+    return Output(path, matching(r"(?s)(?!.*\n *#)seed: .*\nworld_size: .*\nparallel:\n"))
 
 
 def make(folder: Path) -> Path:
@@ -155,6 +161,9 @@ def newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
             "Restore one, or choose another run.dir to start over."
         )
         raise UserError(" ".join([*damaged.values(), verdict]))
+    # A launch that ended before its first checkpoint leaves these. A user may have such names too.
+    config_file(folder / "config.yaml").check()
+    Output(folder / "identity.json", with_keys("class_counts")).check()
     return None, {}
 
 

@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn
 from rich.table import Table
 from rich.text import Text
 
-from swinmesh import plugins
+from swinmesh import outputs, plugins
 from swinmesh.configs.schema import Config
 from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import Dataset, NoTrainingSplit, open_dataset
@@ -30,6 +30,7 @@ from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Source, View
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError, first_few
+from swinmesh.outputs import Output
 from swinmesh.parallel.watchdog import Watchdog
 from swinmesh.terminal import console, progress
 from swinmesh.text import one_line
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 _CHUNK = 256
 _SHOWN = 20
 _PICTURES = 8
+_DPI = 112
 
 
 @dataclass
@@ -64,6 +66,10 @@ def _check(config: Config) -> None:
         dataset = open_dataset(config.data, seed=config.seed, train=False, test=True)
     check_pixels(dataset.sources, config.data)
     folder = run_dir.make(Path(config.run.dir))
+    findings = Output(folder / "data.json", outputs.with_keys("layout", "odd", "in_both_splits"))
+    picture = Output(folder / "samples.png", outputs.plot(findings, _DPI))
+    findings.check()
+    picture.check()
     splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
     audits = {name: _audit(name, s, config.data) for name, s in splits.items() if s is not None}
     classes = dataset.classes
@@ -89,7 +95,7 @@ def _check(config: Config) -> None:
         "damaged": damaged,
         "in_both_splits": shared,
     }
-    (folder / "data.json").write_text(json.dumps(report, indent=1, ensure_ascii=False), "utf-8")
+    findings.write(json.dumps(report, indent=1, ensure_ascii=False))
 
     log.info("Format: %s", dataset.format)
     if dataset.keys:
@@ -105,9 +111,10 @@ def _check(config: Config) -> None:
     if copies:
         log.info("Copies that count in no score: %d", sum(len(audit.source) for audit in copies))
     _print_list("In both splits", [f"{first} = {second}" for first, second in shared])
-    log.info("The whole report is in %s", folder / "data.json")
-    if _save_samples(config, dataset, train or val, folder / "samples.png"):
-        log.info("Samples before and after augmentation are in %s", folder / "samples.png")
+    log.info("The whole report is in %s", findings.path)
+    if drawn := _draw_samples(config, dataset, train or val):
+        picture.write(drawn)
+        log.info("Samples before and after augmentation are in %s", picture.path)
     if damaged and config.data.bad_files == "error":
         raise UserError(
             f"{len(damaged)} files are damaged, and data.bad_files=error: {first_few(damaged)}. "
@@ -175,13 +182,13 @@ def _print_list(title: str, lines: list[str]) -> None:
         log.info("  and %d more", len(lines) - _SHOWN)
 
 
-def _save_samples(config: Config, dataset: Dataset, audit: _Audit, path: Path) -> bool:
+def _draw_samples(config: Config, dataset: Dataset, audit: _Audit) -> bytes | None:
     """Draw a few whole images as they are, augmented, and mixed, with the run's own loader."""
     data, seed, source = config.data, config.seed, audit.source
     whole = np.delete(np.arange(len(source)), list(audit.damaged))
     count = min(_PICTURES, len(whole) // 2 * 2)
     if not count:
-        return False
+        return None
     rows = whole[shuffled(seed, 0, np.arange(count), len(whole))]
     chosen = View(source, source.labels[rows], rows)
     feed = TrainFeed(
@@ -202,7 +209,7 @@ def _save_samples(config: Config, dataset: Dataset, audit: _Audit, path: Path) -
         if config.mixup.enabled:
             stages["mixed"] = next(feed.batches(0))[0]
 
-    figure = Figure(figsize=(2 * count, 2 * len(stages) + 2.3), layout="constrained")
+    figure = Figure(figsize=(2 * count, 2 * len(stages) + 2.3), dpi=_DPI, layout="constrained")
     axes = figure.subplots(1 + len(stages), count, subplot_kw={"xticks": [], "yticks": []})
     for column, sample in enumerate(step_samples(seed, 0, count, count, range(count))[1].tolist()):
         picture = as_picture(chosen.read(sample), data)
@@ -218,5 +225,4 @@ def _save_samples(config: Config, dataset: Dataset, audit: _Audit, path: Path) -
         axes[row, 0].set_ylabel(title)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # A class's name may be in any script.
-        figure.savefig(path, dpi=112)
-    return True
+        return outputs.render(figure)

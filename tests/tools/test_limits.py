@@ -60,7 +60,7 @@ def test_the_confusion_plot_of_imagenet_22k_is_small(tmp_path):
     classes = 21_841
     pairs = Counter((label, 7 * label % classes) for label in range(classes))
     tracemalloc.start()
-    reports._plot_confusion(pairs, list(map(str, range(classes))), tmp_path / "plot.png")
+    (tmp_path / "plot.png").write_bytes(reports._plot_confusion(pairs, [*map(str, range(classes))]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 400e6

@@ -1,12 +1,15 @@
 """The hook behind `train.profile`."""
 
+import json
 import logging
 from pathlib import Path
 
 import torch
 
+from swinmesh import atomic
 from swinmesh.engine.hooks.base import BuiltIn
 from swinmesh.engine.trainer import Trainer
+from swinmesh.outputs import Output, matching
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,8 @@ class Profile(BuiltIn):
     def after_start(self, trainer: Trainer) -> None:
         left = min(trainer.length, trainer.settings.stop_at or trainer.length) - trainer.step
         self._first = trainer.step + max(0, min(WARM_UP, left - TRACED))
+        self._trace = self.folder / f"step{self._first + 1}-rank{trainer.world.rank}.json"
+        Output(self._trace, matching(r'\s*{\s*"schemaVersion"')).check()
         self.after_step(trainer)
 
     def after_step(self, trainer: Trainer) -> None:
@@ -37,9 +42,14 @@ class Profile(BuiltIn):
             return
         self.close()
         self.folder.mkdir(exist_ok=True)
-        trace = self.folder / f"step{self._first + 1}-rank{trainer.world.rank}.json"
-        profiler.export_chrome_trace(str(trace))
-        log.info(f"Wrote a trace to {trace}. Open it in Perfetto or chrome://tracing.")
+        try:
+            with atomic.replacing(self._trace) as draft:
+                profiler.export_chrome_trace(str(draft))
+                json.loads(draft.read_text("utf-8", "replace"))  # torch ignores a failed write.
+        except (OSError, ValueError):
+            log.warning(f"The trace {self._trace} could not be written. Is the disk full?")
+        else:
+            log.info(f"Wrote a trace to {self._trace}. Open it in Perfetto or chrome://tracing.")
 
     def close(self) -> None:
         if self._profiler is not None:

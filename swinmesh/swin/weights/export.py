@@ -1,35 +1,36 @@
 """Writing a model for other libraries, or for ourselves in one file."""
 
+import io
 import json
 import logging
 import math
-import os
-import tempfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from swinmesh import atomic, outputs
 from swinmesh.errors import UserError, first_few
+from swinmesh.outputs import Output
 from swinmesh.swin import edits, geometry
 from swinmesh.swin.model import Swin
+from swinmesh.swin.weights import onnx, state_dicts
 from swinmesh.swin.weights.class_names import imagenet, readable
 from swinmesh.swin.weights.key_names import block_name, to_naming
 from swinmesh.swin.weights.limits import difference, lacks, mask_difference, nearest_size
 from swinmesh.swin.weights.metadata import RESAMPLING, describe
-from swinmesh.swin.weights.onnx import write_onnx
 from swinmesh.swin.weights.state_dicts import DESCRIPTION
 
 log = logging.getLogger(__name__)
 
 _STATE_DICT_SUFFIXES = (".safetensors", ".pth")
 _SUFFIXES = {"safetensors": (".safetensors",), "onnx": (".onnx",)}
-_HF_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
+_HF_FILES = ("model.safetensors", "preprocessor_config.json", "config.json")
 
 
 def export(
@@ -69,17 +70,23 @@ def export(
     description = describe(
         model.settings, preprocessing, classes, held_out, multi_label, trained_on
     )
-    with _staging(out if folder else out.parent) as staging:
-        if format == "onnx":
-            write_onnx(module, model.image_size, staging / out.name, {DESCRIPTION: description})
-        elif folder:
-            _write(_tensors(model, "hf-hub"), staging / "model.safetensors", description)
-            configs = _hf_config(model, classes, multi_label), _hf_processor(model, preprocessing)
-            for name, config in zip(_HF_FILES, configs, strict=False):
-                (staging / name).write_text(json.dumps(config, indent=2) + "\n")
-        else:
-            tensors = _tensors(model, "swinmesh" if format == "safetensors" else format)
-            _write(tensors, staging / out.name, description, wrapped=format == "official")
+    contents: dict[Output, str | bytes]
+    if format == "onnx":
+        (output := Output(out, _is_export, "out")).check()
+        contents = {output: onnx.convert(module, model.image_size, {DESCRIPTION: description})}
+    elif folder:
+        weights, processor, config = _hf_outputs(out)
+        contents = {
+            weights: _serialise(_tensors(model, "hf-hub"), ".safetensors", description),
+            processor: json.dumps(_hf_processor(model, preprocessing), indent=2) + "\n",
+            config: json.dumps(_hf_config(model, classes, multi_label), indent=2) + "\n",
+        }
+    else:
+        tensors = _tensors(model, "swinmesh" if format == "safetensors" else format)
+        content = _serialise(tensors, out.suffix, description, wrapped=format == "official")
+        contents = {Output(out, partial(_is_export, tensors=tensors), "out"): content}
+    _make(out if folder else out.parent)
+    outputs.write_all(contents)
 
 
 def _check_target(out: Path, format: str, folder: bool) -> None:
@@ -90,28 +97,49 @@ def _check_target(out: Path, format: str, folder: bool) -> None:
             "Change out, or choose format=safetensors, timm, torchvision, official, hf or onnx."
         )
     if folder and out.is_dir():
-        others = sorted(path.name for path in out.iterdir() if path.name not in _HF_FILES)
-        if others:
+        names = (path.name for path in out.iterdir() if path.suffix != atomic.DRAFT)
+        if others := sorted(name for name in names if name not in _HF_FILES):
             raise UserError(
                 f"out={out} already holds {first_few(others)}; name a new or empty folder."
             )
 
 
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder` once all of them are written."""
+def _is_export(path: Path, tensors: Mapping[str, Tensor] | None = None) -> bool:
+    """Whether `path` is one of our exports, and not a checkpoint with one inside it.
+
+    Earlier releases wrote a bare `.pth` without a description. It cannot be told from a user's own
+    state dict, so it counts only if it holds `tensors`, which are about to replace it.
+    """
+    if path.suffix == ".onnx":
+        return DESCRIPTION in onnx.metadata_of(path)
+    content = state_dicts.read(path)
+    if content.keys() == {"model", DESCRIPTION} or hasattr(content, DESCRIPTION):
+        return True
+    return (
+        tensors is not None
+        and content.keys() == tensors.keys()
+        and all(torch.equal(content[name], tensor) for name, tensor in tensors.items())
+    )
+
+
+def _hf_outputs(folder: Path) -> list[Output]:
+    """The configs have no mark of their own, so they count only beside our weights."""
+    weights = Output(folder / _HF_FILES[0], _is_export, "out")
+
+    def config(name: str, *keys: str) -> Output:
+        has_keys = outputs.with_keys(*keys)
+        return Output(folder / name, lambda path: has_keys(path) and weights.is_earlier(), "out")
+
+    return [
+        weights,
+        config(_HF_FILES[1], "image_processor_type", "do_center_crop", "crop_size"),
+        config(_HF_FILES[2], "architectures", "use_absolute_embeddings", "label2id"),
+    ]
+
+
+def _make(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
-            yield Path(scratch)
-            # safetensors makes its files private; the others follow the umask.
-            probe = Path(scratch) / ".mode"
-            probe.touch()
-            mode = probe.stat().st_mode
-            probe.unlink()
-            for path in sorted(Path(scratch).iterdir()):
-                path.chmod(mode)
-                os.replace(path, folder / path.name)
     except OSError as error:
         raise UserError(
             f"Cannot write to {folder}: {error.strerror}. Choose another out."
@@ -147,16 +175,18 @@ def _tensors(model: Swin, naming: str) -> dict[str, Tensor]:
     }
 
 
-def _write(tensors: dict[str, Tensor], path: Path, description: str, wrapped: bool = False) -> None:
-    if path.suffix == ".safetensors":
-        save_file(tensors, path, {"format": "pt", DESCRIPTION: description})
-        return
+def _serialise(
+    tensors: dict[str, Tensor], suffix: str, description: str, wrapped: bool = False
+) -> bytes:
+    """In memory, because both libraries report a full disk as an error of their own."""
+    if suffix == ".safetensors":
+        return safetensors.torch.save(tensors, {"format": "pt", DESCRIPTION: description})
     content: dict[str, Any] = {"model": tensors, DESCRIPTION: description}
     if not wrapped:
         content = OrderedDict(tensors)
         setattr(content, DESCRIPTION, description)
-    with path.open("wb") as file:
-        torch.save(content, file)
+    torch.save(content, file := io.BytesIO())
+    return file.getvalue()
 
 
 def _hf_config(model: Swin, classes: Sequence[str] | None, multi_label: bool) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from swinmesh import atomic
 from swinmesh.configs.command_keys import TOLERANCES
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import open_dataset
@@ -14,6 +13,7 @@ from swinmesh.engine import run_dir
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.settings import TaskSettings
 from swinmesh.errors import UserError
+from swinmesh.outputs import Output, with_keys
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.world import World, join
 from swinmesh.text import shell
@@ -54,6 +54,7 @@ def preflight(config: Config, ranks: int) -> Layout:
 
 def run(config: Config) -> None:
     folder = Path(config.run.dir)
+    output = Output(folder / "align.jsonl", with_keys("step", "parts_at"))
     with join() as world:
         agreement.check_launch(config, "align", world)
         layout = preflight(config, world.size)
@@ -62,14 +63,15 @@ def run(config: Config) -> None:
         tolerance = TOLERANCES[precision] if tolerance is None else tolerance
         log.info(f"Ours: {config.model.name} on {layout}, {world.device.type}, {precision}")
         with run_dir.claim(folder, world):
+            world.on_main(output.check)
             lines = [_line(*step, tolerance) for step in _steps(config, layout, world)]
             lines = world.on_main(lambda: lines)
             text = "".join(map(run_dir.to_json, lines))
-            world.on_main(lambda: atomic.write(folder / "align.jsonl", text))
+            world.on_main(lambda: output.write(text))
 
     columns = {k: [line[f"{k}_gap"] for line in lines if f"{k}_gap" in line] for k in KINDS}
     largest = {kind: max(column) for kind, column in columns.items() if column}
-    log.info(f"{'largest gap':<38}{_cells(largest)}\nEach step is in {folder / 'align.jsonl'}.")
+    log.info(f"{'largest gap':<38}{_cells(largest)}\nEach step is in {output.path}.")
     if first := next((line for line in lines if line["parts_at"]), None):
         advice = (
             "" if precision == "fp64" else " Rounding alone can do that: try train.precision=fp64."

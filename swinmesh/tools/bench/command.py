@@ -15,10 +15,11 @@ from rich import box
 from rich.markup import escape
 from rich.table import Column, Table
 
-from swinmesh import atomic, ranks, terminal
+from swinmesh import ranks, terminal
 from swinmesh.configs.schema import Config
 from swinmesh.engine import run_dir
 from swinmesh.errors import UserError
+from swinmesh.outputs import Output, with_keys
 from swinmesh.parallel.world import join
 from swinmesh.tools.bench import ddp, host, kernels, loaders, loop, nullgpu, steps
 from swinmesh.tools.bench.contenders import Setup
@@ -73,6 +74,8 @@ def run(config: Config) -> None:
     with join() as world:
         setup = Setup(config, world.device)
     path = run_dir.make(Path(config.run.dir)) / "bench.json"
+    output = Output(path, with_keys("model", "drop_path", "threads", "versions"))
+    output.check()
     report = _conditions(setup)
     conditions = "Swin {model} at {image_size[0]} x {image_size[1]} px"
     if set(config.bench.parts) - {"nullgpu", "loop"}:  # which have their own device and batch
@@ -94,7 +97,7 @@ def run(config: Config) -> None:
             ) from None
         (nullgpu.show if part == "nullgpu" else _show)(report[part])
         kernels.show_picks(report[part])
-        atomic.write(path, json.dumps(report, indent=2) + "\n")
+        output.write(json.dumps(report, indent=2) + "\n")
         gc.collect()
         torch.cuda.empty_cache()
     log.info(f"\nThe figures are in {path}.")

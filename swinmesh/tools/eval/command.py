@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from swinmesh import atomic
 from swinmesh.checkpoint_format import is_ours, saved
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
@@ -26,8 +25,8 @@ from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join, leave_to_watchdog
+from swinmesh.tools.eval import reports
 from swinmesh.tools.eval.data import is_imagenet_1k, open_validation, restricts_classes
-from swinmesh.tools.eval.reports import Predictions, write_csv, write_reports
 from swinmesh.tools.wiring import agreement, build, memory
 from swinmesh.tools.wiring.objects import Objects
 from swinmesh.tools.wiring.pretrained import Restored, chooses_data, preprocessing, restore
@@ -68,7 +67,7 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     dataset = open_validation(restored, objects.val_data)
     agreement.check_data(dataset, world)
     check_pixels([dataset.val], settled.data)
-    folder = world.on_main(lambda: _folder(config))
+    folder, places = world.on_main(lambda: _places(config, sources))
     log.info(f"Data: {replace(dataset, train=None)}")
     restricted = restricts_classes(restored, dataset)
 
@@ -81,11 +80,10 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
         arithmetic = build.arithmetic(settled, world.device, scoring=True)
         decoder = ", with the hardware decoder" if arithmetic["hardware_decoder"] == "on" else ""
         log.info(f"Loader: {arithmetic['loader']}{decoder}; {arithmetic['precision']}")
-        for index, source in enumerate(sources):
+        for index, (source, place) in enumerate(zip(sources, places, strict=True)):
             if index:
                 restored = restore(config, source, objects.model, only_1k=only_1k)
             feed.resize(restored.config.data.size)  # It varies over a curriculum.
-            place = folder / Path(source).name if config.eval.all_checkpoints else folder
             agreement.check_model(restored.model, None, world)
             with memory.for_scoring():
                 model = ParallelModel(restored.model, layout, world.device)
@@ -94,7 +92,8 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
                 result = _score(restored, model, task, dataset, restricted, feed, world, place)
                 results.append(result)
     if world.is_main and config.eval.all_checkpoints:
-        _tabulate(results, folder)
+        reports.write_summary(results, folder)
+        _tabulate(results)
     log.info(f"The results are in {folder}.")
     return json.loads(run_dir.to_json(results[-1]))
 
@@ -148,6 +147,18 @@ def _sources(config: Config) -> list[str]:
     return checkpoints if config.eval.all_checkpoints else checkpoints[-1:] or [source]
 
 
+def _places(config: Config, sources: list[str]) -> tuple[Path, list[Path]]:
+    """The folder for the results, and that for each source's, once nothing is in their way."""
+    folder = _folder(config)
+    places = [folder]
+    if config.eval.all_checkpoints:
+        reports.check_summary(folder)
+        places = [folder / Path(source).name for source in sources]
+    for place in places:
+        reports.check_reports(place, config.eval)
+    return folder, places
+
+
 def _folder(config: Config) -> Path:
     folder = Path(config.run.dir)
     if config.eval.split == "test" and not config.given & {"run.dir", "hydra.run.dir"}:
@@ -175,7 +186,7 @@ def _score(
     config, weights = restored.config, restored.weights
     precision = Precision.choose(config.train.precision, world.device)
     wanted = config.eval.per_class or config.eval.confusion or config.eval.predictions
-    predictions = Predictions(weights.metadata.multi_label)
+    predictions = reports.Predictions(weights.metadata.multi_label)
     on_batch = predictions.add if wanted else None
     absent = np.bincount(dataset.val.labels, minlength=len(dataset.classes)) == 0
     ruled_out = torch.from_numpy(absent) if restricted else None
@@ -207,20 +218,15 @@ def _score(
     kind = ", EMA weights" if config.eval.ema else ""
     log.info(f"Swin {config.model.name}{kind}: {in_words(fields)}")
     if world.is_main:
-        folder.mkdir(exist_ok=True)
-        atomic.write(folder / "result.json", run_dir.to_json(result, indent=2))
-        write_reports(rows, dataset, config.eval, folder)
+        reports.write_reports(result, rows, dataset, config.eval, run_dir.make(folder))
     return result
 
 
-def _tabulate(results: list[dict[str, Any]], folder: Path) -> None:
-    columns = ("step", "top1", "top5", "loss", "count", "checkpoint", "balanced_top1", "macro_f1")
+def _tabulate(results: list[dict[str, Any]]) -> None:
+    columns = reports.SCORES[:6]
     sizes = [result["preprocessing"]["image_size"] for result in results]
     rows = [[result[column] for column in columns] for result in results]
-    sized = [[*row, json.dumps(size)] for row, size in zip(rows, sizes, strict=True)]
-    write_csv(folder / "checkpoints.csv", (*columns, "image_size"), sized)
-    atomic.write(folder / "result.json", run_dir.to_json(results[-1], indent=2))
-    lines = ["{:>8} {:7.2f} {:7.2f} {:8.4f} {:>7}  {}".format(*row[:6]) for row in rows]
+    lines = ["{:>8} {:7.2f} {:7.2f} {:8.4f} {:>7}  {}".format(*row) for row in rows]
     if any(size != sizes[0] for size in sizes):
         lines = [f"{line}  at {size} px" for line, size in zip(lines, sizes, strict=True)]
-    log.info("\n".join(["{:>8} {:>7} {:>7} {:>8} {:>7}  {}".format(*columns[:6]), *lines]))
+    log.info("\n".join(["{:>8} {:>7} {:>7} {:>8} {:>7}  {}".format(*columns), *lines]))

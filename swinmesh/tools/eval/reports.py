@@ -1,21 +1,32 @@
-"""What `eval` writes on request: predictions, accuracy by class, and the confusion matrix."""
+"""What `eval` writes: the result, and on request the predictions and tables by class."""
 
+import json
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from swinmesh import text
+from swinmesh import outputs, text
 from swinmesh.configs.command_keys import EvalSettings
 from swinmesh.data.batches import EvalBatch
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine.metrics import verdicts
+from swinmesh.engine.run_dir import to_json
+from swinmesh.outputs import Output
 from swinmesh.swin.weights.class_names import readable
 
+SCORES = ("step", "top1", "top5", "loss", "count", "checkpoint", "balanced_top1", "macro_f1")
+_COLUMNS = {
+    "predictions": ("image", "label", "predicted", "probability"),
+    "per_class": ("class", "name", "count", "top1", "top5"),
+    "confusion": ("label", "predicted", "count"),
+    "checkpoints": (*SCORES, "image_size"),
+}
+_DPI = 120
 _MOST_TICKS = 50
 _MOST_CELLS = 1000
 """The most cells on a side of the confusion plot, which is about that many pixels wide."""
@@ -44,49 +55,88 @@ class Predictions:
         self.rows += map(Prediction, batch.indices.tolist(), *(c.tolist() for c in columns))
 
 
-def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    path.write_text(text.table(columns, rows), encoding="utf-8", newline="")
+def _result(folder: Path) -> Output:
+    return Output(folder / "result.json", outputs.with_keys("checkpoint", "top1", "preprocessing"))
+
+
+def _table(folder: Path, name: str) -> Output:
+    return Output(folder / f"{name}.csv", outputs.matching(text.table(_COLUMNS[name], [])))
+
+
+def _plot(folder: Path) -> Output:
+    return Output(folder / "confusion.png", outputs.plot(_table(folder, "confusion"), _DPI))
+
+
+def check_reports(folder: Path, settings: EvalSettings) -> None:
+    _result(folder).check()
+    for name in ("predictions", "per_class", "confusion"):
+        if getattr(settings, name):
+            _table(folder, name).check()
+    if settings.confusion:
+        _plot(folder).check()
+
+
+def check_summary(folder: Path) -> None:
+    _result(folder).check()
+    _table(folder, "checkpoints").check()
 
 
 def write_reports(
-    rows: list[Prediction], dataset: Dataset, settings: EvalSettings, folder: Path
+    result: dict[str, Any],
+    rows: list[Prediction],
+    dataset: Dataset,
+    settings: EvalSettings,
+    folder: Path,
 ) -> None:
-    # An earlier evaluation's reports would pass for this one's.
-    for name in ("predictions.csv", "per_class.csv", "confusion.csv", "confusion.png"):
-        (folder / name).unlink(missing_ok=True)
-    classes = dataset.classes
+    classes, plot = dataset.classes, None
+    tables: dict[str, Iterable[Sequence[object]]] = {}
     if settings.predictions:
-        write_csv(
-            folder / "predictions.csv",
-            ("image", "label", "predicted", "probability"),
-            (
-                (dataset.val.name(sample), classes[label], classes[predicted], round(share, 6))
-                for sample, label, predicted, share, *_ in rows
-            ),
+        tables["predictions"] = (
+            (dataset.val.name(sample), classes[label], classes[predicted], round(share, 6))
+            for sample, label, predicted, share, *_ in rows
         )
     if settings.per_class:
         counts, names = Counter(row.label for row in rows), readable(classes)
         top1 = Counter(row.label for row in rows if row.top1)
         top5 = Counter(row.label for row in rows if row.top5)
-        write_csv(
-            folder / "per_class.csv",
-            ("class", "name", "count", "top1", "top5"),
-            (
-                (classes[label], names[label], n, 100 * top1[label] / n, 100 * top5[label] / n)
-                for label, n in sorted(counts.items())
-            ),
+        tables["per_class"] = (
+            (classes[label], names[label], n, 100 * top1[label] / n, 100 * top5[label] / n)
+            for label, n in sorted(counts.items())
         )
     if settings.confusion:
         pairs = Counter((row.label, row.predicted) for row in rows)
-        write_csv(
-            folder / "confusion.csv",
-            ("label", "predicted", "count"),
-            ((classes[label], classes[other], n) for (label, other), n in sorted(pairs.items())),
+        tables["confusion"] = (
+            (classes[label], classes[other], n) for (label, other), n in sorted(pairs.items())
         )
-        _plot_confusion(pairs, readable(classes), folder / "confusion.png")
+        plot = _plot_confusion(pairs, readable(classes))
+    _write(folder, result, tables, plot)
 
 
-def _plot_confusion(pairs: Counter[tuple[int, int]], names: Sequence[str], path: Path) -> None:
+def write_summary(results: Sequence[dict[str, Any]], folder: Path) -> None:
+    """A row for each checkpoint, and the last one's result."""
+    rows = (
+        [*(result[key] for key in SCORES), json.dumps(result["preprocessing"]["image_size"])]
+        for result in results
+    )
+    _write(folder, results[-1], {"checkpoints": rows})
+
+
+def _write(
+    folder: Path,
+    result: dict[str, Any],
+    tables: Mapping[str, Iterable[Sequence[object]]],
+    plot: bytes | None = None,
+) -> None:
+    contents: dict[Output, str | bytes | None] = {_result(folder): to_json(result, indent=2)}
+    for name, columns in _COLUMNS.items():
+        if name in tables:
+            contents[_table(folder, name)] = text.table(columns, tables[name])
+        elif name != "checkpoints":  # Its rows name their own checkpoints, and stay true.
+            contents[_table(folder, name)] = None
+    outputs.write_all(contents | {_plot(folder): plot})
+
+
+def _plot_confusion(pairs: Counter[tuple[int, int]], names: Sequence[str]) -> bytes:
     """A row for each class in the data. Predictions of all other classes share a last column.
 
     Very many classes are drawn in groups of neighbours.
@@ -104,7 +154,7 @@ def _plot_confusion(pairs: Counter[tuple[int, int]], names: Sequence[str], path:
     shares = np.divide(100 * counts, counts.sum(1, keepdims=True), dtype=np.float32)
 
     side = min(14, 4 + 0.35 * len(present))
-    figure = Figure((side + 1, side), dpi=120, layout="constrained")
+    figure = Figure((side + 1, side), dpi=_DPI, layout="constrained")
     unit = f", in groups of {group} classes" if group > 1 else ""
     axes = figure.add_subplot(xlabel=f"Predicted{unit}", ylabel=f"Label{unit}")
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
@@ -119,4 +169,4 @@ def _plot_confusion(pairs: Counter[tuple[int, int]], names: Sequence[str], path:
             axes.text(column, row, counts[row, column], ha="center", va="center", c=colour, size=7)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(path)
+        return outputs.render(figure)

@@ -10,20 +10,21 @@ from typing import Any
 
 import torch
 
+from swinmesh import atomic
 from swinmesh.configs.schema import Config
 from swinmesh.data.batches import EvalFeed
 from swinmesh.data.dataset import image_files
 from swinmesh.data.loading.pixel_checks import check_pixels
-from swinmesh.data.storage.entries import HEATMAPS
 from swinmesh.data.storage.source import Source
 from swinmesh.engine import run_dir
 from swinmesh.engine.precision import Precision
 from swinmesh.errors import UserError
+from swinmesh.outputs import Output, with_keys
 from swinmesh.parallel.world import join
 from swinmesh.swin.weights.class_names import readable, uses_sigmoid
 from swinmesh.text import one_line
 from swinmesh.tools.predict.group import Group
-from swinmesh.tools.predict.maps import Seen, draw, look
+from swinmesh.tools.predict.maps import Seen, draw, look, save
 from swinmesh.tools.wiring import build, memory
 from swinmesh.tools.wiring.pretrained import Restored, restore
 
@@ -34,9 +35,7 @@ def run(config: Config) -> int:
     if not config.images:
         raise UserError("images is not set. Give images= an image file or a folder of them.")
     source = image_files(Path(config.images))
-    out = Path(config.out).expanduser() if config.out else None
-    if out and (out.suffix != ".jsonl" or out.is_dir() or not out.parent.is_dir()):
-        raise UserError(f"out={out}: predict writes a .jsonl file, in a folder that exists.")
+    out = _checked_out(config.out) if config.out else None
 
     stream, settings = sys.stdout, config.predict
     as_json = out or settings.jsonl or settings.embeddings
@@ -62,22 +61,35 @@ def run(config: Config) -> int:
         if (given := Path(config.images).expanduser()).is_dir() or given.is_file():  # Not a pipe.
             check_pixels([source], restored.config.data)
         upright = config.data.exif if "data.exif" in config.given else True
+        if out:
+            draft = stack.enter_context(atomic.replacing(out))
+            stream = stack.enter_context(draft.open("w", encoding="utf-8"))
         count = 0
         for record in _classify(restored, source, world.device, upright, group):
-            if out and not count:
-                stream = stack.enter_context(out.open("w", encoding="utf-8"))
             print(json.dumps(record) if as_json else _text(record), file=stream)
             count += 1
         if group:
             group.close()
         if not count:
             raise UserError(f"No image could be read from images={config.images}.")
+        if out:
+            stream.flush()  # A full disk must show before the log reports success.
         if settings.heatmap:
             log.info(f"The heat maps are in {config.run.dir}.")
         if out or count < len(source):
             where = f" into {out}" if out else ""
             log.info(f"Classified {count:,} of {len(source):,} images{where}.")
     return 0
+
+
+def _checked_out(name: str) -> Path:
+    out = Path(name).expanduser()
+    if out.suffix != ".jsonl" or out.is_dir() or not out.parent.is_dir():
+        raise UserError(f"out={out}: predict writes a .jsonl file, in a folder that exists.")
+    if out.name == "metrics.jsonl":
+        raise UserError(f"out={out}: a run keeps its history under that name. Choose another.")
+    Output(out, with_keys("image", "top"), "out").check()
+    return out
 
 
 def _classify(
@@ -100,8 +112,6 @@ def _classify(
     if sigmoid:
         log.info("Each of this head's logits is a yes or no, so the probabilities are sigmoids.")
     folder = run_dir.make(Path(config.run.dir)) if settings.heatmap else None
-    if folder:
-        (folder / HEATMAPS).touch()  # So that no dataset takes them for its images.
     with closing(feed):
         for batch in filter(lambda batch: len(batch.images), feed):
             with precision.autocast():
@@ -123,7 +133,7 @@ def _classify(
                     record["embedding"] = seen.embeddings[place].tolist()
                 if folder and seen.heat is not None:
                     path = folder / f"{sample}-{Path(record['image']).stem[:100]}.png"
-                    draw(batch.images[place], seen.heat[place], config.data).save(path)
+                    save(draw(batch.images[place], seen.heat[place], config.data), path)
                     record["heatmap"] = str(path)
                 yield record
 

@@ -1,14 +1,19 @@
 """Embeddings and class activation maps, from the last feature map."""
 
+import io
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor, nn
 
+from swinmesh import outputs
 from swinmesh.data.settings import DataSettings
+from swinmesh.data.storage.entries import HEATMAPS
 from swinmesh.errors import UserError
 from swinmesh.swin.edits import find_swin
 
@@ -60,3 +65,23 @@ def draw(image: Tensor, heat: Tensor, data: DataSettings) -> Image.Image:
     shares = (smooth - smooth.min()) / (smooth.max() - smooth.min()).clamp(min=1e-12)
     blend = 0.55 * pixels.clip(0, 1) + 0.45 * colormaps["turbo"](shares.numpy())[..., :3]
     return Image.fromarray(np.rint(255 * blend).astype(np.uint8))
+
+
+def save(heat_map: Image.Image, path: Path) -> None:
+    def is_heat_map(file: Path) -> bool:
+        """An earlier release's has no mark, but the crop's size and no metadata at all."""
+        with Image.open(file) as old:
+            is_bare = (old.format, old.mode, old.size, old.info) == (
+                "PNG",
+                "RGB",
+                heat_map.size,
+                {},
+            )
+            return is_bare or old.info.get("Software") == outputs.MARK
+
+    output = outputs.Output(path, is_heat_map)
+    output.check()
+    path.with_name(HEATMAPS).touch()  # So that no dataset takes them for its images.
+    (metadata := PngInfo()).add_text("Software", outputs.MARK)
+    heat_map.save(content := io.BytesIO(), "PNG", pnginfo=metadata)
+    output.write(content.getvalue())

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
+from swinmesh.outputs import render
 from swinmesh.text import one_line
 from swinmesh.tools.sweep.costs import Cost, records
 from swinmesh.tools.sweep.grid import describe
@@ -22,7 +23,7 @@ CAPTIONS = {
     "compute": "Top-1 against compute; hollow points are at a smaller size",
     "search": "The score against each searched key; later trials are darker",
 }
-FILES = [f"{name}.{suffix}" for name in CAPTIONS for suffix in ("png", "pdf")]
+SUFFIXES = ".png", ".pdf"
 CURVES = {"loss": "training loss", "val_loss": "validation loss", "top1": "top-1 %"}
 LONGEST_LABEL, LONGEST_TICK = 80, 36
 MOST_POINTS, MOST_MARKERS, MOST_SETTINGS = 100, 20, 20
@@ -168,12 +169,10 @@ def _shown(results: Sequence[Result], search: Ranking | None) -> tuple[Settings,
 
 
 def draw(
-    root: Path, results: Sequence[Result], costs: Mapping[Path, Cost], search: Ranking | None = None
-) -> dict[str, str]:
-    """Write the plots into `root` as PNG and PDF, and return each one's name and caption."""
+    results: Sequence[Result], costs: Mapping[Path, Cost], search: Ranking | None = None
+) -> dict[tuple[str, str], bytes]:
+    """The content of each file, by its plot's name and its suffix."""
     settings, title = _shown(results, search)
-    for file in FILES:
-        (root / file).unlink(missing_ok=True)
     style: Any = {
         "text.parse_math": False,
         "axes.grid": True,
@@ -186,7 +185,4 @@ def draw(
             figures["compute"] = _against_compute(settings, title, costs)
         if search and search.scores:
             figures["search"] = _against_keys(results, search)
-        for name, figure in figures.items():
-            figure.savefig(root / f"{name}.png")
-            figure.savefig(root / f"{name}.pdf")
-    return {name: CAPTIONS[name] for name in figures}
+        return {(name, s): render(figure, s) for name, figure in figures.items() for s in SUFFIXES}

@@ -14,7 +14,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from swinmesh import atomic, terminal, text
+from swinmesh import outputs, terminal, text
+from swinmesh.outputs import Output
 from swinmesh.tools.sweep import costs, plots
 from swinmesh.tools.sweep.grid import describe
 from swinmesh.tools.sweep.results import (
@@ -31,6 +32,7 @@ from swinmesh.tools.sweep.results import (
 log = logging.getLogger(__name__)
 
 EARLIER = "earlier-reports"
+_SIGNATURE = "<!-- Written by swinmesh, which replaces this file. -->"
 
 SUMMARY = (
     "Scores at the end, and the best top-1 along the way, which a test split does not choose: "
@@ -102,17 +104,54 @@ def _scored(table: str) -> set[tuple[str | None, ...]]:
     }
 
 
-def write_csv(root: Path, results: Sequence[Result]) -> None:
-    """If the report in `root` has a result that these lack, it is moved aside first."""
-    file, table = root / "results.csv", as_csv(results, root)
-    if file.exists() and _scored(file.read_text("utf-8", "replace")) - _scored(table):
+def _csv(root: Path) -> Output:
+    header = r"[^\n]*\btop1,[^\n]*\bstatus,folder,error\b"
+    return Output(root / "results.csv", outputs.matching(header))
+
+
+def _page(root: Path) -> Output:
+    return Output(root / "report.md", outputs.matching(r"# (Sweep|Runs)\n\n    swinmesh "))
+
+
+def _plots(root: Path) -> dict[tuple[str, str], Output]:
+    def shows_unmarked(name: str) -> Output:
+        """A page of an earlier release, which has no signature, with this plot in it."""
+        pattern = rf"(?s)(?!.*{re.escape(_SIGNATURE)})# .*\n    swinmesh .*\]\({name}\.png\)"
+        return Output(_page(root).path, outputs.matching(pattern))
+
+    return {
+        (name, suffix): Output(root / f"{name}{suffix}", outputs.plot(shows_unmarked(name)))
+        for name in plots.CAPTIONS
+        for suffix in plots.SUFFIXES
+    }
+
+
+def _files(root: Path) -> list[Output]:
+    best = outputs.matching(r"(?s)best_params:.*\nbest_value: .*\nname: optuna\n")
+    search = Output(root / "optimization_results.yaml", best)
+    return [*_plots(root).values(), search, _page(root), _csv(root)]
+
+
+def check(root: Path) -> None:
+    """Refuse a folder in which a sweep's report may replace something else."""
+    for file in _files(root):
+        file.check()
+
+
+def _keep_earlier(root: Path, table: str) -> None:
+    """Move the report in `root` aside, if it has a result that `table` lacks."""
+    last = _csv(root)
+    if last.is_earlier() and _scored(last.path.read_text("utf-8", "replace")) - _scored(table):
         folders = (root / EARLIER / str(number) for number in itertools.count(1))
         (kept := next(folder for folder in folders if not folder.exists())).mkdir(parents=True)
-        for name in [*plots.FILES, "optimization_results.yaml", "report.md", file.name]:
-            if (root / name).exists():
-                (root / name).rename(kept / name)
+        for file in filter(Output.is_earlier, _files(root)):
+            file.path.rename(kept / file.path.name)
         log.info(f"The last report has results that this one lacks, and is kept in {kept}.")
-    atomic.write(file, table)
+
+
+def write_csv(root: Path, results: Sequence[Result]) -> None:
+    _keep_earlier(root, table := as_csv(results, root))
+    _csv(root).write(table)
 
 
 def write(
@@ -123,16 +162,22 @@ def write(
     is_sweep: bool = True,
     search: Ranking | None = None,
 ) -> None:
-    write_csv(root, results)
     blocks, spent = (
         ["# Sweep" if is_sweep else "# Runs", f"    {command}"],
         _costs(results, not is_sweep),
     )
     for caption, table in _tables(results, spent, search).items():
         blocks += [caption, _markdown(table)]
-    drawn = plots.draw(root, results, spent, search)
-    blocks += [f"![{what}]({name}.png)" for name, what in drawn.items()]
-    atomic.write(root / "report.md", "\n\n".join(blocks) + "\n")
+    drawn = plots.draw(results, spent, search)
+    blocks += [f"![{plots.CAPTIONS[name]}]({name}{s})" for name, s in drawn if s == ".png"]
+    _keep_earlier(root, scores := as_csv(results, root))
+    outputs.write_all(
+        {
+            _csv(root): scores,
+            _page(root): "\n\n".join([*blocks, _SIGNATURE]) + "\n",
+            **{file: drawn.get(key) for key, file in _plots(root).items()},
+        }
+    )
 
 
 def show(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, TextColumn
 
-from swinmesh import atomic, terminal
+from swinmesh import terminal
 from swinmesh.configs import yaml_files
 from swinmesh.engine import run_dir
 from swinmesh.engine.signals import StopRequest
@@ -77,7 +77,7 @@ class Scheduler:
         number = self.trials.done + len(self.launcher.running) + 1
         log.info(f"Trial {number}/{self.trials.total}: {describe(trial.values)}")
         keys = {key: value for key, value in trial.config.plain().items() if key != "sweep"}
-        atomic.write(run_dir.make(trial.folder) / CONFIG, yaml_files.dump(keys))
+        run_dir.config_file(run_dir.make(trial.folder) / CONFIG).write(yaml_files.dump(keys))
         self.launcher.start(trial)
 
     def _collect(self, exit: Exit) -> None:

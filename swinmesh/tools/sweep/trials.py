@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 class Trials:
     def __init__(self, root: Path, matcher: Matcher, trials: list[Trial]) -> None:
+        report.check(root)
         self.root, self.matcher = root, matcher
         self.trials: dict[Path, Trial] = {}
         self.results: dict[Path, Result] = {}

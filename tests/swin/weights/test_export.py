@@ -18,6 +18,7 @@ from swinmesh.swin.weights.limits import difference, nearest_size
 from swinmesh.swin.weights.shapes import measure
 from swinmesh.swin.weights.sources import open_weights
 from swinmesh.tools.align.twins import rounds_grids_down
+from tests.research import Wrapped
 from tests.swin.peers import NANO, PEERS, assert_same_logits, images, logits, randomised
 
 CLASSES = ["ant", "bee", "cat", "dog", "éel"]
@@ -215,3 +216,52 @@ def test_onnx_runtime_gives_our_logits_at_any_batch_size(settings, size, tmp_pat
         torch.testing.assert_close(torch.from_numpy(theirs), logits(ours, batch), atol=1e-4, rtol=0)
     assert json.loads(session.get_modelmeta().custom_metadata_map["swinmesh"])["classes"] == CLASSES
     assert os.listdir(tmp_path) == ["out.onnx"]
+
+
+class OtherName(Wrapped):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class Branching(Wrapped):
+    def forward(self, images):
+        return super().forward(images if images.mean() > 0 else -images)
+
+
+class PerImage(Wrapped):
+    def forward(self, images):
+        return torch.cat([Wrapped.forward(self, image[None]) for image in images])
+
+
+def lora(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["qkv", "fc1"], modules_to_save=["head"])
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [OtherName, lora])
+def test_onnx_holds_a_wrapped_model_and_replaces_only_its_own_file(change, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    ours = randomised(change(create_model("micro", 5, 8, width=8, depths=[1], heads=[2])))
+    out = tmp_path / "out.onnx"
+    export(ours, out, "onnx", {}, CLASSES)
+    if change is OtherName:
+        export(ours, out, "onnx", {}, CLASSES)
+    batch = images(8, 5)
+    (theirs,) = runtime.InferenceSession(out).run(["logits"], {"images": batch.numpy()})
+    torch.testing.assert_close(torch.from_numpy(theirs), ours.eval()(batch), atol=1e-4, rtol=0)
+
+    out.write_bytes(out.read_bytes().replace(b"swinmesh", b"somebody"))
+    with pytest.raises(UserError, match="not recognised"):
+        export(ours, out, "onnx", {}, CLASSES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", [Branching, PerImage])
+def test_a_forward_that_onnx_cannot_hold_is_refused(change, tmp_path):
+    pytest.importorskip("onnxruntime")
+    ours = change(create_model("micro", 5, 8, width=8, depths=[1], heads=[2]))
+    with pytest.raises(UserError, match="must not depend on"):
+        export(ours, tmp_path / "out.onnx", "onnx", {}, CLASSES)
+    assert os.listdir(tmp_path) == []

@@ -228,7 +228,8 @@ def _outputs(folder):
         if name.startswith("profile/step") or name == "bench.json":
             assert json.loads(content)
         elif not name.startswith((*LOGS, "checkpoints/")) and atomic.DRAFT not in name:
-            found[name] = content
+            # safetensors writes its metadata in a random order.
+            found[name] = sorted(content) if name.endswith(".safetensors") else content
     return found
 
 

@@ -8,8 +8,9 @@ from PIL import Image
 from swinmesh.configs.compose import load
 from swinmesh.parallel.world import World
 from swinmesh.tools.bench import counts, timing
-from swinmesh.tools.bench.contenders import OURS, PEERS, Setup, Step
+from swinmesh.tools.bench.contenders import COMMAND, OURS, PEERS, Setup, Step
 from swinmesh.tools.cli import dispatch
+from tests import nullgpu
 
 CPU = torch.device("cpu")
 SMALL = ["model=micro", "model.width=12", "model.depths=[2]", "model.heads=[3]"]
@@ -106,6 +107,22 @@ def test_ddp_is_reported(tmp_path):
     rows = bench(tmp_path, "bench.parts=[ddp]")["ddp"]
     assert [row["name"] for row in rows] == [OURS, "timm"]
     assert rows[0]["images_per_second"] == pytest.approx(8 / np.median(rows[0]["seconds"]))
+
+
+def _train_on_cuda(folder):
+    torch.backends.cudnn.enabled = False  # The null GPU has none.
+    keys = "bench.parts=[train]", "bench.compile=false", "train.compile=false"
+    return bench(folder, *keys, "model.kernels=plain")["train"]
+
+
+@pytest.mark.slow
+@nullgpu.required
+def test_on_a_gpu_the_commands_own_step_is_in_the_race(tmp_path):
+    rows = by_name(nullgpu.run(_train_on_cuda, tmp_path, zero_reads=True, true_flags=True))
+    assert list(rows) == [OURS, *PEERS, COMMAND]
+    assert rows[COMMAND]["against"] in PEERS
+    assert len(rows[COMMAND]["seconds"]) == 2
+    assert "peak_bytes" in rows[OURS].keys() - rows[COMMAND].keys()
 
 
 @pytest.mark.exhaustive

@@ -1,5 +1,6 @@
 """One Swin in three libraries, and the one training step that they all take."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from swinmesh.configs.schema import Config
+from swinmesh.engine.graphs.choice import Steps
 from swinmesh.engine.precision import Precision
+from swinmesh.parallel.layout import Layout
+from swinmesh.parallel.settings import ParallelSettings
+from swinmesh.parallel.world import World
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.model import Swin
 from swinmesh.swin.weights.limits import lacks
 from swinmesh.tools.bench import counts
-from swinmesh.tools.bench.timing import Row
-from swinmesh.tools.wiring import peers
+from swinmesh.tools.bench.timing import Row, Work
+from swinmesh.tools.wiring import build, initial, peers
 
 CLASSES = 1000
 OURS = "swinmesh"
+COMMAND = "swinmesh train"
 PEERS = ("timm", "torchvision")
 LR = 1e-6
 """So low that one batch, seen again and again, does not drive the gradients to denormals."""
@@ -68,6 +74,28 @@ class Setup:
         if compiled and library != OURS:
             model.compile()
         return model.to(self.device, self.precision.dtype)
+
+    def with_graphs(self, library: str) -> nn.Module:
+        """A peer's model, compiled into CUDA graphs."""
+        model = self.model(library, compiled=False)
+        model.compile(mode="reduce-overhead")
+        return model
+
+    def command_step(self, world: World) -> Work:
+        """The step as `swinmesh train` takes it: with CUDA graphs, if it would choose them."""
+        batch = {"batch_size": world.size * self.batch_size, "micro_batch_size": None}
+        config = self.config.model_copy(
+            update={
+                "train": self.config.train.model_copy(update=batch),
+                "mixup": self.config.mixup.model_copy(update={"enabled": False}),
+            }
+        )
+        layout = Layout.choose(ParallelSettings(), config.model, config.data.size, world.size)
+        module = initial.initial_model(config, [""] * CLASSES, with_weights=False)
+        steps = Steps(build.train_step(config, module, layout, world), world)
+        steps.prepare()
+        (images, targets), count = self.batch(), itertools.count()
+        return lambda: steps(next(count), LR, images, targets)
 
 
 def label(name: str, compiled: bool) -> str:

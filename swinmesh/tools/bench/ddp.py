@@ -1,6 +1,5 @@
 """Our training step on 2 ranks, beside timm under DDP."""
 
-import itertools
 import json
 import logging
 import os
@@ -12,14 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from swinmesh.configs.schema import Config
-from swinmesh.parallel.layout import Layout
-from swinmesh.parallel.settings import ParallelSettings
 from swinmesh.parallel.world import World, join
 from swinmesh.ranks import become
-from swinmesh.tools.bench.contenders import CLASSES, LR, OURS, Setup, Step, label
+from swinmesh.tools.bench.contenders import OURS, Setup, Step, label
 from swinmesh.tools.bench.timing import Row, Work, compare, race, warm_up
-from swinmesh.tools.wiring import build, initial
+from swinmesh.tools.wiring import build
 
 log = logging.getLogger(__name__)
 
@@ -52,27 +48,15 @@ def _rank(rank: int, setup: Setup, threads: int, folder: Path) -> None:
 
 def _measure(setup: Setup, world: World) -> list[Row]:
     """Both are compiled if `train` would compile here."""
-    total = RANKS * setup.batch_size
-    config: Config = setup.config.model_copy(
-        update={
-            "train": setup.config.train.model_copy(
-                update={"batch_size": total, "micro_batch_size": None}
-            ),
-            "mixup": setup.config.mixup.model_copy(update={"enabled": False}),
-        }
-    )
-    compiled = build.compiles(config, world.device)
+    compiled = build.compiles(setup.config, world.device)
     peer = DistributedDataParallel(setup.model("timm", compiled), gradient_as_bucket_view=True)
     theirs = {label("timm", compiled): Step(peer, setup)}
     # First, because building ours turns off the graph cuts that a whole compiled model needs to
     # overlap its traffic.
     warm_up(theirs)
 
-    layout = Layout.choose(ParallelSettings(), config.model, config.data.size, RANKS)
-    module = initial.initial_model(config, list(map(str, range(CLASSES))), with_weights=False)
-    step = build.train_step(config, module, layout, world)
-    batch, count = setup.batch(), itertools.count()
-    both: dict[str, Work] = {label(OURS, compiled): lambda: step(next(count), LR, *batch), **theirs}
+    both: dict[str, Work] = {label(OURS, compiled): setup.command_step(world), **theirs}
     warm_up(both)
-    times = race(both, config.bench.rounds, world)
-    return compare({name: own.wall for name, own in times.items()}, total, theirs)
+    times = race(both, setup.config.bench.rounds, world)
+    walls = {name: own.wall for name, own in times.items()}
+    return compare(walls, RANKS * setup.batch_size, theirs)

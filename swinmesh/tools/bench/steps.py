@@ -11,7 +11,7 @@ from swinmesh.engine.precision import Precision
 from swinmesh.parallel.world import World
 from swinmesh.swin.fused.candidates import unsupported
 from swinmesh.swin.settings import Recompute
-from swinmesh.tools.bench.contenders import OURS, Setup, Step, label
+from swinmesh.tools.bench.contenders import COMMAND, OURS, Setup, Step, label
 from swinmesh.tools.bench.timing import Row, Work, compare, race, square_product, warm_up
 from swinmesh.tools.wiring import build
 
@@ -26,28 +26,42 @@ def _graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def _race_steps(setup: Setup, models: dict[str, nn.Module], peers: Iterable[str]) -> list[Row]:
+def _race_steps(
+    setup: Setup, models: dict[str, nn.Module], peers: Iterable[str], graphed: dict[str, Work]
+) -> list[Row]:
+    """The steps in `graphed` are only timed, since a replay hides its operators and its memory."""
     steps = {name: Step(model, setup) for name, model in models.items()}
-    warm_up(steps)
-    recompiles = dict.fromkeys(steps, 0)
+    every: dict[str, Work] = {**steps, **graphed}
+    warm_up(every)
+    recompiles = dict.fromkeys(every, 0)
 
     def watched(name: str) -> None:
         before = _graphs()
-        steps[name]()
+        every[name]()
         recompiles[name] += _graphs() - before
 
     costs = {name: step.costs() for name, step in steps.items()}
-    contenders: dict[str, Work] = {name: partial(watched, name) for name in steps}
+    contenders: dict[str, Work] = {name: partial(watched, name) for name in every}
     # The product is timed in every round too, so that one slow moment cannot lower its rate.
     contenders["product"], flops = square_product(setup.device, setup.precision.products)
     times = race(contenders, setup.config.bench.rounds, World(device=setup.device))
     rate = flops / min(times.pop("product").wall)
     rows = compare({name: own.wall for name, own in times.items()}, setup.batch_size, peers)
     for row in rows:
-        row |= costs[row["name"]] | {"recompiles": recompiles[row["name"]], "product_rate": rate}
-        row["held_bytes_per_image"] = row.pop("held_bytes") / setup.batch_size
-        row["product_share"] = row["flops"] * row["images_per_second"] / setup.batch_size / rate
+        row |= {"recompiles": recompiles[row["name"]], "product_rate": rate}
+        if row["name"] in costs:
+            row |= costs[row["name"]]
+            row["held_bytes_per_image"] = row.pop("held_bytes") / setup.batch_size
+            flops_per_image = row["flops"] / setup.batch_size
+            row["product_share"] = flops_per_image * row["images_per_second"] / rate
     return rows
+
+
+def _with_graphs(setup: Setup) -> dict[str, nn.Module]:
+    """The first peer in CUDA graphs, so that its host's time cannot flatter ours."""
+    if setup.device.type != "cuda" or not setup.config.bench.compile:
+        return {}
+    return {f"{setup.peers[0]}, CUDA graphs": setup.with_graphs(setup.peers[0])}
 
 
 def train(setup: Setup) -> list[Row]:
@@ -55,7 +69,11 @@ def train(setup: Setup) -> list[Row]:
         name: setup.model(library, compiled)
         for name, library, compiled in _entries(setup, (OURS, *setup.peers))
     }
-    return _race_steps(setup, models, [name for name, *_ in _entries(setup, setup.peers)])
+    graphed: dict[str, Work] = {n: Step(model, setup) for n, model in _with_graphs(setup).items()}
+    peers = [*(name for name, *_ in _entries(setup, setup.peers)), *graphed]
+    if setup.device.type == "cuda":
+        graphed[COMMAND] = setup.command_step(World(device=setup.device))
+    return _race_steps(setup, models, peers, graphed)
 
 
 def techniques(setup: Setup) -> list[Row]:
@@ -77,7 +95,7 @@ def techniques(setup: Setup) -> list[Row]:
             if value != current:
                 change: dict[str, Any] = {key.partition(".")[2]: value}
                 models[f"{key}={value}"] = setup.model(OURS, compiled, **change)
-    return _race_steps(setup, models, [label(OURS, compiled)])
+    return _race_steps(setup, models, [label(OURS, compiled)], {})
 
 
 @torch.inference_mode()
@@ -88,11 +106,15 @@ def _infer(model: nn.Module, images: Tensor, precision: Precision) -> None:
 
 def inference(setup: Setup) -> list[Row]:
     images, _ = setup.batch()
-    contenders = {
-        name: partial(_infer, setup.model(library, compiled).eval(), images, setup.precision)
+    models = {
+        name: setup.model(library, compiled)
         for name, library, compiled in _entries(setup, (OURS, *setup.peers))
+    } | _with_graphs(setup)
+    contenders = {
+        name: partial(_infer, model.eval(), images, setup.precision)
+        for name, model in models.items()
     }
     warm_up(contenders)
     times = race(contenders, setup.config.bench.rounds, World(device=setup.device))
-    peers = [name for name, *_ in _entries(setup, setup.peers)]
+    peers = [name for name in models if not name.startswith(OURS)]
     return compare({name: own.wall for name, own in times.items()}, setup.batch_size, peers)

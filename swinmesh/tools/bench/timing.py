@@ -39,12 +39,13 @@ def _turn(work: Work, calls: int, device: torch.device) -> tuple[float, float]:
 
 
 def warm_up(contenders: Mapping[str, Work]) -> None:
-    """Run each once, which compiles those that are compiled."""
+    """Run each once, which compiles those that are compiled. Later calls record CUDA graphs."""
     with terminal.progress() as bar:
         task = bar.add_task("", total=len(contenders))
         for name, work in contenders.items():
             bar.update(task, description=f"Warming up {name}")
-            work()
+            for _ in range(3 if torch.cuda.is_initialized() else 1):
+                work()
             bar.advance(task)
 
 

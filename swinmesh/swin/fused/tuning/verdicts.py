@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from swinmesh import atomic
 from swinmesh.cache import cache_dir
 from swinmesh.swin.fused import candidates
 from swinmesh.swin.fused.tuning.cases import NEARBY, Case, Workload, conditions, digest
@@ -69,10 +70,8 @@ def write(workload: Workload, device: torch.device, verdict: Verdict) -> None:
         for rows, results in [*_entries(workload.case, device), (workload.rows, verdict)]
     ]
     stored = conditions(device) | {"case": repr(workload.case), "verdicts": entries}
-    file = path(workload.case, device)
     with suppress(OSError):
-        (partial := file.with_suffix(".partial")).write_text(json.dumps(stored, indent=2))
-        partial.replace(file)
+        atomic.write(path(workload.case, device), json.dumps(stored, indent=2))
 
 
 def _entries(case: Case, device: torch.device) -> list[tuple[int, Verdict]]:

@@ -10,6 +10,7 @@ import dis
 import hashlib
 import inspect
 import sys
+from argparse import Namespace as Arguments
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -187,15 +188,17 @@ class _Search:
             self._follow_module(value, attributes)
         else:
             self._refer_to([value])
-        if not (file := _file_of(space)):
-            if constant := _constant(value):
-                self._texts.add(f"{name} {constant}")
-            return
-        # The statements count, not the value, which may be a counter or this process's rank.
-        for statement in _bindings(file.tree, name):
+        if isinstance(value, Arguments):
+            read = attributes & vars(value).keys()
+            self._texts |= {f"{name}.{key} {_constant(getattr(value, key))}" for key in read}
+        file = _file_of(space)
+        if (constant := _constant(value)) and (not file or _is_a_setting(file.tree, name)):
+            self._texts.add(f"{name} {constant}")
+        for statement in _bindings(file.tree, name) if file else ():
             if isinstance(statement, ast.Import | ast.ImportFrom):
-                for alias in statement.names:
-                    if _bound_by(alias) == name or (alias.name == "*" and name in space):
+                # An import that has not run, as under TYPE_CHECKING, may be that of a script.
+                for alias in statement.names if name in space else ():
+                    if _bound_by(alias) in (name, "*"):
                         self._import(statement, alias, space, attributes, name)
             else:
                 self._texts.add(_canonical(statement))
@@ -229,6 +232,26 @@ class _Search:
                 if hasattr(module, "__path__") and name and not hasattr(module, name):
                     import_module(f"{source}.{name}")
                 self._follow_module(module, attributes | {name})
+
+
+def _is_a_setting(tree: ast.Module, name: str) -> bool:
+    """Whether a global's value counts, since a loop, another module or `sys.argv` may choose it.
+
+    One that is computed otherwise may be a counter, the time or this process's rank.
+    """
+    if name.startswith("__"):
+        return False
+    if any(isinstance(node, ast.Global) and name in node.names for node in ast.walk(tree)):
+        return False
+    for statement in _bindings(tree, name):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            if any(_bound_by(alias) in (name, "*") for alias in statement.names):
+                return False  # It is followed to its own module.
+        elif value := getattr(statement, "value", None):
+            parts = [p for p in ast.walk(value) if isinstance(p, ast.Name | ast.Attribute)]
+            if parts and "argv" not in {p.id if isinstance(p, ast.Name) else p.attr for p in parts}:
+                return False
+    return True
 
 
 def _bound_by(alias: ast.alias) -> str:

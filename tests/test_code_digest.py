@@ -107,7 +107,36 @@ def test_comments_formatting_and_the_rest_of_the_file_do_not(load, old, new):
 def test_it_is_the_same_in_every_python_for_an_instance_and_after_use(load):
     own = load()
     own.CALLS.append(1)
-    assert code_digest.of_object(own.Loss) == code_digest.of_object(own.Loss()) == "7f6031220817"
+    assert code_digest.of_object(own.Loss) == code_digest.of_object(own.Loss()) == "0f7114bae4f5"
+
+
+@pytest.mark.parametrize(
+    ("setting", "counts"),
+    [
+        ("GAMMA = float(sys.argv[1])", True),
+        ("for GAMMA in map(int, sys.argv[1:]): pass", True),
+        ("args = argparse.Namespace(gamma=int(sys.argv[1])); GAMMA = args.gamma", True),
+        ("GAMMA = 2; sys.modules[__name__].GAMMA = int(sys.argv[1])", True),
+        ("GAMMA = int(os.environ['RANK'])", False),
+        ("GAMMA = 2\ndef count():\n global GAMMA\n GAMMA += int(sys.argv[1])\ncount()", False),
+    ],
+)
+def test_a_setting_counts_by_its_value_and_a_rank_or_a_counter_does_not(
+    load, monkeypatch, setting, counts
+):
+    def digest(number):
+        monkeypatch.setattr(sys, "argv", ["script", number])
+        monkeypatch.setenv("RANK", number)
+        return code_digest.of_object(load("GAMMA = 2", f"import argparse, os, sys\n{setting}").Loss)
+
+    assert (digest("1") != digest("3")) == counts
+
+
+def test_a_module_that_only_an_annotation_names_is_not_imported(load, tmp_path):
+    (tmp_path / "own_script.py").write_text("raise SystemExit")
+    typed = "if False: from own_script import Keys\ndef first(x: Keys): return x\n_"
+    code = f"from __future__ import annotations\n{MINE}".replace("first", typed)
+    assert code_digest.of_object(load(MINE, code).first)
 
 
 def test_two_lambdas_on_one_line_are_told_apart(load):

@@ -133,9 +133,9 @@ class _Search:
             return
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self._refer_to(defaults)
-        steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+        steps = [step for inner in nested(code) for step in dis.get_instructions(inner)]
         names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-        attributes = frozenset(name for inner in _nested(code) for name in inner.co_names)
+        attributes = frozenset(name for inner in nested(code) for name in inner.co_names)
         if node := _definition(code):
             self._texts.add(_canonical(node))
             self._follow_nodes([node.args, *getattr(node, "decorator_list", ())], space)
@@ -306,7 +306,7 @@ def _definition(code: CodeType) -> ast.FunctionDef | ast.AsyncFunctionDef | ast.
     """The source of a function, if its file still compiles to it."""
     if not (file := _read(code.co_filename)):
         return None
-    named = (twin for twin in _nested(file.code) if twin.co_qualname == code.co_qualname)
+    named = (twin for twin in nested(file.code) if twin.co_qualname == code.co_qualname)
     twins = [twin for twin in named if _bytecode(twin) == _bytecode(code)]
     if not twins:
         return None
@@ -341,11 +341,11 @@ def _canonical(node: Any) -> str:
     return f"{type(node).__name__}({','.join(fields)})"
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _bytecode(code: CodeType) -> str:

@@ -6,20 +6,19 @@ import json
 import logging
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from swinmesh import checkpoint_format, plugins
+from swinmesh.engine import attribute_use
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.errors import UserError, first_few
-from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World
 from swinmesh.swin import edits
 
@@ -32,6 +31,7 @@ _UNSAVED_KINDS = (
 """Values that may be state though a checkpoint cannot hold them. Others, such as files, are not."""
 _FIELDS_OF_A_MODULE = set(vars(nn.Module()))
 _ADVICE = "Give the task the methods state_dict and load_state_dict"
+_ACCEPT = "add 'run.accept=[code]'"
 
 
 class _Slot(NamedTuple):
@@ -63,14 +63,9 @@ class _Slot(NamedTuple):
 
 
 class TaskState:
-    def __init__(
-        self, task: Classify, model: ParallelModel, optimizer: Optimizer, world: World
-    ) -> None:
-        self._task, self._world = task, world
-        module = model.module
-        weights = *module.parameters(), *model.parameters.values()
-        self._elsewhere = optimizer, *module.modules(), *weights
-        """What a hook may have handed to the task, and the checkpoint holds already."""
+    def __init__(self, task: Classify, world: World, elsewhere: Sequence[object] = ()) -> None:
+        """`elsewhere` is what a hook may hand to the task, and the checkpoint holds already."""
+        self._task, self._world, self._elsewhere = task, world, elsewhere
         self._arguments = _plain_arguments(task)
         self._at_start: dict[str, str | None] = {}
         self._saved: dict[str, Any] = {}
@@ -83,7 +78,7 @@ class TaskState:
         if self._pending:
             raise UserError(
                 f"The checkpoint has state for the task's {first_few(self._pending)}, which does "
-                f"not exist yet. Create it in setup, and add 'run.accept=[code]'."
+                f"not exist yet. Create it in setup, and {_ACCEPT}."
             )
         slots = self._slots().items()
         self._at_start = {k: _digest(slot.get()) for k, slot in slots if k not in self._saved}
@@ -102,7 +97,7 @@ class TaskState:
                 digests[path] = digest
             else:
                 lost.append(path)
-        every, losses = zip(*self._world.gather((digests, lost)), strict=True)
+        every, losses = zip(*self._world.gather((digests, self._read(lost))), strict=True)
         lost = sorted(set().union(*losses))
         if lost and not self._has_warned and self._world.is_main:
             log.warning(
@@ -116,25 +111,60 @@ class TaskState:
         ranks = [values] if agree else self._world.gather(values)
         return {"ranks": ranks, "lost": lost, "arguments": self._arguments}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, is_needed: bool) -> None:
+        """A finished run that only returns its result gets what it can, and is never refused."""
         if not state:
             return
         ranks, has_own = state["ranks"], _has_own_state_dict(self._task)
+        own = ranks[self._world.rank % len(ranks)]
+        if not is_needed:
+            self._restore(own, state)
+            self._pending.clear()
+            return
         if state["lost"] and not has_own:
             raise UserError(
                 f"The checkpoint could not hold the task's {first_few(state['lost'])}, so the run "
-                f"would go on differently. {_ADVICE}, and add 'run.accept=[code]' to resume "
-                "without it."
+                f"would go on differently. {_ADVICE}, and {_ACCEPT} to resume without it."
             )
         if len(ranks) not in (1, self._world.size):
+            differing = self._read(_differing(ranks))
+            if "" in differing or (differing and not has_own):
+                raise UserError(
+                    f"The task's {first_few(path or 'state_dict' for path in differing)} differs "
+                    f"between the {len(ranks)} ranks that saved it. Resume on {len(ranks)} ranks."
+                    + ("" if has_own else f" {_ADVICE}, and {_ACCEPT}, to go on without it.")
+                )
+            own = {path: value for path, value in own.items() if path not in differing}
+        self._restore(own, state)
+
+    def load_for_metrics(self, state: Mapping[str, Any]) -> None:
+        """For an evaluation on its own: restore what the loss uses and the metrics read."""
+        if not state:
+            return
+        owners, ranks = dict(self._owners()).values(), state["ranks"]
+        in_loss = set().union(*attribute_use.of(owners, "loss"))
+        shared = attribute_use.of(owners, "metrics").read & in_loss
+        if _has_own_state_dict(self._task) and shared & attributes(self._task).keys():
+            shared.add("")
+        if unknown := [p for p in (*state["lost"], *_differing(ranks)) if _name(p) in shared]:
             raise UserError(
-                f"The task's state differs between the {len(ranks)} ranks that saved it. Resume "
-                f"on {len(ranks)} ranks."
+                f"The task's metrics read its {first_few(path or 'state' for path in unknown)}, "
+                "and the checkpoint has no one value for that: it could not hold it, or the ranks "
+                "differed. Use the scores in the run's metrics.jsonl, or evaluate without the task."
             )
+        self._restore({p: value for p, value in ranks[0].items() if _name(p) in shared}, state)
+
+    def _read(self, paths: Sequence[str]) -> list[str]:
+        """Less the logs and caches, which the task's methods write and never read."""
+        if not paths:
+            return []
+        use = attribute_use.of(dict(self._owners()).values())
+        return [path for path in paths if _name(path) not in use.written - use.read]
+
+    def _restore(self, values: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         # An argument that is given another value, as `run.accept` allows, starts from that one.
         anew = {k for k, was in state["arguments"].items() if self._arguments.get(k, was) != was}
-        own = ranks[self._world.rank % len(ranks)]
-        self._saved = {path: value for path, value in own.items() if path not in anew}
+        self._saved = {path: value for path, value in values.items() if path not in anew}
         self._pending = dict(self._saved)
         self._load()
 
@@ -183,6 +213,15 @@ class TaskState:
 
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _name(path: str) -> str:
+    return path.removesuffix("()").rpartition(".")[2]
+
+
+def _differing(ranks: Sequence[Mapping[str, Any]]) -> list[str]:
+    paths = sorted({path for own in ranks for path in own}) if len(ranks) > 1 else []
+    return [path for path in paths if len({_digest(own.get(path)) for own in ranks}) > 1]
 
 
 def attributes(owner: Any) -> dict[str, Any]:

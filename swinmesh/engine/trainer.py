@@ -86,7 +86,9 @@ class Trainer:
         self._slow = True
         self._finish_vote: Vote | None = None
         self._model_state = ModelState(self.model, self.optimizer)
-        self._task_state = TaskState(train_step.task, self.model, self.optimizer, world)
+        module = self.model.module
+        saved = *module.modules(), *module.parameters(), *self.model.parameters.values()
+        self._task_state = TaskState(train_step.task, world, (self.optimizer, *saved))
         self._absent_hooks: dict[str, Any] = {}
         """The saved state of the hooks that this launch does not have."""
 
@@ -272,8 +274,13 @@ class Trainer:
             "hooks": self._absent_hooks | {n: hook.state_dict() for n, hook in self.hooks.items()},
         } | ({"compute": self.timeline.compute(self.step)} if self.timeline.has_curriculum else {})
 
-    def restore(self, checkpoint: Checkpoint, *, reopen: bool = False) -> None:
-        """Go on from `checkpoint`, whichever layout wrote it. `reopen` undoes an early finish."""
+    def restore(
+        self, checkpoint: Checkpoint, *, reopen: bool = False, changed: bool = False
+    ) -> None:
+        """Go on from `checkpoint`, whichever layout wrote it. `reopen` undoes an early finish.
+
+        `changed` says that even a finished run will be scored and saved again.
+        """
         parameters = self.model.parameters
 
         def like(path: str) -> Tensor | None:
@@ -291,12 +298,13 @@ class Trainer:
                 f"model.weights={shell(checkpoint.path)}."
             )
         self._model_state.load_state_dict(state)
-        self._task_state.load_state_dict(checkpoint.tensors("task"))
         self.finished_early = state.get("finished_early", False) and not reopen
         load_optimizer_state(self.optimizer, parameters, state["optimizer"])
         self.train_step.scaler.load_state_dict(state["guard"])
         self._restore_hooks(checkpoint, state["hooks"])
         self.step = checkpoint.step
+        is_needed = changed or not self.finished
+        self._task_state.load_state_dict(checkpoint.tensors("task"), is_needed=is_needed)
 
     def _restore_hooks(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
         for name, state in saved.items():

@@ -241,9 +241,8 @@ def _restore(
 ) -> bool:
     """Whether the run goes on under a change."""
     changed = resume.note_changes(checkpoint, config, info)
-    trainer.restore(
-        checkpoint, reopen=bool(resume.changes(recipe_of(checkpoint.info["config"]), config))
-    )
+    reopen = bool(resume.changes(recipe_of(checkpoint.info["config"]), config))
+    trainer.restore(checkpoint, reopen=reopen, changed=changed)
     if trainer.step > trainer.length:
         raise UserError(
             f"The run in {config.run.dir} has done {trainer.step} steps, more than the "

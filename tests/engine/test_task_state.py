@@ -1,5 +1,7 @@
 """A task with state of its own resumes as if it had never stopped, or is refused."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -96,6 +98,14 @@ def test_state_that_no_checkpoint_holds_is_named_and_stops_a_resume(tmp_path, ca
         train(tmp_path, Noisy())
 
 
+@pytest.mark.slow
+def test_a_finished_run_returns_its_result_without_that_state(tmp_path):
+    result = (train(tmp_path, Noisy()) / "result.json").read_text()
+    assert (train(tmp_path, Noisy()) / "result.json").read_text() == result
+    with pytest.raises(UserError, match="could not hold"):
+        train(tmp_path, Noisy(), "train.max_steps=4", "run.accept=[train.max_steps]")
+
+
 class Annealed(Classify):
     def __init__(self, rate):
         self.rate = rate
@@ -125,6 +135,63 @@ def test_each_rank_gets_its_own_state_back(tmp_path):
     jobs.assert_same_run(tmp_path / "resumed", tmp_path / "whole", 0)
     with pytest.raises(UserError, match="Resume on 2 ranks"):
         train(tmp_path / "resumed", Centred(), "train.max_steps=4", "run.accept=[train.max_steps]")
+
+
+class Logs(Classify):
+    def setup(self, run):
+        self.losses, self.arrays = [], []
+
+    def loss(self, logits, targets, images):
+        losses = super().loss(logits, targets, images)
+        self.last = logits
+        self.losses.append(losses.mean().item())
+        self.arrays.append(losses.detach().numpy())
+        return losses
+
+    def metrics(self, logits, labels, images):
+        return {"last": logits[:, -1]}
+
+
+class Scored(Centred):
+    @torch.no_grad()
+    def shift(self):
+        return self.centre.sum()
+
+    def metrics(self, logits, labels, images):
+        return {"shift": self.shift() + 0 * labels}
+
+
+class Stateless(Scored):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def _stop_on_two_ranks(root):
+    train(root / "logs", Logs(), "train.stop_at=1")
+    train(root / "scored", Scored(), "train.stop_at=1")
+
+
+@pytest.mark.slow
+def test_only_state_that_is_read_ties_a_run_to_its_ranks(tmp_path):
+    jobs.on_ranks(2, _stop_on_two_ranks, tmp_path)
+    train(tmp_path / "logs", task := Logs())
+    assert len(task.losses) == 3
+    with pytest.raises(UserError, match="metrics read its centre"):
+        swinmesh.evaluate(f"checkpoint={tmp_path}/scored", f"run.dir={tmp_path}/e", task=Scored())
+    with pytest.raises(UserError, match=r"centre.* differs between the 2 ranks.*state_dict"):
+        train(tmp_path / "scored", Scored())
+    train(tmp_path / "scored", Stateless(), "run.accept=[task._target_]")
+
+
+@pytest.mark.slow
+def test_an_evaluation_has_the_state_that_the_metrics_read(tmp_path):
+    run = train(tmp_path / "run", Scored())
+    result = swinmesh.evaluate(f"checkpoint={run}", f"run.dir={tmp_path}/e", task=Scored())
+    assert result["shift"] == pytest.approx(json.loads((run / "result.json").read_text())["shift"])
+    assert result["shift"]
 
 
 def test_a_parameter_of_a_task_that_is_a_module_is_refused(tmp_path):

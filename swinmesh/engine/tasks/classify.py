@@ -59,6 +59,10 @@ class Classify:
         return {}
 
 
+def has_metrics(task: Classify) -> bool:
+    return type(task).metrics is not Classify.metrics
+
+
 def _weights(wanted: str | Sequence[float], run: Run) -> list[float]:
     if isinstance(wanted, str):
         if wanted != "balanced":

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from swinmesh.checkpoint_format import is_ours, saved
+from swinmesh.checkpoint_format import Checkpoint, is_ours, saved
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
 from swinmesh.data.loading.pixel_checks import check_pixels
@@ -21,7 +21,8 @@ from swinmesh.engine import run_dir
 from swinmesh.engine.evaluation import Feed, evaluate
 from swinmesh.engine.metrics import in_words
 from swinmesh.engine.precision import Precision
-from swinmesh.engine.tasks.classify import Classify
+from swinmesh.engine.task_state import TaskState
+from swinmesh.engine.tasks.classify import Classify, has_metrics
 from swinmesh.errors import UserError
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.parallel.world import World, join, leave_to_watchdog
@@ -74,7 +75,7 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
     if layout.sharded:
         log.info(f"Layout: {layout}")
 
-    results = []
+    results, state = [], TaskState(task, world) if has_metrics(task) else None
     with closing(build.eval_feed(settled, dataset, layout, world)) as feed:
         # The ranks agree on the loader as they open it, so it is known only now.
         arithmetic = build.arithmetic(settled, world.device, scoring=True)
@@ -84,6 +85,8 @@ def score(config: Config, objects: Objects, world: World) -> dict[str, Any]:
             if index:
                 restored = restore(config, source, objects.model, only_1k=only_1k)
             feed.resize(restored.config.data.size)  # It varies over a curriculum.
+            if state and restored.weights.metadata.config is not None:
+                state.load_for_metrics(Checkpoint(Path(restored.weights.source)).tensors("task"))
             agreement.check_model(restored.model, None, world)
             with memory.for_scoring():
                 model = ParallelModel(restored.model, layout, world.device)
@@ -126,7 +129,7 @@ def _task(config: Config, objects: Objects, restored: Restored, world: World) ->
     """The task, used only for its metrics. Built-in tasks add none, so no teacher is loaded."""
     ours = config.task.target.startswith("swinmesh.")
     task = objects.task or (Classify() if ours else build.task(config))
-    if type(task).metrics is not Classify.metrics:
+    if has_metrics(task):
         names, counts = restored.classes.names, restored.weights.metadata.counts
         if counts is None and isinstance(task.class_weights, str):
             task = copy(task)

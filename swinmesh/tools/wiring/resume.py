@@ -15,7 +15,7 @@ from swinmesh.configs import compose, yaml_files
 from swinmesh.configs.schema import Config, flatten, in_recipe, role
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine.run_dir import newest_whole, set_aside
-from swinmesh.engine.tasks.classify import Classify
+from swinmesh.engine.tasks.classify import Classify, has_metrics
 from swinmesh.errors import UserError, first_few
 from swinmesh.settings import Role
 from swinmesh.stored_config import upgrade
@@ -75,7 +75,7 @@ def scoring_basis(
         key: value for key, value in recipe(config).items() if key.startswith(("data.", "ema."))
     }
     limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
-    keys |= own_code.of_scores(code, has_metrics=type(task).metrics is not Classify.metrics)
+    keys |= own_code.of_scores(code, has_metrics=has_metrics(task))
     return keys | {
         "dataset": dataset.fingerprint,
         "spot_check": dataset.spot_check,

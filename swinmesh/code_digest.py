@@ -9,6 +9,7 @@ import ast
 import dis
 import hashlib
 import inspect
+import re
 import sys
 from argparse import Namespace as Arguments
 from collections.abc import Collection, Iterable, Iterator
@@ -26,6 +27,7 @@ Namespace = dict[str, Any]
 
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _CONSTANTS = bool, int, float, str, tuple
+_LAUNCHERS = re.compile(r"""['"]((LOCAL_|GROUP_)?(RANK|WORLD_SIZE)['"]|SLURM_|TORCHELASTIC_)""")
 
 
 def of_object(thing: object) -> str | None:
@@ -43,6 +45,11 @@ def of_files(thing: object) -> dict[str, str]:
     """A digest of each whole module that defines `thing` or one of its bases."""
     files = {s.__module__: _file_of(_namespace(s.__module__)) for s in _sources(thing)}
     return {module: _digest([_canonical(file.tree)]) for module, file in files.items() if file}
+
+
+def shared_part(digest: str) -> str:
+    """Without the captured values, which on each rank may be its own number or device."""
+    return digest.partition("-")[0]
 
 
 def _sources(thing: Any) -> list[Any]:
@@ -71,6 +78,7 @@ class _Search:
     def __init__(self, homes: Collection[str]) -> None:
         self._is_users = dict.fromkeys(homes, True)
         self._texts: set[str] = set()
+        self._captured: set[str] = set()
         self._followed: set[tuple[str, str, frozenset[str]]] = set()
         self._waiting: list[Any] = []
 
@@ -82,7 +90,8 @@ class _Search:
             if not isinstance(value, str | int | float) and id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(value)
-        return _digest(self._texts) if self._texts else None
+        parts = (_digest(texts) for texts in (self._texts, self._captured) if texts)
+        return "-".join(parts) if self._texts else None
 
     def _counts(self, module: str | None) -> bool:
         if (package := _package(module or "__main__")) not in self._is_users:
@@ -119,11 +128,17 @@ class _Search:
         """For values that other code may change, such as a list of results: only code counts."""
         self._waiting += [value if callable(value) else type(value) for value in values]
 
+    def _capture(self, name: str, value: object) -> None:
+        """A value that the source does not show, such as the argument of a factory."""
+        if constant := _constant(value):
+            self._captured.add(f"{name} {constant}")
+
     def _function(self, function: FunctionType) -> None:
-        for cell in function.__closure__ or ():
+        code, space, cells = function.__code__, function.__globals__, {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is empty.
-                self._refer_to([cell.cell_contents])
-        code, space = function.__code__, function.__globals__
+                cells[name] = cell.cell_contents
+        self._refer_to(cells.values())
         # Such as a dataclass's methods, which differ between versions of Python.
         is_renamed = (
             code.co_qualname != function.__qualname__ or "__create_fn__" in code.co_qualname
@@ -136,6 +151,11 @@ class _Search:
         steps = [step for inner in nested(code) for step in dis.get_instructions(inner)]
         names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         attributes = frozenset(name for inner in nested(code) for name in inner.co_names)
+        counters = {step.argval for step in steps if step.opname == "STORE_DEREF"}
+        for name in cells.keys() - counters:
+            self._capture(f"{code.co_name}.{name}", cells[name])
+        for place, default in enumerate(defaults if "<locals>" in code.co_qualname else ()):
+            self._capture(f"{code.co_name}.{place}", default)
         if node := _definition(code):
             self._texts.add(_canonical(node))
             self._follow_nodes([node.args, *getattr(node, "decorator_list", ())], space)
@@ -167,6 +187,9 @@ class _Search:
             self._texts.add(_canonical(node))
             fields = [part for part in node.body if not isinstance(part, _DEFINITIONS)]
             self._follow_nodes(fields, space)
+            for name, member in members.items() if "<locals>" in kind.__qualname__ else ():
+                if any(map(_inputs, _bindings(node, name))):
+                    self._capture(f"{kind.__name__}.{name}", member)
         if not scopes:
             values = {k: _constant(v) for k, v in members.items() if not k.startswith("_")}
             bases = [base.__name__ for base in kind.__bases__]
@@ -195,6 +218,8 @@ class _Search:
         if (constant := _constant(value)) and (not file or _is_a_setting(file.tree, name)):
             self._texts.add(f"{name} {constant}")
         for statement in _bindings(file.tree, name) if file else ():
+            if isinstance(value, int | float) and _reads_own_variable(statement):
+                self._capture(name, value)
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 # An import that has not run, as under TYPE_CHECKING, may be that of a script.
                 for alias in statement.names if name in space else ():
@@ -247,11 +272,22 @@ def _is_a_setting(tree: ast.Module, name: str) -> bool:
         if isinstance(statement, ast.Import | ast.ImportFrom):
             if any(_bound_by(alias) in (name, "*") for alias in statement.names):
                 return False  # It is followed to its own module.
-        elif value := getattr(statement, "value", None):
-            parts = [p for p in ast.walk(value) if isinstance(p, ast.Name | ast.Attribute)]
-            if parts and "argv" not in {p.id if isinstance(p, ast.Name) else p.attr for p in parts}:
-                return False
+        elif (inputs := _inputs(statement)) and "argv" not in inputs:
+            return False
     return True
+
+
+def _reads_own_variable(statement: ast.stmt) -> bool:
+    """Whether an assignment reads an environment variable that no launcher sets."""
+    is_read = bool(_inputs(statement) & {"environ", "getenv"})
+    return is_read and not _LAUNCHERS.search(ast.unparse(statement))
+
+
+def _inputs(statement: ast.stmt) -> set[str]:
+    """The names and attributes that an assignment reads."""
+    parts = ast.walk(value) if (value := getattr(statement, "value", None)) else ()
+    named = (part for part in parts if isinstance(part, ast.Name | ast.Attribute))
+    return {part.id if isinstance(part, ast.Name) else part.attr for part in named}
 
 
 def _bound_by(alias: ast.alias) -> str:

@@ -117,6 +117,7 @@ def test_it_is_the_same_in_every_python_for_an_instance_and_after_use(load):
         ("for GAMMA in map(int, sys.argv[1:]): pass", True),
         ("args = argparse.Namespace(gamma=int(sys.argv[1])); GAMMA = args.gamma", True),
         ("GAMMA = 2; sys.modules[__name__].GAMMA = int(sys.argv[1])", True),
+        ("GAMMA = int(os.getenv('OWN_GAMMA'))", True),
         ("GAMMA = int(os.environ['RANK'])", False),
         ("GAMMA = 2\ndef count():\n global GAMMA\n GAMMA += int(sys.argv[1])\ncount()", False),
     ],
@@ -127,9 +128,52 @@ def test_a_setting_counts_by_its_value_and_a_rank_or_a_counter_does_not(
     def digest(number):
         monkeypatch.setattr(sys, "argv", ["script", number])
         monkeypatch.setenv("RANK", number)
+        monkeypatch.setenv("OWN_GAMMA", number)
         return code_digest.of_object(load("GAMMA = 2", f"import argparse, os, sys\n{setting}").Loss)
 
     assert (digest("1") != digest("3")) == counts
+
+
+def _in_a_closure(gamma):
+    class Scaled(Classify):
+        def loss(self, logits, targets, images):
+            return gamma * super().loss(logits, targets, images)
+
+    return Scaled()
+
+
+def _as_a_field(gamma):
+    class Scaled(Classify):
+        factor = gamma
+
+    return Scaled()
+
+
+def _as_a_default(gamma):
+    class Scaled(Classify):
+        def loss(self, logits, targets, images, factor=gamma):
+            return factor * super().loss(logits, targets, images)
+
+    return Scaled()
+
+
+@pytest.mark.parametrize("make", [_in_a_closure, _as_a_field, _as_a_default])
+def test_a_factorys_argument_counts_and_may_differ_between_ranks(make):
+    first, again, other = (code_digest.of_object(make(gamma)) for gamma in (1, 1, 2))
+    assert first == again != other
+    assert code_digest.shared_part(first) == code_digest.shared_part(other)
+
+
+def test_a_captured_counter_does_not_count():
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+
+    before = code_digest.of_object(count)
+    count()
+    assert code_digest.of_object(count) == before
 
 
 def test_a_module_that_only_an_annotation_names_is_not_imported(load, tmp_path):

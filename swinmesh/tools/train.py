@@ -110,6 +110,7 @@ def train(config: Config, objects: Objects, world: World) -> Ending:
         agreement.check_keys(config, "train", world)
         task = objects.task or build.task(config)
         agreement.check_own_code(config, objects, code, world)
+        code = world.gather(code)[0]
         with memory.for_images(config):
             build.set_up(task, config, dataset.classes, build.class_counts(dataset), world.device)
             feed, whole, sample = _feeds(config, objects, dataset, layout, world, stack)

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import nn
 
 import swinmesh
-from swinmesh import ranks
+from swinmesh import code_digest, ranks
 from swinmesh.configs.schema import Config, flatten, has_mark, read_by
 from swinmesh.data.dataset import Dataset
 from swinmesh.engine.precision import Precision
@@ -97,7 +97,8 @@ def check_own_code(config: Config, objects: Objects, code: own_code.Record, worl
         return
     files = own_code.files(config, objects).items()
     facts = {f"the checksum of {key}'s code in {module}": text for (key, module), text in files}
-    facts |= {f"the checksum of the code that {name} uses": text for name, text in code.items()}
+    for name, digest in code.items():
+        facts[f"the checksum of the code that {name} uses"] = code_digest.shared_part(digest)
     _require(facts, world, "They could compute different things. Give every host the same files.")
 
 

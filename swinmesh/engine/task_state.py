@@ -90,7 +90,8 @@ class TaskState:
             digest = _digest(value := slot.get())
             if not path:
                 checkpoint_format.split(value, {}, "task")  # It says what cannot be saved.
-            if path and digest in (None, self._at_start.get(path)):
+            is_empty = isinstance(slot.owner, nn.Module) and not slot.name and not value
+            if path and (is_empty or digest in (None, self._at_start.get(path))):
                 continue
             if _can_be_saved(value):
                 values[path] = _copy_to(torch.device("cpu"), value)

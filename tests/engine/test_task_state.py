@@ -106,6 +106,20 @@ def test_a_finished_run_returns_its_result_without_that_state(tmp_path):
         train(tmp_path, Noisy(), "train.max_steps=4", "run.accept=[train.max_steps]")
 
 
+class Lazy(Classify):
+    criterion = None
+
+    def loss(self, logits, targets, images):
+        self.criterion = self.criterion or nn.CrossEntropyLoss(reduction="none")
+        return self.criterion(logits, targets)
+
+
+@pytest.mark.slow
+def test_a_module_without_state_may_be_made_in_the_loss(tmp_path):
+    train(tmp_path / "resumed", Lazy(), "train.stop_at=1")
+    jobs.assert_same_run(train(tmp_path / "resumed", Lazy()), train(tmp_path / "whole", Lazy()), 0)
+
+
 class Annealed(Classify):
     def __init__(self, rate):
         self.rate = rate

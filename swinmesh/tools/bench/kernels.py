@@ -6,7 +6,7 @@ from swinmesh.swin.fused.candidates import unsupported, uses_triton
 from swinmesh.tools.bench.contenders import Setup
 from swinmesh.tools.bench.timing import Row
 from swinmesh.tools.wiring import build
-from swinmesh.tools.wiring.kernel_survey import survey
+from swinmesh.tools.wiring.kernel_survey import survey, training_workloads
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +18,9 @@ def kernels(setup: Setup) -> list[Row]:
         log.info(f"There are no Triton kernels to choose from: {reason}.")
         return []
     arguments = config.data.size, setup.batch_size, setup.precision, config.train.recompute
-    for place, result, chosen, picks, _ in survey(
-        config.model, *arguments, compiled=build.compiles(config, setup.device)
-    ):
+    compiled = build.compiles(config, setup.device)
+    asked = training_workloads(config.model, *arguments, compiled=compiled)
+    for place, result, chosen, picks, _ in survey(asked, setup.device):
         row = {"name": f"{place}, {result.name}", "chosen": chosen}
         found: Row = {"step_seconds": result.seconds, "gap": result.gap, "picks": picks or None}
         found["fault"] = "; ".join(result.faults) or (None if result.fits else "it does not fit")

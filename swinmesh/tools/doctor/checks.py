@@ -27,7 +27,7 @@ from swinmesh.swin.fused.attention_op import has_triton
 from swinmesh.swin.fused.candidates import unsupported
 from swinmesh.swin.settings import named
 from swinmesh.tools.wiring import build
-from swinmesh.tools.wiring.kernel_survey import survey
+from swinmesh.tools.wiring.kernel_survey import survey, training_workloads
 
 
 class Finding(NamedTuple):
@@ -182,9 +182,8 @@ def fused(device: torch.device, scratch: Path) -> Iterator[Finding]:
         size = named("micro", width=16, depths=(2, 1), heads=(1, 2), native_size=8, window=2)
         batch, precision = 3, Precision("fp16", device)
     image_size = (size.native_size, size.native_size)
-    for place, result, chosen, picks, plain in survey(
-        size, image_size, batch, precision, "cheap", compiled=False
-    ):
+    asked = training_workloads(size, image_size, batch, precision, "cheap", compiled=False)
+    for place, result, chosen, picks, plain in survey(asked, device):
         what, details = f"{place}, {result.name}", []
         for fault in result.faults:
             yield Finding(f"{what}, {fault}", math.nan, result.limit or 0)

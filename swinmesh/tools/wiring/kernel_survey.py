@@ -11,6 +11,7 @@ from swinmesh.swin.attention import resolve
 from swinmesh.swin.factory import create_model
 from swinmesh.swin.fused import candidates
 from swinmesh.swin.fused.choice import Conditions, Site
+from swinmesh.swin.fused.tuning.cases import Workload
 from swinmesh.swin.fused.tuning.verdicts import Result, fastest
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.passes import groups, kept_share
@@ -28,7 +29,7 @@ class Entry(NamedTuple):
     plain_seconds: float | None
 
 
-def survey(
+def training_workloads(
     settings: ModelSettings,
     image_size: Size,
     batch: int,
@@ -36,10 +37,8 @@ def survey(
     recompute: Recompute,
     *,
     compiled: bool,
-) -> Iterator[Entry]:
-    """Each stage's branches, measured now for training. No measurement is stored or reused."""
-    from swinmesh.swin.fused.tuning import measuring
-
+) -> list[tuple[int, list[Workload]]]:
+    """Each group of branches that takes one form, with the number of its stage."""
     with torch.device("meta"):
         model = create_model(settings, 1, image_size, weights=None)
     device, grids = precision.device, tuple(settings.grids(image_size))
@@ -56,6 +55,13 @@ def survey(
         merges: Any = [] if stage.merge is None else [{"merge": stage.merge}]
         for group in [*groups(stage.blocks[0], compiled), *merges]:
             asked.append((index, [conditions.workload(k, b, site) for k, b in group.items()]))
+    return asked
+
+
+def survey(asked: list[tuple[int, list[Workload]]], device: torch.device) -> Iterator[Entry]:
+    """The branches of `training_workloads`, measured now. No measurement is stored or reused."""
+    from swinmesh.swin.fused.tuning import measuring
+
     measuring.prepare([workload for _, workloads in asked for workload in workloads], device)
     for index, workloads in asked:
         found = [measuring.measure(workload, device) for workload in workloads]
@@ -66,5 +72,6 @@ def survey(
                 picks = {}
                 if result.picks:
                     tuned = backends[result.name].picking(result.picks)
-                    picks = {step: candidates.label(tuned, step) for step in tuned.steps(recompute)}
+                    steps = tuned.steps(case.recompute)
+                    picks = {step: candidates.label(tuned, step) for step in steps}
                 yield Entry(place, result, result.name == best.name, picks, verdict[-1].seconds)

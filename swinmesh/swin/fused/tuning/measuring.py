@@ -70,7 +70,7 @@ def measure(workload: Workload, device: torch.device) -> Verdict:
 def _measure(workload: Workload, device: torch.device) -> Verdict:
     backends, recompute = candidates.on_triton(workload.case.shape, device), workload.case.recompute
     try:
-        judge = _Judge(Trial(workload, device))
+        judge = Judge(Trial(workload, device))
     except Exception as error:
         return [Result(PLAIN, {}, faults=(_describe(error),), retry=True)]
     # The plain form goes first, which also wakes the GPU's clocks.
@@ -79,7 +79,7 @@ def _measure(workload: Workload, device: torch.device) -> Verdict:
     return [*(judge.result(backend, seconds) for backend, seconds in tuned), plain]
 
 
-class _Judge:
+class Judge:
     """Times and checks for the search, and keeps what went wrong with each back end."""
 
     def __init__(self, trial: Trial) -> None:

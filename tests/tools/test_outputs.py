@@ -42,6 +42,7 @@ COMMANDS = {
     "timm": "export checkpoint=../run format=timm out=w.pth",
     "official": "export checkpoint=../run format=official out=w.pth",
     "hf": "export checkpoint=../run format=hf out=hf",
+    "onnx": "export checkpoint=../run format=onnx out=w.onnx",
     "report": "report ../run run.dir=.",
     "sweep": f"sweep {TRAIN} seed=0 run.dir=.",
     "check-data": f"check-data {DATA} data.image_size=8 mixup.enabled=false run.dir=.",
@@ -271,8 +272,7 @@ def _survives(name, home, environment):
         return
     # A finished run writes little again, and the other commands replace their earlier outputs.
     start = fresh if name == "train" else used
-    # A sweep's plots are slow to draw, and `report` writes the same files.
-    for number in count(step=6 if name == "sweep" else 1):
+    for number in count():
         if not (status := attempt(start, partial(_kill_at_write, number))):
             break
         assert status == -signal.SIGKILL

@@ -9,6 +9,7 @@ import ast
 import dis
 import hashlib
 import inspect
+import math
 import re
 import sys
 from argparse import Namespace as Arguments
@@ -27,6 +28,8 @@ Namespace = dict[str, Any]
 
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _CONSTANTS = bool, int, float, str, tuple
+_COLLECTING = "append", "extend", "insert", "pop", "update", "setdefault", "add_", "copy_", "lerp_"
+_MOST_NUMBERS = 2**16
 _LAUNCHERS = re.compile(r"""['"]((LOCAL_|GROUP_)?(RANK|WORLD_SIZE)['"]|SLURM_|TORCHELASTIC_)""")
 
 
@@ -133,6 +136,11 @@ class _Search:
         if constant := _constant(value):
             self._captured.add(f"{name} {constant}")
 
+    def _capture_table(self, name: str, value: object, attributes: frozenset[str]) -> None:
+        """Numbers such as class weights, unless code with these `attributes` may collect them."""
+        if attributes.isdisjoint(_COLLECTING) and (numbers := _numbers(value)):
+            self._captured.add(f"{name} {numbers}")
+
     def _function(self, function: FunctionType) -> None:
         code, space, cells = function.__code__, function.__globals__, {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -154,6 +162,8 @@ class _Search:
         counters = {step.argval for step in steps if step.opname == "STORE_DEREF"}
         for name in cells.keys() - counters:
             self._capture(f"{code.co_name}.{name}", cells[name])
+            if all(step.opname != "STORE_SUBSCR" for step in steps):
+                self._capture_table(f"{code.co_name}.{name}", cells[name], attributes)
         for place, default in enumerate(defaults if "<locals>" in code.co_qualname else ()):
             self._capture(f"{code.co_name}.{place}", default)
         if node := _definition(code):
@@ -220,6 +230,8 @@ class _Search:
         for statement in _bindings(file.tree, name) if file else ():
             if isinstance(value, int | float) and _reads_own_variable(statement):
                 self._capture(name, value)
+            if isinstance(getattr(statement, "value", None), ast.Call):  # It may read a file.
+                self._capture_table(name, value, attributes)
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 # An import that has not run, as under TYPE_CHECKING, may be that of a script.
                 for alias in statement.names if name in space else ():
@@ -398,3 +410,18 @@ def _constant(value: object) -> str:
     if isinstance(value, tuple):
         return str(list(map(_constant, value)))
     return ascii(value) if isinstance(value, _CONSTANTS) else ""
+
+
+def _numbers(value: Any) -> str:
+    """The text of a small array, or of a list or dict of numbers. Empty for anything else."""
+    if isinstance(value, dict):
+        numbers = _numbers(list(value.values()))
+        return numbers and f"{_constant(tuple(value))} {numbers}"
+    if isinstance(value, list):
+        is_numeric = value and all(isinstance(item, int | float) for item in value)
+        return str(list(map(float, value))) if is_numeric else ""
+    is_array = hasattr(type(value), "tolist") and hasattr(type(value), "shape")
+    if is_array and not getattr(value, "requires_grad", False):
+        with suppress(RuntimeError):  # A sparse or meta tensor has no list.
+            return str(value.tolist()) if math.prod(value.shape) <= _MOST_NUMBERS else ""
+    return ""

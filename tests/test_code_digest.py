@@ -4,7 +4,9 @@ import importlib
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from swinmesh import code_digest
@@ -162,6 +164,32 @@ def test_a_factorys_argument_counts_and_may_differ_between_ranks(make):
     first, again, other = (code_digest.of_object(make(gamma)) for gamma in (1, 1, 2))
     assert first == again != other
     assert code_digest.shared_part(first) == code_digest.shared_part(other)
+
+
+@pytest.mark.parametrize("table", [lambda n: [1, n], lambda n: {"a": n}, torch.tensor, np.array])
+def test_captured_numbers_count(table):
+    first, again, other = (code_digest.of_object(_in_a_closure(table(n))) for n in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_global_table_from_a_file_counts(load, tmp_path):
+    def digest(text):
+        (file := tmp_path / "weights.json").write_text(text)
+        reading = f"import json, pathlib; WEIGHTS = json.loads(pathlib.Path('{file}').read_text())"
+        return code_digest.of_object(load('WEIGHTS = {"a": 1}', reading).Loss)
+
+    assert digest('{"a": 2}') == digest('{"a": 2}') != digest('{"a": 3}')
+
+
+def test_a_captured_log_does_not_count():
+    seen = [0]
+
+    def note():
+        seen.append(1)
+
+    before = code_digest.of_object(note)
+    note()
+    assert code_digest.of_object(note) == before
 
 
 def test_a_captured_counter_does_not_count():

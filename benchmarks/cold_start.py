@@ -47,7 +47,7 @@ def _start(name: str, batch: int, folder: Path, one_by_one: bool) -> Start:
     from swinmesh.swin.fused.tuning import building, trial, workers
 
     model = create_model(name).cuda()
-    images = torch.zeros(batch, 3, *model.resolution.size, device="cuda")
+    images = torch.zeros(batch, *model.resolution.shape, device="cuda")
     parts: dict[str, float] = {}
     calls: dict[str, int] = {}
     builds: list[tuple[str, float]] = []

@@ -104,15 +104,27 @@ def apply_defaults(tree: dict[str, Any], given: frozenset[str], values: Mapping[
 
 
 def _drop_foreign_options(tree: dict[str, Any], given: frozenset[str]) -> None:
-    """A group's file has its own class's options, which the user's class need not take."""
+    """A group's file has its own class's options.
+
+    The user's class need not take them, and a subclass may have other defaults for them.
+    """
     for section in (name for name in sections() if f"{name}._target_" in given):
         # A class that cannot be imported is reported when it is built.
         with suppress(Exception), importing_torch():
-            taken = inspect.signature(resolve_name(tree[section]["_target_"])).parameters
-            if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
-                for name in tree[section].keys() - taken.keys():
-                    if f"{section}.{name}" not in given | fields().keys():
-                        del tree[section][name]
+            kind = resolve_name(tree[section]["_target_"])
+            taken = inspect.signature(kind).parameters
+            takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+            for name in list(tree[section]):
+                is_foreign = _changes_default(kind, name) if name in taken else not takes_all
+                if is_foreign and f"{section}.{name}" not in given | fields().keys():
+                    del tree[section][name]
+
+
+def _changes_default(kind: Any, name: str) -> bool:
+    """Whether a class has its own default for an argument that it inherits."""
+    lineage = [inspect.signature(each).parameters for each in getattr(kind, "__mro__", [kind])]
+    own, *inherited = (each[name].default for each in lineage if name in each)
+    return own is not inspect.Parameter.empty and any(own != other for other in inherited)
 
 
 def _task_defaults(tree: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -147,8 +147,7 @@ def evaluate(
     a time.
     """
     tally, skipped = Tally(task), list[str]()
-    size = model.swin.resolution.size
-    blank = torch.zeros(0, 3, *size, device=world.device, dtype=precision.dtype)
+    blank = torch.zeros(0, *model.swin.resolution.shape, device=world.device, dtype=precision.dtype)
     (rounds,) = world.largest(len(feed))
     # An error on one rank is shared in the next collective, so that all ranks raise it together.
     batches, problem = iter(feed), ""

@@ -48,7 +48,7 @@ def check_per_sample(values: object, count: int, what: str) -> Tensor:
     return values
 
 
-def check_task(task: Task, classes: int, size: tuple[int, int]) -> None:
+def check_task(task: Task, classes: int, shape: tuple[int, ...]) -> None:
     """After `setup`, refuse trainable parameters in a task, and class weights that it ignores."""
     for name, value in task_state.attributes(task).items():
         parts = tree_leaves(value)
@@ -63,7 +63,7 @@ def check_task(task: Task, classes: int, size: tuple[int, int]) -> None:
     if weights is None or getattr(task, key, None) is None or has_own_head(task):
         return
     logits = weights.new_zeros(2, classes)
-    batch = logits, logits.softmax(1), weights.new_zeros(2, 3, *size)
+    batch = logits, logits.softmax(1), weights.new_zeros(2, *shape)
     try:
         task.weights = torch.full_like(weights, torch.nan)
         unused = not task.loss(*batch).isnan().any()
@@ -77,7 +77,7 @@ def check_task(task: Task, classes: int, size: tuple[int, int]) -> None:
 
 
 @torch.enable_grad()
-def check_unknowns(task: Task, targets: Tensor, features: int, size: tuple[int, int]) -> None:
+def check_unknowns(task: Task, targets: Tensor, features: int, shape: tuple[int, ...]) -> None:
     """Refuse a loss that the NaN in these `targets` spoil: each step with one would be skipped."""
     (count, classes), finite = targets.shape, []
     # The loss may keep state, so a copy takes these calls. If they fail, a step will say why.
@@ -86,7 +86,7 @@ def check_unknowns(task: Task, targets: Tensor, features: int, size: tuple[int, 
         width = output_count(trial.build_head(features, classes), features)
         for own in targets.nan_to_num(1), targets:
             outputs = own.new_full((count, width), 0.37, requires_grad=True)
-            loss = trial.loss(outputs, own, own.new_zeros(count, 3, *size)).sum()
+            loss = trial.loss(outputs, own, own.new_zeros(count, *shape)).sum()
             finite.append(bool((loss + torch.autograd.grad(loss, outputs)[0].sum()).isfinite()))
     if finite == [True, False]:
         raise UserError(f"{type(task).__name__}.loss or its gradient is NaN. {UNKNOWN_CELLS}")

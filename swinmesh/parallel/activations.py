@@ -107,7 +107,7 @@ class GroupSplit(Split):
         if not self._embedded:
             return images
         rows = self.grid[0]
-        # [B, rows of patches, 3, patch, W]
+        # [B, rows of patches, bands, patch, W]
         strips = images[:, :, : rows * self._patch].unflatten(2, (rows, -1)).movedim(2, 1)
         strips = self._move(strips, self._parts("batch", rows), self._banded(self._embedded))
         return strips.movedim(1, 2).flatten(2, 3)

@@ -23,6 +23,7 @@ def in_timm(settings: ModelSettings, size: Size, classes: int) -> Any:
     windows = settings.window
     arguments: dict[str, Any] = {
         "img_size": size,
+        "in_chans": settings.in_chans,
         "patch_size": settings.patch,
         "num_classes": classes,
         "embed_dim": settings.width,

@@ -76,7 +76,7 @@ def set_up(task: Task, config: Config, dataset: Dataset, device: torch.device) -
     if len(partial_rows := targets[np.isnan(targets).any(1)][:8]):
         rows = Precision.choose(config.train.precision, device).tensor(partial_rows.tolist())
         features = config.model.width << (len(config.model.depths) - 1)
-        check_unknowns(task, rows, features, config.data.size)
+        check_unknowns(task, rows, features, config.resolution.shape)
 
 
 def _set_up(
@@ -89,7 +89,7 @@ def _set_up(
     data, counts = config.data, statistics.get("counts") or _UnknownCounts()
     precision = Precision.choose(config.train.precision, device)
     task.setup(Run(classes, counts, data.mean, data.std, precision, statistics))
-    check_task(task, len(classes), data.size)
+    check_task(task, len(classes), config.resolution.shape)
 
 
 def check_rebalancing(config: Config, task: Task) -> None:

@@ -22,7 +22,7 @@ def multiply_adds(resolution: Resolution) -> int:
     total = 0
     for stage, (grid, window) in enumerate(zip(model.grids(size), resolution.windows, strict=True)):
         width = model.width << stage
-        entering = width * (2 * width if stage else 3 * model.patch**2)
+        entering = width * (2 * width if stage else model.in_chans * model.patch**2)
         blocks = model.depths[stage] * block_multiply_adds(width, model.hidden(stage), window)
         total += grid[0] * grid[1] * (entering + blocks)
     return total

@@ -36,9 +36,9 @@ def resize_grid(values: Tensor, grid: Size) -> Tensor:
 
 @stock.register()
 class PatchEmbedding(nn.Module):
-    def __init__(self, patch: int, width: int, positions: Size | None = None) -> None:
+    def __init__(self, bands: int, patch: int, width: int, positions: Size | None = None) -> None:
         super().__init__()
-        self.proj = nn.Conv2d(3, width, patch, patch)
+        self.proj = nn.Conv2d(bands, width, patch, patch)
         self.norm = nn.LayerNorm(width)
         if positions:
             self.position = nn.Parameter(torch.empty(*positions, width))
@@ -46,7 +46,7 @@ class PatchEmbedding(nn.Module):
     def forward(
         self, images: Tensor, grid: Size, fused: bool = False, rows: tuple[int, int] | None = None
     ) -> Tensor:
-        """[B, 3, H, W] -> [B, tokens, C]. The pixels may be those of only some `rows` of `grid`."""
+        """[B, bands, H, W] -> [B, tokens, C]. The pixels may be only some `rows` of `grid`."""
         if fused:
             x = self.norm(operator.project_patches(self.proj, images))
         else:
@@ -143,7 +143,7 @@ class Swin(nn.Module):
         self.windows = settings.windows(image_size)
 
         positions = settings.grids(image_size)[0] if settings.absolute_position else None
-        self.embed = PatchEmbedding(settings.patch, settings.width, positions)
+        self.embed = PatchEmbedding(settings.in_chans, settings.patch, settings.width, positions)
         self.stages = nn.ModuleList(_stage(settings, *each) for each in enumerate(self.windows))
         self.norm: Any = nn.LayerNorm(self.num_features)
         self.head: Any = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
@@ -151,7 +151,7 @@ class Swin(nn.Module):
         self.register_load_state_dict_pre_hook(_take_units)
 
     def forward(self, images: Tensor, keep: Keep | None = None) -> Tensor:
-        """[B, 3, H, W] -> [B, classes]
+        """[B, bands, H, W] -> [B, classes]
 
         `keep` holds, on the host, one boolean mask over the batch for each of `drop_rates`.
         Without it, a model in training mode draws them from torch's global generator.
@@ -177,7 +177,7 @@ class Swin(nn.Module):
         plan = prepare(self, images, keep)
         if torch.jit.is_tracing():
             # A trace holds the indices of one size. This makes it refuse images of another.
-            images = images.expand(-1, 3, *map(int, images.shape[2:]))
+            images = images.expand(-1, *map(int, images.shape[1:]))
         x = call(self.embed, plan.split.pixels(images), *plan.embedding)
         found: dict[int, list[Tensor]] = {index: [] for index in maps}
         for index, stage_plan in enumerate(plan.stages[:stages]):
@@ -186,7 +186,7 @@ class Swin(nn.Module):
         return x, [found[index][0] for index in maps], plan.split
 
     def forward_features(self, images: Tensor, keep: Keep | None = None) -> Tensor:
-        """[B, 3, H, W] -> [B, H / 32, W / 32, C], after the last norm."""
+        """[B, bands, H, W] -> [B, H / 32, W / 32, C], after the last norm."""
         x, _, split = self._run(images, keep)
         return split.to_map(len(self.stages) - 1, self.norm(x))
 
@@ -294,7 +294,7 @@ class Backbone(Swin):
         stages[-1].merge, self.norm = None, nn.Identity()
 
     def forward(self, images: Tensor, keep: Keep | None = None) -> list[Tensor]:  # type: ignore[override]
-        """[B, 3, H, W] -> one [B, C, H, W] for each of `out_indices`"""
+        """[B, bands, H, W] -> one [B, C, H, W] for each of `out_indices`"""
         return features.in_format(self._run(images, keep, self.out_indices)[1], "NCHW")
 
     @property

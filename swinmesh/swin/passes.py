@@ -101,9 +101,10 @@ class Plan(NamedTuple):
 
 
 def prepare(model: Network, images: Tensor, keep: Keep | None) -> Plan:
-    if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+    bands = model.settings.in_chans
+    if images.ndim != 4 or images.shape[1] != bands or not images.is_floating_point():
         raise UserError(
-            "The model takes normalised float images shaped [batch, 3, height, width], "
+            f"The model takes normalised float images shaped [batch, {bands}, height, width], "
             f"not {images.dtype} of shape {list(images.shape)}."
         )
     if torch.compiler.is_dynamo_compiling() and keep is None and model.splitter is whole:

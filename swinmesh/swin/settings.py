@@ -34,6 +34,8 @@ class ModelSettings(Settings):
     """Blocks in each stage."""
     heads: Annotated[tuple[PositiveInt, ...], Role.FIXED]
     """Attention heads in each stage."""
+    in_chans: Annotated[PositiveInt, Field(le=4096), Role.FIXED] = 3
+    """Bands of an image. By default, as many as the data has."""
     patch: Annotated[PositiveInt, Field(le=1024), Role.FIXED] = 4
     """Side of a patch, in pixels."""
     window: Annotated[Side | tuple[Side, ...], Role.FIXED] = 7
@@ -146,6 +148,11 @@ class Resolution(NamedTuple):
     @property
     def windows(self) -> tuple[Size, ...]:
         return self.settings.windows(self.size)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one image, as the model takes it."""
+        return self.settings.in_chans, *self.size
 
     @property
     def image_size(self) -> int | list[int]:

@@ -39,7 +39,7 @@ def noise_batch(step: TrainStep, seed: int) -> tuple[Tensor, Tensor]:
     """Images and targets of the shape of this rank's share."""
     module, device, dtype = step.model.swin, step.precision.device, step.precision.dtype
     random, count = torch.Generator(device).manual_seed(seed), len(step.share)
-    shape = count, 3, *module.resolution.size
+    shape = count, *module.resolution.shape
     images = torch.randn(shape, generator=random, device=device, dtype=dtype)
     scores = torch.randn(count, module.num_classes, generator=random, device=device, dtype=dtype)
     return images, F.softmax(4 * scores, 1)

@@ -115,7 +115,7 @@ class Task:
         return nn.Linear(features, classes)
 
     def loss(self, outputs: Tensor, targets: Tensor, images: Tensor) -> Tensor:
-        """The model's outputs, [n, classes] targets and the [n, 3, H, W] images -> [n]"""
+        """The model's outputs, [n, classes] targets and the [n, bands, H, W] images -> [n]"""
         raise UserError(f"{type(self).__name__} needs a method loss(outputs, targets, images).")
 
     def metrics(self, outputs: Tensor, targets: Tensor, images: Tensor) -> dict[str, Tensor]:

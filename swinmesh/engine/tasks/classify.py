@@ -119,7 +119,7 @@ class Classify(Task):
 
     @base.capturable("weights")
     def loss(self, logits: Tensor, targets: Tensor, images: Tensor) -> Tensor:
-        """[n, classes] logits and soft targets, and the [n, 3, H, W] images -> [n]"""
+        """[n, classes] logits and soft targets, and the [n, bands, H, W] images -> [n]"""
         return F.cross_entropy(logits, targets, self.weights, reduction="none")
 
     def predicted_values(self, logits: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def merge(module: Any, x: Tensor, neighbours: Gather, form: Form) -> Tensor:
 
 
 def project_patches(conv: nn.Conv2d, images: Tensor) -> Tensor:
-    """The patch embedding's convolution as one product: [B, 3, H, W] -> [B, tokens, C]"""
+    """The patch embedding's convolution as one product: [B, bands, H, W] -> [B, tokens, C]"""
     patch = conv.kernel_size[0]
     rows, columns = images.shape[2] // patch, images.shape[3] // patch
     pixels = images[:, :, : rows * patch, : columns * patch]

@@ -45,8 +45,8 @@ def create_model(
     a number or (height, width). It and `drop_path` default to the size's own. `changes` are other
     keys of `model`, such as `window=12`. Without a `seed`, the weights follow `torch.manual_seed`.
 
-    `pretrained` is any source of `load_weights`. Its class count, image size, windows and options
-    are then the defaults. With `features_only`, the model gives the maps of `out_indices`.
+    `pretrained` is any source of `load_weights`. Its class count, image size, bands, windows and
+    options are then the defaults. With `features_only`, the model gives the maps of `out_indices`.
     """
     if pretrained is True:
         raise UserError(
@@ -116,7 +116,7 @@ def _check_classifier(weights: Weights, num_classes: int | None, knows_windows: 
 
 def _settings_from(weights: Weights, own: ModelSettings) -> dict[str, Any]:
     """Nothing for weights of another size, which loading then explains."""
-    held, keys = measure(weights), set(OPTION_KEYS)
+    held, keys = measure(weights), {*OPTION_KEYS, "in_chans"}
     if any(getattr(held, key) != getattr(own, key) for key in SHAPE_KEYS):
         return {}
     if not fidelity.lacks_windows(weights):
@@ -158,6 +158,11 @@ def fill(model: nn.Module, weights: Weights) -> None:
         raise UserError(
             f"{weights.source} has {weights.num_classes} classes, and model= has "
             f"{swin.num_classes}."
+        )
+    if (bands := measure(weights).in_chans) != swin.settings.in_chans:
+        raise UserError(
+            f"{weights.source} takes {bands} bands, and the model {swin.settings.in_chans}. "
+            f"Choose {bands} with data.bands, or fine-tune first, with model.weights."
         )
     copy_into(model, weights)
     fidelity.check_model(weights, swin)

@@ -19,7 +19,6 @@ from swinmesh.runtime import atomic, outputs
 from swinmesh.runtime.errors import UserError, first_few, require
 from swinmesh.runtime.outputs import Output
 from swinmesh.swin import edits, geometry
-from swinmesh.swin.geometry import Size
 from swinmesh.swin.model import UNITS, Swin
 from swinmesh.swin.weights import state_dicts
 from swinmesh.swin.weights.class_names import imagenet, readable
@@ -66,7 +65,7 @@ def export(module: nn.Module, out: Path, format: str, stated: Metadata) -> None:
     contents: dict[Output, str | bytes]
     if format == "onnx":
         (output := Output(out, _is_export, "out")).check()
-        contents = {output: _onnx(module, model.image_size, description)}
+        contents = {output: _onnx(module, model.resolution.shape, description)}
     elif folder:
         weights, processor, config = _hf_outputs(out)
         contents = {
@@ -197,6 +196,7 @@ def _hf_config(model: Swin, stated: Metadata) -> dict[str, Any]:
         "model_type": kind,
         **options,
         "image_size": height if height == width else [height, width],
+        "num_channels": settings.in_chans,
         "patch_size": settings.patch,
         "embed_dim": settings.width,
         "depths": settings.depths,
@@ -238,15 +238,15 @@ def _hf_processor(model: Swin, preprocessing: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def _onnx(model: nn.Module, size: Size, description: str) -> bytes:
-    """One file that maps `images` [batch, 3, height, width] to `logits`, for any batch size."""
+def _onnx(model: nn.Module, shape: tuple[int, ...], description: str) -> bytes:
+    """One file that maps `images` [batch, bands, height, width] to `logits`, for any batch."""
     require("onnxscript", "onnx", "format=onnx")
     runtime = require("onnxruntime", "onnx", "format=onnx")
     for library in ("onnxscript", "onnx_ir"):
         logging.getLogger(library).setLevel(logging.ERROR)
 
     model = nn.Sequential(model).eval()  # One signature. A wrapper's own may be `*args`.
-    images = torch.randn(3, 3, *size, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
         expected = model(images)
         try:

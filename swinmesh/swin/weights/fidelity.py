@@ -177,6 +177,8 @@ def lacks(naming: str, settings: ModelSettings) -> str | None:
     v2_in_hf = naming.startswith("hf") and settings.version == 2
     if settings.absolute_position and (naming in ("timm", "torchvision") or v2_in_hf):
         return "model.absolute_position"
+    if settings.in_chans != 3 and naming == "torchvision":
+        return f"model.in_chans={settings.in_chans}"
     if len(set(settings.per_stage(settings.window))) > 1 and naming in _LIBRARIES[1:]:
         return "a model.window for each stage"
     return None

@@ -1,4 +1,4 @@
-"""Filling a model with anyone's Swin weights, adapted to its window and its classes."""
+"""Filling a model with anyone's Swin weights, adapted to its window, bands and classes."""
 
 import logging
 from collections.abc import Sequence
@@ -30,11 +30,11 @@ def load_weights(
 ) -> None:
     """Fill a model from `create_model` from a path, a state dict or a hub name.
 
-    The key names are detected. Bias tables are resized to the model's windows, and with another
-    class count the model keeps its own head. Any other misfit raises `UserError`, and changes
-    nothing. `ema` takes the source's averaged weights. With `classes`, the names of the model's
-    outputs, each output takes the source's row of the same name, if the source has one.
-    `prefix` chooses among several Swins in one source.
+    The key names are detected. Bias tables are resized to the model's windows, RGB weights are
+    adapted to its bands, and with another class count the model keeps its own head. Any other
+    misfit raises `UserError`, and changes nothing. `ema` takes the source's averaged weights. With
+    `classes`, the names of the model's outputs, each output takes the source's row of the same
+    name, if the source has one. `prefix` chooses among several Swins in one source.
     """
     swin = _unwrapped(model)
     if classes is not None and len(classes) != swin.num_classes:
@@ -67,6 +67,7 @@ def _load_stock(model: Swin, weights: Weights, classes: Sequence[str] | None) ->
     if is_22k and model.num_classes == 1000 and are_numbers(classes or ()):
         weights = with_1k_head(weights)
     tensors = from_naming(weights.tensors, model.settings, weights.naming)
+    _fit_bands(tensors, weights, model.settings.in_chans)
     if model.settings.version == 1:
         _fit_tables(tensors, weights, model)
     if model.settings.absolute_position:
@@ -133,6 +134,25 @@ def _load_edited(model: nn.Module, weights: Weights, classes: Sequence[str] | No
         for name, tensor in own.items():
             tensor.copy_(weights.tensors[name])
     log.info("Loaded %s.", weights.source)
+
+
+def _fit_bands(tensors: dict[str, Tensor], weights: Weights, bands: int) -> None:
+    """timm's rule: one band takes the sum of R, G and B, and more take them in turn."""
+    kernel = tensors["embed.proj.weight"]
+    if (held := kernel.shape[1]) == bands:
+        return
+    if held != 3:
+        raise UserError(
+            f"{weights.source} takes {held} bands, and the model {bands}. Only RGB weights adapt "
+            f"to another count. Choose the {held} that they were trained on, with data.bands."
+        )
+    kernel = kernel.double()
+    tensors["embed.proj.weight"] = (
+        kernel.sum(1, keepdim=True)
+        if bands == 1
+        else kernel[:, torch.arange(bands) % 3] * 3 / bands
+    )
+    log.info(f"Adapted the patch embedding of {weights.source} from 3 bands to {bands}.")
 
 
 def _fit_tables(tensors: dict[str, Tensor], weights: Weights, model: Swin) -> None:

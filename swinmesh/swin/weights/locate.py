@@ -168,9 +168,7 @@ def _other_stem(tensors: Mapping[str, Tensor], names: KeyNames) -> str | None:
         return None
     if weight.ndim != 4:
         return f"its patch embedding has the shape {list(weight.shape)}, so is no 2-D convolution"
-    _, channels, height, width = weight.shape
-    if channels != 3:
-        return f"its count of input channels is {channels}, and swinmesh reads RGB"
+    height, width = weight.shape[2:]
     return None if height == width else f"its patches of {height} x {width} px are not square"
 
 

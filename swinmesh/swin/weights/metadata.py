@@ -86,7 +86,7 @@ _RECORDED = "held_out", "problem", "reader", "trained_on"
 """The fields that a checkpoint and an export both hold as they are."""
 _DESCRIBED = (
     *("name", "version", "width", "depths", "heads", "patch", "window", "pretrained_window"),
-    *("mlp_ratio", "absolute_position", "native_size", "drop_path"),
+    *("in_chans", "mlp_ratio", "absolute_position", "native_size", "drop_path"),
 )
 
 
@@ -271,7 +271,7 @@ def _of_timm(config: Mapping[str, Any]) -> dict[str, Any]:
     found["image_size"] = tuple(config["input_size"][1:]) if config.get("input_size") else None
     for key in ("mean", "std"):
         if found[key] and len(found[key]) == 1:
-            found[key] = tuple(found[key]) * 3
+            found[key] = tuple(found[key]) * (config.get("input_size") or [3])[0]
     return found
 
 

@@ -36,7 +36,7 @@ def measure(weights: Weights) -> ModelSettings:
             raise UserError(f"{weights.source} is incomplete: {name} is missing or misshapen.")
         return weights.tensors[name].shape
 
-    width, _, _, patch = shape(f"{names.embed}.weight", 4)
+    width, bands, _, patch = shape(f"{names.embed}.weight", 4)
     if version == 1:
         rows, heads = zip(*(shape(f"{block}.{names.table}", 2) for block in blocks), strict=True)
         windows = _from_tables(weights, rows, patch)
@@ -46,6 +46,7 @@ def measure(weights: Weights) -> ModelSettings:
     hidden, channels = shape(f"{blocks[-1]}.{names.fc1}.weight", 2)
     ratio = hidden / max(channels, 1)
     options = {
+        "in_chans": bands,
         "mlp_ratio": ratio if int(ratio * channels) == hidden else math.nextafter(ratio, math.inf),
         "absolute_position": names.position in weights.tensors,
     }
@@ -121,13 +122,16 @@ def position_grid(weights: Weights) -> Size | None:
 
 
 def check_fit(weights: Weights, settings: ModelSettings) -> None:
-    """Name whatever is missing, extra or misshapen. The window and class count may differ."""
+    """Name whatever is missing, extra or misshapen. Windows, bands and classes may differ."""
+    names = names_of(weights.naming, settings.version)
+    if (embedding := weights.tensors.get(f"{names.embed}.weight")) is not None:
+        # `load` adapts it to other bands.
+        settings = settings.model_copy(update={"in_chans": (*embedding.shape, 3, 3)[1]})
     with torch.device("meta"):
         template = build_model(settings, weights.num_classes or 1).state_dict()
     if weights.num_classes is None:
         del template["head.weight"], template["head.bias"]
     wanted = to_naming(template, settings, weights.naming)
-    names = names_of(weights.naming, settings.version)
 
     misshapen = []
     for name, like in wanted.items():

@@ -58,7 +58,9 @@ class Setup:
 
     def batch(self) -> tuple[Tensor, Tensor]:
         """Random images and soft targets."""
-        images = torch.randn(self.batch_size, 3, *self.config.data.size, dtype=self.precision.dtype)
+        images = torch.randn(
+            self.batch_size, *self.config.resolution.shape, dtype=self.precision.dtype
+        )
         targets = torch.randn(self.batch_size, CLASSES, dtype=images.dtype).softmax(1)
         return images.to(self.device), targets.to(self.device)
 

@@ -167,7 +167,7 @@ def memory(
     work: Workload, layout: Layout, images: int, counts: Counts, recompute: Recompute
 ) -> float:
     """The peak bytes of a rank that loads `images` a step, with `counts` in each micro-batch."""
-    pixels = 3 * work.size[0] * work.size[1]
+    pixels = work.model.in_chans * work.size[0] * work.size[1]
     # Two batches, mixup's copies, the loader's queue, and the noise for erasing.
     data = max(images, 1) * (4 * work.full * (pixels + work.classes) + 4 * pixels)
     data += 13 * work.full * pixels

@@ -164,7 +164,7 @@ def _trace(step: TrainStep, plan: Plan, repeats: list[int]) -> None:
     outer.register_forward_hook(lambda *_: held.append(trace.live_bytes()))
 
     count, dtype = sum(counts[0] for counts in step.cuts), step.precision.dtype
-    images = torch.zeros(count, 3, *module.resolution.size, dtype=dtype)
+    images = torch.zeros(count, *module.resolution.shape, dtype=dtype)
     with trace:
         step.backward(0, images, torch.zeros(count, plan.classes, dtype=dtype))
         step.clip()

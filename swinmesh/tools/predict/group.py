@@ -32,8 +32,8 @@ class Group:
         self._world.largest(0)
 
     def follow(self) -> None:
-        size, dtype = self.model.swin.image_size, self._precision.dtype
-        empty = torch.empty(0, 3, *size, dtype=dtype, device=self._world.device)
+        shape, dtype = self.model.swin.resolution.shape, self._precision.dtype
+        empty = torch.empty(0, *shape, dtype=dtype, device=self._world.device)
         while count := self._world.largest(0)[0]:
             self._pass(empty, count)
 

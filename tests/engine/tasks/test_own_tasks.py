@@ -239,6 +239,18 @@ def test_a_class_need_not_take_the_options_of_its_groups_file():
         tasks.of_config(load([*words, "task.huber_delta=2"]))
 
 
+class Robust(Regress):
+    def __init__(self, loss="l1", huber_delta=1.0):
+        super().__init__(loss, huber_delta)
+
+
+def test_a_subclasses_own_default_wins_over_its_groups_file_but_not_over_a_key():
+    words = ["task=regress", f"task._target_={__name__}.Robust"]
+    outputs, targets = torch.tensor([[3.0]]), torch.zeros(1, 1)
+    assert tasks.of_config(load(words)).loss(outputs, targets, None) == 3
+    assert tasks.of_config(load([*words, "task.loss=mse"])).loss(outputs, targets, None) == 9
+
+
 @pytest.mark.parametrize("off", ["task=regress", "experiment=finetune_folder"])
 def test_a_mixup_key_is_not_set_in_vain(off):
     with pytest.raises(UserError, match=r"add mixup\.enabled=true"):

@@ -154,7 +154,6 @@ def test_a_backbones_features_need_no_head():
 @pytest.mark.parametrize(
     ("dropped", "added", "cause"),
     [
-        ("-", {"patch_embed.proj.weight": (8, 1, 2, 2)}, "input channels is 1"),
         ("-", {"patch_embed.proj.weight": (8, 3, 2, 4, 4)}, "no 2-D convolution"),
         ("-", {"patch_embed.proj.weight": (8, 3, 2, 4)}, "2 x 4 px are not square"),
         ("patch_embed.proj", {"patch_embed.conv1.weight": (4, 3, 3, 3)}, "convolutional stem"),

@@ -58,8 +58,8 @@ def _square_product(device: torch.device, dtype: torch.dtype) -> tuple[Work, int
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
     routine = MM
     if device.type == "cpu":
-        routine = product_choice.choose(dtype, side, "packed", timed=True).forward
-    packed = routine.pack(right, side)
+        routine = product_choice.choose(dtype, side, "latency", timed=True).forward
+    packed = routine.pack(right)
     return lambda: routine.linear(left, packed), 2 * side**3
 
 

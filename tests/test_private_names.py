@@ -420,33 +420,14 @@ def test_the_raw_stream_the_spin_kernel_and_pools():
 
 
 @guards(
-    "torch._C._is_cow_tensor",
-    "torch._lazy_clone",
-    why="A tensor's version misses writes through `.data`, and would leave a packed weight old.",
-)
-def test_a_write_takes_off_the_mark_of_a_lazy_clone_and_moves_nothing():
-    weight = torch.ones(4)
-    address = weight.data_ptr()
-    torch._lazy_clone(weight)
-    assert weight.sum() == 4
-    assert torch._C._is_cow_tensor(weight)
-    weight.data[1:].zero_()
-    assert not torch._C._is_cow_tensor(weight)
-    assert weight.data_ptr() == address
-
-
-@guards(
     "torch.ops.mkldnn._convolution_pointwise.default",
     "torch.ops.mkldnn._is_mkldnn_bf16_supported",
     "torch.ops.mkldnn._linear_pointwise.default",
-    "torch.ops.mkldnn._reorder_convolution_weight",
-    "torch.ops.mkldnn._reorder_linear_weight",
-    why="No public operator multiplies dense fp32 matrices with oneDNN, or keeps a weight packed.",
+    why="No public operator multiplies dense fp32 matrices with oneDNN.",
 )
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn_multiplies_by_packed_weights():
+def test_onednn_multiplies_dense_matrices():
     x, weight = torch.ones(3, 4), torch.ones(5, 4)
     for routine in (OneDnn(), Convolution()):
-        assert (packed := routine.pack(weight, 3)).is_mkldnn
-        assert routine.linear(x, packed).tolist() == [[4] * 5] * 3
+        assert routine.linear(x, routine.pack(weight)).tolist() == [[4] * 5] * 3
     assert isinstance(torch.ops.mkldnn._is_mkldnn_bf16_supported(), bool)

@@ -106,7 +106,7 @@ def test_a_cpu_with_bf16_is_also_timed_in_fp32_and_then_beside_onnx_runtime(tmp_
 def test_a_cpus_product_routines_are_listed_with_one_choice_for_each_use(tmp_path):
     rows = bench(tmp_path, "bench.parts=[kernels]")["kernels"]
     uses = [row["name"].partition(",")[0] for row in rows if row["chosen"]]
-    assert uses == ["forward", "input gradient", "weight gradient", "inference", "packed"]
+    assert uses == ["forward", "input gradient", "weight gradient", "inference", "latency"]
     assert all(row["step_seconds"] > 0 for row in rows)
 
 

@@ -7,6 +7,7 @@ When threads share each small operator, they synchronise after it and move its o
 their caches. A lane is one thread that runs a whole branch on its own samples, which avoids both.
 """
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable
@@ -18,10 +19,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from swinmesh.swin.fused import packed_weights, product_choice
+from swinmesh.swin.fused import product_choice
 from swinmesh.swin.fused.blocked_branch import Branch, Sums, buffers
 from swinmesh.swin.fused.interface import NEIGHBOURS, Gradients, Held, Job, Weights
-from swinmesh.swin.fused.products import MM, Routines
+from swinmesh.swin.fused.products import Routines
 
 BLOCK_ROWS = 3200
 BLOCK_BYTES = 2**24
@@ -32,6 +33,8 @@ FEWEST_ROWS = 1024
 """The fewest rows for a lane. With fewer, its separate weight gradients cost more than it saves."""
 MOST_IDLE = 0.1
 """The share of the threads' time that unequal lanes may leave unused."""
+
+_LIBRARIES, _SOFT_PAUSE = ctypes.CDLL(None), 1
 
 Result = TypeVar("Result")
 
@@ -116,34 +119,21 @@ class Blocked:
     def __init__(self, *, timed: bool) -> None:
         self.timed = timed
 
-    def _prepare(
-        self, job: Job, weights: Weights, x: Tensor, rows: int | None
-    ) -> tuple[Routines, dict[str, Tensor]]:
-        """The routines and, for inference on a single block of `rows`, the packed weights."""
+    def _routines(self, job: Job, weights: Weights, x: Tensor, blocks: int) -> Routines:
         # A dispatch mode, such as a counter of FLOPs, knows only torch's own operators.
         if not x.is_cpu or type(x) is not Tensor or torch._C._len_torch_dispatch_stack():
-            return Routines(), {}
-        purpose = "training" if job.recompute else "packed" if rows else "inference"
-        routines = product_choice.choose(job.dtype, min(weights.first.shape), purpose, self.timed)
-        packed = {}
-        for name in ("first", "second") if weights.second is not None else ("first",):
-            weight = getattr(weights, name)
-            is_ready = routines.forward is MM and weight.dtype == job.dtype
-            if job.recompute or not rows or is_ready:
-                packed_weights.release(weight)
-            else:
-                packed[name] = packed_weights.packed(weight, job.dtype, routines.forward, rows)
-        return routines, packed
+            return Routines()
+        purpose = "training" if job.recompute else "latency" if blocks == 1 else "inference"
+        return product_choice.choose(job.dtype, min(weights.first.shape), purpose, self.timed)
 
     def forward(self, job: Job, weights: Weights, x: Tensor, out: Tensor) -> Held:
         cut = _cut(job, weights, x)
         length = _rows_in_sample(job, weights, x)
         held = [[buffers(job, weights, x, b.stop - b.start, length) for b in lane] for lane in cut]
-        sizes = [(block.stop - block.start) * length for block in chain(*cut)]
-        prepared = self._prepare(job, weights, x, sizes[0] if len(sizes) == 1 else None)
+        routines = self._routines(job, weights, x, sum(map(len, cut)))
 
         def run_lane(lane: int) -> None:
-            branch = Branch(job, weights, *prepared)
+            branch = Branch(job, weights, routines)
             for block, own in zip(cut[lane], held[lane], strict=True):
                 rows = _rows(job, x, block)
                 inputs = rows.read(x)
@@ -175,10 +165,10 @@ class Blocked:
         blocks = [slice(*pair) for pair in pairwise(edges)]
         ways = min(len(blocks), _count_lanes(edges[-1], rows_in_sample))
         shares = _split(slice(0, len(blocks)), ways)
-        prepared = self._prepare(job, weights, stream, None)
+        routines = self._routines(job, weights, stream, len(blocks))
 
         def run_lane(lane: int) -> dict[str, Tensor]:
-            branch = Branch(job, weights, *prepared)
+            branch = Branch(job, weights, routines)
             sums = Sums(wanted, branch.exact)
             for block, kept in zip(blocks[shares[lane]], source[shares[lane]], strict=True):
                 rows = _rows(job, stream, block)
@@ -218,6 +208,7 @@ def run_lanes(work: Callable[[int], Result], lanes: int) -> list[Result]:
     # A profiler or a dispatch mode sees only the thread that started it.
     if lanes == 1 or torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled():
         return [work(lane) for lane in range(lanes)]
+    _rest_openmp()
     inference = torch.is_inference_mode_enabled()
 
     def in_thread(lane: int) -> Result:
@@ -227,6 +218,12 @@ def run_lanes(work: Callable[[int], Result], lanes: int) -> list[Result]:
     futures = [_pool(lanes, os.getpid()).submit(in_thread, lane) for lane in range(lanes)]
     wait(futures)
     return [future.result() for future in futures]
+
+
+def _rest_openmp() -> None:
+    """After an operator, its OpenMP threads spin for milliseconds, on the cores that lanes need."""
+    if pause := getattr(_LIBRARIES, "omp_pause_resource_all", None):
+        pause(_SOFT_PAUSE)
 
 
 @lru_cache(maxsize=1)

@@ -6,9 +6,9 @@ held, and `backward` gives the gradient of the first layer's output.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -71,15 +71,14 @@ class Sums:
 
 
 class Linear:
-    """A linear layer. It packs its weight on first use, unless it is given the result."""
+    """A linear layer. It packs its weight on first use, and keeps nothing between passes."""
 
-    def __init__(
-        self, name: str, weights: Weights, job: Job, routines: Routines, packed: Tensor | None
-    ) -> None:
+    def __init__(self, name: str, weights: Weights, job: Job, routines: Routines) -> None:
         self.name, self.dtype, self.routines = name, job.dtype, routines
         self.weight, bias = getattr(weights, name), getattr(weights, f"{name}_bias")
         self.bias = None if bias is None else bias.to(job.dtype)
-        self._packed, self._transposed = packed, cast(Tensor | None, None)
+        self._packed: Tensor | None = None
+        self._transposed: Tensor | None = None
 
     @property
     def packed(self) -> Tensor:
@@ -153,9 +152,7 @@ class _Norm:
 
 
 class Branch:
-    def __init__(
-        self, job: Job, weights: Weights, routines: Routines, packed: Mapping[str, Tensor]
-    ) -> None:
+    def __init__(self, job: Job, weights: Weights, routines: Routines) -> None:
         self.dtype = job.dtype
         self.exact = torch.promote_types(job.dtype, torch.float32)
         """The dtype of norms and of sums over blocks."""
@@ -164,9 +161,9 @@ class Branch:
             norm = _Norm(weights.gain, weights.shift, job.eps, self.exact)
         self.before = None if job.post_norm else norm
         self.after = norm if job.post_norm else None
-        self.first = self.last = Linear("first", weights, job, routines, packed.get("first"))
+        self.first = self.last = Linear("first", weights, job, routines)
         if weights.second is not None:
-            self.last = Linear("second", weights, job, routines, packed.get("second"))
+            self.last = Linear("second", weights, job, routines)
         self.mixer: Attention | Gelu | None = None
         if job.windows is not None:
             self.mixer = Attention(self.first, weights, job.windows)
@@ -278,7 +275,10 @@ class Attention:
         """For V2, turn q and k into unit vectors, and return their reciprocal norms."""
         if self.head_scale is None:
             return None
-        norms = torch.linalg.vector_norm(qkv[:2], dim=-1, keepdim=True, dtype=self._exact, out=out)
+        # bf16 is summed in fp32 either way. A wider result would cost a copy of q and k.
+        dtype = qkv.dtype if qkv.dtype == torch.bfloat16 else self._exact
+        norms = torch.linalg.vector_norm(qkv[:2], dim=-1, keepdim=True, dtype=dtype)
+        norms = norms.to(self._exact) if out is None else out.copy_(norms)
         qkv[:2].mul_(_factor(norms.clamp_(min=LEAST_NORM).reciprocal_(), qkv))
         return norms
 
@@ -317,7 +317,7 @@ class Attention:
         if self.head_scale is None:
             torch.add(bias, by_window, alpha=self.scale * unit, out=by_window)
         else:
-            torch.addcmul(bias, by_window, self.head_scale, value=unit, out=by_window)
+            torch.addcmul(bias, by_window, _factor(self.head_scale * unit, scores), out=by_window)
         return scores
 
     def _mix(self, softmax: Tensor, v: Tensor, out: Tensor | None = None) -> Tensor:

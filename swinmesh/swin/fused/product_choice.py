@@ -30,9 +30,9 @@ CANDIDATES = {
     "input_gradient": (MM, _LINEAR, _CONVOLUTION),
     "weight_gradient": (MM, _LINEAR),
     "inference": (MM, *_FOR_INFERENCE),
-    "packed": (MM, *_FOR_INFERENCE),
+    "latency": (MM, *_FOR_INFERENCE),
 }
-"""By use, in order of preference. `packed` is inference on few images, with packed weights."""
+"""By use, in order of preference. `latency` is inference on a single block of images."""
 LEAST_WIDTH = 48
 """In narrower layers, oneDNN's cost for each call outweighs its rate."""
 LEAD = 1.05
@@ -42,7 +42,7 @@ _ROUNDS = 3
 
 
 def choose(dtype: torch.dtype, width: int, purpose: str, timed: bool) -> Routines:
-    """For layers of at least `width` channels. `purpose` is "training", "inference" or "packed"."""
+    """For layers of `width` channels or more. `purpose` is "training", "inference" or "latency"."""
     if not _is_native(dtype):
         return Routines(Widened(), Widened(), Widened())
     if not (timed and width >= LEAST_WIDTH and has_choice(dtype)):
@@ -120,7 +120,7 @@ def _operands(rows: int, width: int, dtype: torch.dtype) -> list[Tensor]:
 
 def _work(use: str, routine: Routine, dtype: torch.dtype) -> Callable[[], list[Tensor]]:
     """An MLP of each of Swin-T's last two stages: for one image, or else for a lane's four."""
-    rows = (196, 49) if use == "packed" else (784, 196)
+    rows = (196, 49) if use == "latency" else (784, 196)
     mlps = [
         _mlp(use, routine, *_operands(*size, dtype)) for size in zip(rows, (384, 768), strict=True)
     ]
@@ -130,9 +130,8 @@ def _work(use: str, routine: Routine, dtype: torch.dtype) -> Callable[[], list[T
 def _mlp(
     use: str, routine: Routine, narrow: Tensor, wide: Tensor, first: Tensor, second: Tensor
 ) -> Callable[[], list[Tensor]]:
-    if use in ("inference", "packed"):
-        rows = len(narrow) if use == "packed" else None
-        first, second = routine.pack(first, rows), routine.pack(second, rows)
+    if use in ("inference", "latency"):
+        first, second = routine.pack(first), routine.pack(second)
         hidden = partial(routine.linear_gelu, narrow, first, wide[0])
         return lambda: [routine.linear(hidden(), second, narrow[0])]
     if use == "weight_gradient":

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-WIDE, FEW_ROWS = 2048, 64
-"""With more inputs and also more rows, the convolution falls to a quarter of its rate on AVX2."""
+WIDE = 2048
+"""With more inputs, the convolution falls to a quarter of its rate on AVX2."""
 _NO_SHIFT = [0, 0], [1, 1], [1, 1], 1
 """A convolution's padding, stride, dilation and groups."""
 
@@ -23,12 +23,8 @@ class Routine:
 
     name: str = "mm"
 
-    def pack(self, weight: Tensor, rows: int | None = None) -> Tensor:
-        """[outputs, inputs], in a form that `linear` takes.
-
-        With `rows`, it is the fastest form for just so many, on as many threads. For others,
-        oneDNN may rearrange it in each call, which is then fifty times slower.
-        """
+    def pack(self, weight: Tensor) -> Tensor:
+        """[outputs, inputs], in a form that `linear` takes."""
         return weight
 
     def linear(
@@ -62,8 +58,8 @@ class Widened(Routine):
 
     name: str = "mm in fp32"
 
-    def pack(self, weight: Tensor, rows: int | None = None) -> Tensor:
-        return weight.to(torch.float32, copy=True)
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.float()
 
     def linear(
         self, x: Tensor, packed: Tensor, bias: Tensor | None = None, out: Tensor | None = None
@@ -82,9 +78,6 @@ class OneDnn(Routine):
     """oneDNN's inner product, through the operators that Inductor uses."""
 
     fuses_gelu: bool = False
-
-    def pack(self, weight: Tensor, rows: int | None = None) -> Tensor:
-        return weight if rows is None else torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None, then: str) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, then, [], "none")
@@ -112,15 +105,11 @@ class OneDnn(Routine):
 class Convolution(OneDnn):
     """oneDNN's 1 x 1 convolution, over an image with one pixel for each row."""
 
-    def pack(self, weight: Tensor, rows: int | None = None) -> Tensor:
+    def pack(self, weight: Tensor) -> Tensor:
         outputs, inputs = weight.shape
-        if inputs > WIDE and (rows is None or rows > FEW_ROWS):
-            return super().pack(weight, rows)
-        kernel = weight.contiguous().view(outputs, 1, 1, inputs).permute(0, 3, 1, 2)
-        if rows is None:
-            return kernel
-        size = [1, inputs, rows, 1]
-        return torch.ops.mkldnn._reorder_convolution_weight(kernel, *_NO_SHIFT, size)
+        if inputs > WIDE:
+            return weight
+        return weight.contiguous().view(outputs, 1, 1, inputs).permute(0, 3, 1, 2)
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None, then: str) -> Tensor:
         if weight.ndim == 2:

@@ -1,7 +1,7 @@
-"""The CPU's product routines, the choice among them, and packed weights."""
+"""The CPU's product routines, and the choice among them."""
 
 import copy
-import gc
+import ctypes
 import json
 import math
 import os
@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from swinmesh.swin.fused import packed_weights, product_choice, products
+from swinmesh.swin.fused import product_choice, products
 from swinmesh.swin.fused.product_choice import CANDIDATES
 from swinmesh.swin.fused.products import MM, OneDnn, Routines, Widened
 from tests import jobs
@@ -46,12 +46,12 @@ def new_cache(tmp_path, monkeypatch):
     product_choice.fastest.cache_clear()
 
 
-@given(st.sampled_from(ROUTINES), *[st.integers(1, 70)] * 3, st.booleans(), st.booleans())
-def test_each_routine_gives_the_products(routine, rows, inputs, outputs, has_bias, for_rows):
+@given(st.sampled_from(ROUTINES), *[st.integers(1, 70)] * 3, st.booleans())
+def test_each_routine_gives_the_products(routine, rows, inputs, outputs, has_bias):
     generator = torch.Generator().manual_seed(0)
     shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
     x, weight, bias, d_y = (torch.randn(shape, generator=generator) for shape in shapes)
-    bias, packed = bias if has_bias else None, routine.pack(weight, rows if for_rows else None)
+    bias, packed = bias if has_bias else None, routine.pack(weight)
     y = torch.nn.functional.linear(x, weight, bias)
     assert_same(routine.linear(x, packed, bias), y, 1e-4)
     assert_same(routine.linear_gelu(x, packed, bias), torch.nn.functional.gelu(y), 1e-4)
@@ -59,11 +59,11 @@ def test_each_routine_gives_the_products(routine, rows, inputs, outputs, has_bia
     assert_same(routine.weight_gradient(d_y, x, weight.clone()), weight + d_y.t() @ x, 1e-4)
 
 
-@pytest.mark.parametrize("rows", [products.FEW_ROWS, products.FEW_ROWS + 1])
-def test_wide_inputs_on_both_sides_of_the_convolutions_limit(rows):
-    x, weight = torch.randn(rows, products.WIDE + 8), torch.randn(5, products.WIDE + 8)
+@pytest.mark.parametrize("inputs", [products.WIDE, products.WIDE + 8])
+def test_wide_inputs_on_both_sides_of_the_convolutions_limit(inputs):
+    x, weight = torch.randn(9, inputs), torch.randn(5, inputs)
     routine = products.Convolution()
-    assert_same(routine.linear(x, routine.pack(weight, len(x))), x @ weight.t(), 1e-3)
+    assert_same(routine.linear(x, routine.pack(weight)), x @ weight.t(), 1e-3)
 
 
 @each_routine
@@ -93,79 +93,18 @@ def test_scores_beyond_the_range_of_their_powers_give_the_softmax(scale, dtype):
     assert gap(outcome(models[0], batch.to(dtype), keep), outcome(models[1], batch, keep)) < limit
 
 
-def _stepped(weight):
-    weight.grad = torch.ones_like(weight)
-    torch.optim.AdamW([weight], 0.5, fused=True).step()
-
-
-WRITES = {
-    "in place": lambda weight: weight.detach().mul_(2),
-    "through data": lambda weight: weight.data[0].add_(1),
-    "new data": lambda weight: setattr(weight, "data", -weight.data),
-    "through NumPy": lambda weight: weight.detach().numpy().fill(0.5),
-    "by an optimizer": _stepped,
-    "in shared memory": lambda weight: weight.share_memory_().data.neg_(),
-}
-
-
-@pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("half", [None, torch.bfloat16])
-def test_packed_weights_follow_every_write(write, half, monkeypatch):
+def test_inference_follows_writes_that_torch_cannot_see(monkeypatch):
     use(monkeypatch, ROUTINES[2])
     model, batch = nano(dtype=torch.float32).eval(), images(16, 2, torch.float32)
-
-    def logits(model):
-        with torch.no_grad(), torch.autocast("cpu", half, enabled=half is not None):
-            return model(batch)
-
-    before = logits(model)
-    assert torch.equal(logits(model), before)
-    WRITES[write](model.blocks()[0].mlp.fc1.weight)
-    assert torch.equal(logits(model), logits(copy.deepcopy(model)))
-    assert not torch.equal(logits(model), before)
-
-
-def test_an_earlier_numpy_view_and_a_shared_storage_leave_no_stale_weight():
-    routine, x = ROUTINES[1], torch.ones(1, 4)
-
-    def product(weight):
-        return routine.linear(x, packed_weights.packed(weight, torch.float32, routine, 1)).sum()
-
-    view = (weight := torch.ones(4, 4)).numpy()
-    assert product(weight) == 16
-    view *= 2
-    assert product(weight) == 32
-    first, second = torch.ones(2, 4, 4)
-    assert (product(first), product(second)) == (16, 16)
-    second.data.mul_(3)
-    assert (product(first), product(second)) == (16, 48)
-
-
-def test_weights_are_packed_once_and_not_kept_in_training_or_after_their_model(monkeypatch):
-    @dataclass(frozen=True)
-    class Counting(OneDnn):
-        def pack(self, weight, rows=None):
-            packs.append(rows)
-            return super().pack(weight, rows)
-
-    use(monkeypatch, Counting("counting"))
-    gc.collect()
-    packs, others = [], len(packed_weights._kept)
-    model, batch = nano(dtype=torch.float32).eval(), images(16, 2, torch.float32)
-    infer = torch.no_grad()(lambda model: model(batch))
-    infer(model)
-    infer(model)
-    assert len(packs) == len(packed_weights._kept) - others == 17
+    weight = model.blocks()[0].mlp.fc1.weight
+    view = torch.from_dlpack(weight.detach())
+    pointer = ctypes.c_float.from_address(weight.data_ptr())
     with torch.no_grad():
-        model(batch[:1])
-    assert packs[17:] == [rows // 2 for rows in packs[:17]]
-    assert len(packed_weights._kept) - others == 17
-    model(batch)
-    assert len(packed_weights._kept) == others
-    infer(model)
-    del model
-    gc.collect()
-    assert len(packed_weights._kept) == others
+        for write in (lambda: view[0].add_(1), lambda: setattr(pointer, "value", 9.0)):
+            before = model(batch)
+            write()
+            assert torch.equal(model(batch), copy.deepcopy(model)(batch))
+            assert not torch.equal(model(batch), before)
 
 
 def test_the_fastest_routine_is_remembered_and_a_damaged_record_is_measured_again(new_cache):

@@ -20,8 +20,8 @@ from swinmesh.data.storage.entries import Entry, Scan, is_image
 from swinmesh.data.storage.index import LooseFiles, indexed
 from swinmesh.data.storage.python_source import MapDataset, PythonSource
 from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of, underlying
-from swinmesh.data.targets.base import CLASSES, Classes, Target
-from swinmesh.data.targets.splits import with_values
+from swinmesh.data.targets.base import CLASSES, Classes, NoLabels, Target
+from swinmesh.data.targets.splits import with_values, without_labels
 from swinmesh.runtime.errors import InputFailed, UserError, first_few, needing_memory, suggest
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class Dataset:
         words = f"{training}{len(self.val):,} {title} images"
         if isinstance(self.target, Classes):
             words += f" in {len(self.classes):,} classes"
-        else:
+        elif self.classes:
             words += f", labelled by {first_few(self.classes)}"
         if self.copy_count:
             words += f"; {self.copy_count:,} copies of other images count in no score"
@@ -158,7 +158,9 @@ def open_dataset(
             _find(data, target, ("test",))  # By itself, a faulty test split raises its own error.
     else:
         found = _from_python(data, target, train, train_data, val_data)
-    if not isinstance(target, Classes):
+    if isinstance(target, NoLabels):
+        found = without_labels(found)
+    elif not isinstance(target, Classes):
         found = with_values(found, target, classes, data)
     if train and found.train is None:
         way = "Add train/ with one folder per class, or point data.root at the folder that has it."

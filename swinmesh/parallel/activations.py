@@ -109,8 +109,12 @@ class GroupSplit(Split):
         rows = self.grid[0]
         # [B, rows of patches, bands, patch, W]
         strips = images[:, :, : rows * self._patch].unflatten(2, (rows, -1)).movedim(2, 1)
-        strips = self._move(strips, self._parts("batch", rows), self._banded(self._embedded))
-        return strips.movedim(1, 2).flatten(2, 3)
+        return self.patches(strips).movedim(1, 2).flatten(2, 3)
+
+    def patches(self, values: Tensor) -> Tensor:
+        if not self._embedded:
+            return values
+        return self._move(values, self._parts("batch", self.grid[0]), self._banded(self._embedded))
 
     def enter(self, stage: int, x: Tensor) -> Tensor:
         before, rows = "batch", self._embedded

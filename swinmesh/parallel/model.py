@@ -205,11 +205,13 @@ class ParallelModel:
         part = sbp.local(part).detach()
         return sbp.assemble(part, self._weight_mesh, self._signatures[name], shape)
 
-    def __call__(self, images: Tensor, counts: Counts, keep: NDArray[np.bool] | None = None) -> Any:
+    def __call__(
+        self, images: Tensor, counts: Counts, keep: NDArray[np.bool] | None = None, **more: Tensor
+    ) -> Any:
         """The logits of this rank's images, of which each rank of the tp group brings its count.
 
         A rank that has none brings one of filler. `keep` is [branches, images of the group];
-        without it, the pass is for scoring.
+        without it, the pass is for scoring. `more` are the task's further inputs.
         """
         masks = None
         if keep is not None:
@@ -220,9 +222,9 @@ class ParallelModel:
         self._pass = _Pass(counts, masks)
         try:
             if masks is None:
-                return self.module(images)
-            # A module around the Swin takes the images alone.
-            return self.wrapped(images, masks) if self.swin is self.module else self.wrapped(images)
+                return self.module(images, **more)
+            # A module around the Swin takes no masks.
+            return self.wrapped(images, *([masks] if self.swin is self.module else []), **more)
         finally:
             self._pass = None
 

@@ -50,8 +50,8 @@ def _initialise(model: Swin, seed: int) -> None:
     """The official distributions, drawn on the host and keyed by each tensor's name."""
     for name, parameter in model.named_parameters():
         random = generator(seed, f"initial {name}")
-        if name.startswith("embed.proj."):
-            bound = model.embed.proj.weight[0].numel() ** -0.5
+        if name.startswith(("embed.proj.", "decoder.")):
+            bound = model.get_parameter(f"{name.rpartition('.')[0]}.weight")[0].numel() ** -0.5
             values = random.uniform(-bound, bound, parameter.shape).astype(np.float32)
             parameter.copy_(torch.from_numpy(values))
         elif name.endswith(("bias", "attn.post_norm.weight", "mlp.post_norm.weight")):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from swinmesh.runtime.errors import UserError
 from swinmesh.swin import autocast, drop_path, features, stock, v1, v2
 from swinmesh.swin.calls import call, call_branch, compile_module
+from swinmesh.swin.decoder import PixelDecoder
 from swinmesh.swin.drop_path import Keep, Kept, add, take
 from swinmesh.swin.features import AttentionWeights, Indices
 from swinmesh.swin.fused import operator
@@ -36,21 +37,33 @@ def resize_grid(values: Tensor, grid: Size) -> Tensor:
 
 @stock.register()
 class PatchEmbedding(nn.Module):
-    def __init__(self, bands: int, patch: int, width: int, positions: Size | None = None) -> None:
+    def __init__(self, settings: ModelSettings, grid: Size) -> None:
         super().__init__()
-        self.proj = nn.Conv2d(bands, width, patch, patch)
-        self.norm = nn.LayerNorm(width)
-        if positions:
-            self.position = nn.Parameter(torch.empty(*positions, width))
+        self.proj = nn.Conv2d(settings.in_chans, settings.width, settings.patch, settings.patch)
+        self.norm = nn.LayerNorm(settings.width)
+        if settings.absolute_position:
+            self.position = nn.Parameter(torch.empty(*grid, settings.width))
+        if settings.decoder:
+            self.mask_token = nn.Parameter(torch.empty(settings.width))
 
     def forward(
-        self, images: Tensor, grid: Size, fused: bool = False, rows: tuple[int, int] | None = None
+        self,
+        images: Tensor,
+        grid: Size,
+        fused: bool = False,
+        rows: tuple[int, int] | None = None,
+        hidden: Tensor | None = None,
     ) -> Tensor:
-        """[B, bands, H, W] -> [B, tokens, C]. The pixels may be only some `rows` of `grid`."""
+        """[B, bands, H, W] -> [B, tokens, C]. The pixels may be only some `rows` of `grid`.
+
+        The mask token takes the place of the patches that are `hidden`: [B, rows, columns]
+        """
         if fused:
             x = self.norm(operator.project_patches(self.proj, images))
         else:
             x = self.norm(self.proj(images).flatten(2).transpose(1, 2).contiguous())
+        if hidden is not None:
+            x = torch.where(hidden.flatten(1)[..., None] != 0, self.mask_token.to(x.dtype), x)
         if (position := getattr(self, "position", None)) is None:
             return x
         if position.shape[:2] != grid:
@@ -142,22 +155,42 @@ class Swin(nn.Module):
         self.drop_rates = drop_path.branch_rates(settings.drop_path, sum(settings.depths))
         self.windows = settings.windows(image_size)
 
-        positions = settings.grids(image_size)[0] if settings.absolute_position else None
-        self.embed = PatchEmbedding(settings.in_chans, settings.patch, settings.width, positions)
+        self.embed = PatchEmbedding(settings, settings.grids(image_size)[0])
         self.stages = nn.ModuleList(_stage(settings, *each) for each in enumerate(self.windows))
         self.norm: Any = nn.LayerNorm(self.num_features)
         self.head: Any = nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity()
+        if settings.decoder and num_classes:
+            raise UserError("model.decoder takes the classifier's place, so it has no classes.")
+        if settings.decoder:
+            self.decoder = PixelDecoder(self.num_features, settings.in_chans, settings.stride)
         self.register_buffer(UNITS, None)
         self.register_load_state_dict_pre_hook(_take_units)
 
-    def forward(self, images: Tensor, keep: Keep | None = None) -> Tensor:
-        """[B, bands, H, W] -> [B, classes]
+    def forward(
+        self, images: Tensor, keep: Keep | None = None, hidden: Tensor | None = None
+    ) -> Tensor:
+        """[B, bands, H, W] -> [B, classes], or with a decoder, the pixels of the whole patches.
 
         `keep` holds, on the host, one boolean mask over the batch for each of `drop_rates`.
         Without it, a model in training mode draws them from torch's global generator.
+
+        `hidden` is [B, H / patch, W / patch], and true for the patches that a decoder must guess.
         """
-        x, _, split = self._run(images, keep)
-        return self._in_units(split.classify(self.head, self.norm(x)))
+        x, _, split = self._run(images, keep, hidden=hidden)
+        if not self.settings.decoder:
+            return self._in_units(split.classify(self.head, self.norm(x)))
+        pixels = self.decoder(split.to_map(len(self.stages) - 1, self.norm(x)))
+        height, width = (side * self.settings.patch for side in split.grid)
+        if pixels.shape[2:] == (height, width):
+            return pixels
+        return pixels[..., :height, :width].clone()  # FSDP warns about a view.
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """For one image of the present resolution, with a stock head."""
+        (size, settings), patch = self.resolution, self.settings.patch
+        pixels = settings.in_chans, *(side // patch * patch for side in size)
+        return pixels if settings.decoder else (self.num_classes,)
 
     def _in_units(self, outputs: Tensor) -> Tensor:
         units = self.output_units
@@ -171,19 +204,39 @@ class Swin(nn.Module):
         self.output_units = units
 
     def _run(
-        self, images: Tensor, keep: Keep | None, maps: Sequence[int] = (), stages: int | None = None
+        self,
+        images: Tensor,
+        keep: Keep | None,
+        maps: Sequence[int] = (),
+        stages: int | None = None,
+        hidden: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor], Split]:
         """The output of the first `stages` stages, and the [B, H, W, C] maps of those in `maps`."""
         plan = prepare(self, images, keep)
         if torch.jit.is_tracing():
             # A trace holds the indices of one size. This makes it refuse images of another.
             images = images.expand(-1, *map(int, images.shape[1:]))
-        x = call(self.embed, plan.split.pixels(images), *plan.embedding)
+        arguments = plan.embedding
+        if hidden is not None:
+            self._check_mask(hidden, (len(images), *plan.split.grid))
+            arguments = *(*arguments, False)[:2], plan.split.rows, plan.split.patches(hidden)
+        x = call(self.embed, plan.split.pixels(images), *arguments)
         found: dict[int, list[Tensor]] = {index: [] for index in maps}
         for index, stage_plan in enumerate(plan.stages[:stages]):
             x = plan.split.enter(index, x)
             x = self.stages[index](x, stage_plan._replace(maps=found.get(index)))
         return x, [found[index][0] for index in maps], plan.split
+
+    def _check_mask(self, hidden: Tensor, shape: tuple[int, ...]) -> None:
+        if not hasattr(self.embed, "mask_token"):
+            raise UserError(
+                'Hiding patches needs a model with decoder="pixels" and the stock patch embedding.'
+            )
+        if hidden.shape != shape:
+            raise UserError(
+                f"hidden has the shape {list(hidden.shape)}, and these images have {list(shape)} "
+                "patches."
+            )
 
     def forward_features(self, images: Tensor, keep: Keep | None = None) -> Tensor:
         """[B, bands, H, W] -> [B, H / 32, W / 32, C], after the last norm."""
@@ -247,6 +300,9 @@ class Swin(nn.Module):
         if global_pool not in (None, "avg"):
             raise UserError("The head always averages. For the map itself, call forward_features.")
         check_classes(num_classes)
+        if self.settings.decoder:
+            self.settings = self.settings.model_copy(update={"decoder": None})
+            del self.decoder, self.embed.mask_token
         self.num_classes, self.head, self.output_units = num_classes, nn.Identity(), None
         if num_classes:
             self.head = nn.Linear(self.num_features, num_classes).to(next(self.parameters()))
@@ -257,12 +313,20 @@ class Swin(nn.Module):
         return [module for module in self.modules() if isinstance(module, Block)]
 
     def no_weight_decay(self) -> set[str]:
-        """The parameters that the recipe does not decay: 1-D ones, positions and V2's scales."""
-        ends = ".table", ".logit_scale", "embed.position"
+        """The parameters that the recipe does not decay: 1-D ones, positions and V2's scales.
+
+        The published pre-training with a decoder does decay attention's biases and scales.
+        """
+
+        def is_of_attention(name: str) -> bool:
+            return name.endswith((".table", ".logit_scale")) or ".attn.cpb." in name
+
         return {
             name
             for name, weight in self.named_parameters()
-            if weight.ndim <= 1 or name.endswith(ends) or ".attn.cpb." in name
+            if weight.ndim <= 1
+            or name.endswith("embed.position")
+            or (is_of_attention(name) and not self.settings.decoder)
         }
 
     def compile_blocks(self) -> None:

@@ -47,6 +47,8 @@ class ModelSettings(Settings):
     """The MLP's hidden channels, as a multiple of the stage's."""
     absolute_position: Annotated[bool, Role.FIXED] = False
     """Add a learnt embedding of its position to each patch."""
+    decoder: Annotated[Literal["pixels"] | None, Role.FIXED] = None
+    """A head that gives an image, in place of the classifier. `task=simmim` sets it."""
     native_size: Annotated[PositiveInt, Field(le=MOST_SIDE), Role.EXECUTION] = 224
     """The image size that `data.image_size` defaults to."""
     drop_path: Annotated[float, Field(ge=0, lt=1)]
@@ -107,6 +109,11 @@ class ModelSettings(Settings):
             depth * block_weights(self.width << stage, self.hidden(stage))
             for stage, depth in enumerate(self.depths)
         )
+
+    @property
+    def stride(self) -> int:
+        """The side of what a token of the last stage covers, in pixels."""
+        return self.patch << (len(self.depths) - 1)
 
     def hidden(self, stage: int) -> int:
         """The channels of a stage's MLPs."""

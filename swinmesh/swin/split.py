@@ -93,6 +93,10 @@ class Split:
     def pixels(self, images: Tensor) -> Tensor:
         return images
 
+    def patches(self, values: Tensor) -> Tensor:
+        """[B, rows, columns] A value for each patch, for the same images and rows as `pixels`."""
+        return values
+
     def enter(self, stage: int, x: Tensor) -> Tensor:
         return x
 

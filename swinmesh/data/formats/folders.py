@@ -19,9 +19,10 @@ from swinmesh.data.formats.names import (
 from swinmesh.data.formats.refusals import NoImages, Unlabelled
 from swinmesh.data.storage.entries import Entry, Scan, is_image
 from swinmesh.data.storage.index import Listing
+from swinmesh.data.targets.base import NoLabels
 from swinmesh.runtime.errors import UserError, first_few
 
-CLASS_FOLDERS = "class folders"
+CLASS_FOLDERS, IMAGES = "class folders", "images without labels"
 WRAPPERS = ("images", "imgs", "data")
 _WNID = re.compile(r"(n\d{8})_")
 _UNREAD = (
@@ -40,8 +41,8 @@ _THUMBNAILS = re.compile(r"thumb(nail)?s?", re.I)
 _SPLIT_PREFIX = re.compile(r"/(train|test)[-_]", re.I)
 
 
-def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -> Listing:
-    """A split's listing. Its classes start `depth` folders down."""
+def _images(scan: Scan, place: Path, entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """The images among a split's files, and the other files."""
     images = [entry for entry in entries if is_image(entry.name)]
     others = [e for e in entries if not is_image(e.name)] if len(images) < len(entries) else []
     if unread := unreadable(images, [entry.name for entry in others]):
@@ -54,6 +55,27 @@ def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int = 0) -
         scan.doubts.append(problem)
     if not images:
         raise NoImages(f"{place} holds no images.")
+    return images, others
+
+
+def unlabelled_files(scan: Scan, place: Path, entries: list[Entry], depth: int) -> Listing:
+    """Every image, in folders of any depth, which start `depth` folders down."""
+    images, _ = _images(scan, place, entries)
+    paths = {(image.within + image.name).rpartition("/")[0] for image in images}
+    inner = [path.split("/")[depth:] for path in sorted(paths)]
+    if are_splits(tops := {parts[0] for parts in inner if parts}):
+        scan.doubts.append(f"In {place}, some folders look like splits: {first_few(sorted(tops))}.")
+    elif held := ["/".join(parts) for parts in inner if any(map(is_held_out, parts[1:] or parts))]:
+        is_own = all(split_word(path) == split_word(place.name) is not None for path in held)
+        if not is_own:  # As in test/test/.
+            scan.doubts.append(f"In {place}, some folders look held out: {first_few(held, 3)}.")
+    scan.doubts += (f"In {place}, {why}." for why in _doubts_about_images(images, inner, 0))
+    return Listing(IMAGES, images, [NoLabels.LABEL] * len(images))
+
+
+def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int) -> Listing:
+    """A split's listing. Its classes start `depth` folders down."""
+    images, others = _images(scan, place, entries)
     if labels := list(filter(shards.is_label, others)):
         return shards.shard_listing(scan, images, labels)
 
@@ -153,9 +175,14 @@ def _doubts_about_classes(images: list[Entry], folders: list[str], depth: int) -
         )
     elif all(map(_is_filed_by_letter, inner)):
         yield f"the folders only sort others by their first letter, as in {'/'.join(inner[0])}"
-    if small := ["/".join(p) for p in inner if any(map(_THUMBNAILS.fullmatch, p[1:]))]:
+    yield from _doubts_about_images(images, inner, 1)
+
+
+def _doubts_about_images(images: list[Entry], inner: list[list[str]], start: int) -> Iterator[str]:
+    """Signs that not every image is a sample. The folders before `start` are classes."""
+    if small := ["/".join(p) for p in inner if any(map(_THUMBNAILS.fullmatch, p[start:]))]:
         yield f"thumbnails would count as images: {first_few(small, 3)}"
-    masks = ["/".join(parts) for parts in inner if any(map(is_masks, parts[1:]))]
+    masks = ["/".join(parts) for parts in inner if any(map(is_masks, parts[start:]))]
     names = [image.name for image in images]
     text = "\n".join(names)
     if len({word.lower() for word in _SPLIT_PREFIX.findall(text)}) > 1:

@@ -18,7 +18,7 @@ from swinmesh.data.formats.tables import IMAGE_SUFFIX, PATH_THEN_REST, Row, Tabl
 from swinmesh.data.settings import SPLITS, DataSettings
 from swinmesh.data.storage.entries import Entry, Scan, is_image, is_litter, on_disk
 from swinmesh.data.storage.index import Listing, numbered_listing
-from swinmesh.data.targets.base import Classes, Target
+from swinmesh.data.targets.base import Classes, NoLabels, Target
 from swinmesh.runtime.errors import UserError, first_few
 
 _SAMPLE_ROWS = 60
@@ -95,6 +95,9 @@ def labelled(scan: Scan, parsed: Parsed, target: Target) -> Labelled:
         else:
             scan.doubts.append(f"{path} is read as one split, though {implied[1]} may divide it.")
     listing = Listing(f"the list {path.name}", entries, [])
+    if isinstance(target, NoLabels):
+        listing = listing._replace(labels=[target.LABEL] * len(entries))
+        return Labelled(listing, splits, columns.where)
     if isinstance(target, Classes):
         if found := columns.labels(split):
             return Labelled(listing._replace(labels=found[0]), splits, columns.where, found[1])

@@ -24,7 +24,7 @@ from swinmesh.data.storage.disk_cache import ALWAYS_UNPACKED, MOST_GROWTH, once
 from swinmesh.data.storage.entries import Entry, Scan, Storage, damaged_archive, stamp
 from swinmesh.data.storage.index import Listing
 from swinmesh.data.storage.source import digest_of
-from swinmesh.data.targets.base import Classes, Target
+from swinmesh.data.targets.base import Classes, NoLabels, Target
 from swinmesh.data.targets.tags import are_flags
 from swinmesh.runtime import heartbeat
 from swinmesh.runtime.cache import cache_dir
@@ -49,6 +49,8 @@ def read(scan: Scan, origin: Origin, data: DataSettings, target: Target) -> Labe
             if by_class:
                 head, names, own = shard.classes()
                 found = [head]
+            elif isinstance(target, NoLabels):
+                found, names, own = [""], None, [target.LABEL] * shard.rows
             else:
                 cells = shard.cells(heads or data.label_columns, target)
                 found, names, own = list(cells), None, columns.as_labels(cells.values())
@@ -76,7 +78,7 @@ def read(scan: Scan, origin: Origin, data: DataSettings, target: Target) -> Labe
             raise NotAList(f"{problem}. Set data.train_images or data.val_images to their folder.")
         scan.notes.append(f"{problem}, and count as damaged: {first_few(missing, 3)}.")
     listing = Listing("Parquet", entries, labels, classes)
-    if not by_class:
+    if not (by_class or isinstance(target, NoLabels)):
         listing = listing._replace(columns=heads, legend=shard.legend(heads))
     return Labelled(listing, split_names(splits, where) if any(splits) else None, where, heads[0])
 
@@ -103,7 +105,7 @@ class _Shard:
 
         file, self._size = open_regular(path)
         self.path, self._file = path, ParquetFile(file)
-        schema = self._file.schema_arrow
+        schema, self.rows = self._file.schema_arrow, self._file.metadata.num_rows
         try:
             features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
             kinds = {
@@ -150,7 +152,7 @@ class _Shard:
                 cells = [str(names.get(value, value)).strip() for value in self._whole(field.name)]
                 if cells and is_split_column(field.name, cells, self.path.name, True):
                     return cells
-        return [""] * self._file.metadata.num_rows
+        return [""] * self.rows
 
     def cells(self, wanted: Sequence[str], target: Target) -> dict[str, list[str]]:
         """The columns that a target other than a class is in, as a list would have them."""

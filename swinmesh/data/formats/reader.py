@@ -7,7 +7,7 @@ from typing import NamedTuple
 from swinmesh.data.formats import cub200, keys, parquet, shards
 from swinmesh.data.formats.columns import agree, is_header
 from swinmesh.data.formats.description import Candidates, Description, Origin
-from swinmesh.data.formats.folders import label_files
+from swinmesh.data.formats.folders import label_files, unlabelled_files
 from swinmesh.data.formats.labels import Labelled, check_are_classes, other_reading
 from swinmesh.data.formats.lists import Parsed, by_position, labelled, parse_list
 from swinmesh.data.formats.names import JSON_LINES, hinted_splits, is_parquet, own_split, split_word
@@ -18,7 +18,7 @@ from swinmesh.data.settings import SPLITS, DataSettings
 from swinmesh.data.storage.entries import Remarks, is_image
 from swinmesh.data.storage.index import Listing, numbered_listing
 from swinmesh.data.storage.source import BETWEEN_CELLS
-from swinmesh.data.targets.base import Target
+from swinmesh.data.targets.base import NoLabels, Target
 from swinmesh.runtime.errors import InputFailed, UserError, first_few
 
 
@@ -44,6 +44,10 @@ class Reader:
         self.data, self.wanted, self.target = data, wanted, target
         self._read: dict[Origin, Read] = {}
         self._parsed: dict[Origin, tuple[Parsed, Remarks]] = {}
+
+    @property
+    def ignores_labels(self) -> bool:
+        return isinstance(self.target, NoLabels)
 
     def refine(self, origin: Origin, split: str) -> Origin:
         return keys.refine(self.scan, self.description.base, self.data, origin, split)
@@ -105,6 +109,8 @@ class Reader:
         if parts and part and part not in parts:
             raise NoImages(f"{path} has no images for the {split} split.")
         listing = found.part(part)
+        if self.ignores_labels:
+            return Listing(listing.format, listing.entries, [NoLabels.LABEL] * len(listing.entries))
         if listing.columns:
             return listing
         is_numbered = origin.has_positions or (found.where and self.data.kind == "imagenet")
@@ -142,7 +148,8 @@ class Reader:
             if tables:
                 return self._labelled(origin._replace(paths=tables), split)[0], origin
         place = archive if inside else first
-        return Labelled(label_files(scan, place, entries, len(Path(inside).parts))), origin
+        listed = unlabelled_files if self.ignores_labels else label_files
+        return Labelled(listed(scan, place, entries, len(Path(inside).parts))), origin
 
     def _check_shards(self, origin: Origin, paths: tuple[Path, ...], split: str) -> None:
         if not origin.is_exact and (gap := shards.gap(self.scan, paths)):

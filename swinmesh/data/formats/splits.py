@@ -27,7 +27,7 @@ from swinmesh.data.settings import DESCRIPTION, SPLITS, DataSettings
 from swinmesh.data.storage.disk_cache import unpacked
 from swinmesh.data.storage.entries import Scan
 from swinmesh.data.storage.index import Listings
-from swinmesh.data.targets.base import Target
+from swinmesh.data.targets.base import NoLabels, Target
 from swinmesh.runtime.errors import UserError, first_few
 
 _MOST_READINGS, _MOST_TRIALS = 3, 16
@@ -181,7 +181,8 @@ class Advice:
         if not (train := choice.listings.get("train")):
             return bool(others) and "train" not in keys
         paths, classes = {entry.path for entry in train.entries}, set(train.labels)
-        if len(classes) < 2 or (len(classes) == len(paths) and not train.columns):
+        has_classes = len(classes) > 1 and (len(classes) < len(paths) or train.columns)
+        if not (has_classes or self._reader.ignores_labels):
             return False
         for other in others.values():
             has_known_classes = other.classes or train.classes or classes.issuperset(other.labels)
@@ -227,5 +228,6 @@ def _summary(choice: Choice) -> str:
     first = next(iter(choice.listings.values()))
     if first.columns:
         return f"{', '.join(counts)} images, labelled by {first_few(first.columns, 3)}"
-    classes = sorted(set(first.labels))
+    if (classes := sorted(set(first.labels))) == [NoLabels.LABEL]:
+        return f"{', '.join(counts)} images"
     return f"{', '.join(counts)} images in {len(classes):,} classes ({first_few(classes, 3)})"

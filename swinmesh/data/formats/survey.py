@@ -9,7 +9,7 @@ from pathlib import Path
 
 from swinmesh.data.formats import imagenet, keys
 from swinmesh.data.formats.columns import Columns
-from swinmesh.data.formats.folders import CLASS_FOLDERS
+from swinmesh.data.formats.folders import CLASS_FOLDERS, IMAGES
 from swinmesh.data.formats.names import hinted_splits, is_list, is_parquet, is_predictions, is_prose
 from swinmesh.data.formats.places import archive_of, file_id
 from swinmesh.data.formats.reader import Choice, Reader
@@ -41,7 +41,9 @@ class Survey:
             self._look_inside()
             self._walk(reader.description.base)
         self._real = {os.path.realpath(folder): folder for folder in self.images}
-        listed = (x for x in self.listings.values() if not x.format.startswith(CLASS_FOLDERS))
+        listed = (
+            x for x in self.listings.values() if not x.format.startswith((CLASS_FOLDERS, IMAGES))
+        )
         self.labelled = {
             folder for listing in listed for folder in self.strike_out(listing.entries)
         }

@@ -305,7 +305,7 @@ class Unused:
 
         # Its labels may group the images differently. Beside a better list, they only describe.
         has_claim = bool(survey.by_folders or is_peer or named)
-        if not (read and others and (has_claim or len(others) == 1)):
+        if self._reader.ignores_labels or not (read and others and (has_claim or len(others) == 1)):
             return False
         labels = [label for _, label in read.values()]
         cells = {c: [columns.values[c][row] for row in read] for c in others}

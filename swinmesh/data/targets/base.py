@@ -141,6 +141,15 @@ class Classes(Target):
         return names[label]
 
 
+class NoLabels(Target):
+    """The images alone. Any labels are ignored, and the formats give each image `LABEL`."""
+
+    LABEL = "image"
+
+    def statistics(self, train: Source, names: Sequence[str]) -> dict[str, list[Any]]:
+        return {"counts": []}
+
+
 CLASSES = Classes()
 
 

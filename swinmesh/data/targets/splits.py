@@ -60,6 +60,16 @@ def with_values(
     return found._replace(**splits)
 
 
+def without_labels(found: Splits) -> Splits:
+    splits: dict[str, Any] = {}
+    for key in _TITLES:
+        if split := getattr(found, key):
+            count = len(split.source)
+            view = View(split.source, np.zeros(count, np.int32), vectors=np.empty((count, 0)))
+            splits[key] = Split(view, ())
+    return found._replace(**splits)
+
+
 def _cells(split: Split) -> Cells:
     """A format that has only classes, such as folders, gives each image a list of one."""
     if not split.columns:

@@ -58,17 +58,17 @@ def _images(scan: Scan, place: Path, entries: list[Entry]) -> tuple[list[Entry],
     return images, others
 
 
-def unlabelled_files(scan: Scan, place: Path, entries: list[Entry], depth: int) -> Listing:
+def unlabelled_files(
+    scan: Scan, place: Path, entries: list[Entry], depth: int, trains: bool
+) -> Listing:
     """Every image, in folders of any depth, which start `depth` folders down."""
     images, _ = _images(scan, place, entries)
     paths = {(image.within + image.name).rpartition("/")[0] for image in images}
     inner = [path.split("/")[depth:] for path in sorted(paths)]
     if are_splits(tops := {parts[0] for parts in inner if parts}):
         scan.doubts.append(f"In {place}, some folders look like splits: {first_few(sorted(tops))}.")
-    elif held := ["/".join(parts) for parts in inner if any(map(is_held_out, parts[1:] or parts))]:
-        is_own = all(split_word(path) == split_word(place.name) is not None for path in held)
-        if not is_own:  # As in test/test/.
-            scan.doubts.append(f"In {place}, some folders look held out: {first_few(held, 3)}.")
+    elif trains and (held := ["/".join(parts) for parts in inner if any(map(is_held_out, parts))]):
+        scan.doubts.append(f"In {place}, some folders look held out: {first_few(held, 3)}.")
     scan.doubts += (f"In {place}, {why}." for why in _doubts_about_images(images, inner, 0))
     return Listing(IMAGES, images, [NoLabels.LABEL] * len(images))
 

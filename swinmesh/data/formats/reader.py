@@ -147,9 +147,10 @@ class Reader:
                 )
             if tables:
                 return self._labelled(origin._replace(paths=tables), split)[0], origin
-        place = archive if inside else first
-        listed = unlabelled_files if self.ignores_labels else label_files
-        return Labelled(listed(scan, place, entries, len(Path(inside).parts))), origin
+        place, depth = archive if inside else first, len(Path(inside).parts)
+        if self.ignores_labels:
+            return Labelled(unlabelled_files(scan, place, entries, depth, split == "train")), origin
+        return Labelled(label_files(scan, place, entries, depth)), origin
 
     def _check_shards(self, origin: Origin, paths: tuple[Path, ...], split: str) -> None:
         if not origin.is_exact and (gap := shards.gap(self.scan, paths)):

@@ -29,11 +29,11 @@ from swinmesh.configs import yaml_files
 SCALE = 100
 STEEPEST, NOISE = 2.5, 1.0
 """From half the large input to all of it, the added time may grow so, plus so many seconds."""
-IMAGES, TRIALS = 40, 2
+IMAGES, TRIALS, ROUNDS = 40, 2, 3
 SMALL_MODEL = ["model=micro", "model.width=16", "model.depths=[2,2]", "model.heads=[1,2]"]
 MODELS = {1: "micro", SCALE // 2: "small", SCALE: "base"}
 """Base has about a hundred times the parameters."""
-COLUMNS = {"classify": "kind", "multilabel": "[red,green]", "regress": "size"}
+COLUMNS = {"classify": "kind", "multilabel": "[red,green]", "regress": "size", "simmim": "kind"}
 TRIAL = [*SMALL_MODEL, "train.max_steps=1", "train.batch_size=4", "data.synthetic_val=8"]
 _TIMED_TWICE = """
 import sys, time
@@ -194,6 +194,18 @@ def cases() -> Iterator[Case]:
         yield Case(f"swinmesh.{name}", "weights", partial(_call, code))
 
 
+def _is_steep(measure: Callable[[int], tuple[float, float]], small: float, large: float) -> bool:
+    """A machine's speed drifts, so a suspect is timed again at all three sizes, in turns."""
+
+    def exceeds(small: float, half: float, large: float) -> bool:
+        return large - small > STEEPEST * (half - small) + NOISE
+
+    if large - small <= NOISE or not exceeds(small, measure(SCALE // 2)[1], large):
+        return False
+    rounds = [[min(measure(scale)) for scale in (1, SCALE // 2, SCALE)] for _ in range(ROUNDS)]
+    return exceeds(*map(min, zip(*rounds, strict=True)))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -210,10 +222,7 @@ def main() -> int:
                 small, large = measure(1), measure(SCALE)
                 times = f"{small[0]:7.2f}{small[1]:7.2f}{large[0]:12.2f}{large[1]:7.2f}"
                 print(f"{name:38}{grows:>9}{times}", flush=True)
-                added, by_half = large[1] - small[1], 0.0
-                if added > NOISE:
-                    by_half = measure(SCALE // 2)[1] - small[1]
-                too_steep += [name] * (added > STEEPEST * by_half + NOISE)
+                too_steep += [name] * _is_steep(measure, small[1], large[1])
     if too_steep:
         print(f"These grow faster than their input: {', '.join(too_steep)}.")
     return bool(too_steep)

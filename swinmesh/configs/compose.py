@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from swinmesh.configs import hydra_keys, remarks
 from swinmesh.configs.composer import Composer
 from swinmesh.configs.overrides import Override, for_hydra, split, unknown_key
-from swinmesh.configs.schema import SETTLED, SPLIT_RULES, Config, fields, role, sections
+from swinmesh.configs.schema import FITTED, SETTLED, SPLIT_RULES, Config, fields, role, sections
 from swinmesh.data.settings import DESCRIPTION, SPLITTING
 from swinmesh.runtime.errors import UserError, suggest
 from swinmesh.runtime.plugins import resolve
@@ -72,9 +72,12 @@ def load_with(
         data["image_size"] = check(tree).model.native_size
     config = check(tree)
     remarks.check_precedence(parsed, given, config, "sweep" if is_sweep else command)
+    if any(key == "augment" or key.startswith("augment.rand_") for key in given):
+        given |= {"augment.rand_ops"}  # RandAugment is then asked for, if it is on.
     given -= set(config.run.unset) - typed
-    config = _with_holdout(config, given, typed)
-    unset = tuple(key for key in (*SETTLED, *SPLIT_RULES) if is_sweep and key not in given)
+    config, given = _with_reading(_with_holdout(config, given, typed), given)
+    left_open = *SETTLED, *FITTED, *SPLIT_RULES
+    unset = tuple(key for key in left_open if is_sweep and key not in given)
     config = config.changed("run", unset=unset)
 
     chosen, default = config.run.dir, _default_dir(config, parsed, extra, command, composer.name)
@@ -100,6 +103,8 @@ def load_with(
 def apply_defaults(tree: dict[str, Any], given: frozenset[str], values: Mapping[str, Any]) -> None:
     for key in values.keys() - given:
         section, _, name = key.rpartition(".")
+        if section == "augment" and section in given:  # The user has chosen all of it.
+            continue
         (tree.setdefault(section, {}) if section else tree)[name] = values[key]
 
 
@@ -150,6 +155,17 @@ def _with_holdout(config: Config, given: frozenset[str], typed: set[str]) -> Con
     if config.train.asks_to_choose or "train.best_metric" in typed:
         return config.with_data({"holdout_when": "no_val"})
     return config
+
+
+def _with_reading(config: Config, given: frozenset[str]) -> tuple[Config, frozenset[str]]:
+    """Set `data.read_as` by the keys that ask for bands. `auto` and null are no choices."""
+    if config.data.read_as == "auto" and (config.data.asks_for_bands or config.model.in_chans != 3):
+        config = config.with_data({"read_as": "bands"})
+    chosen = {
+        "data.read_as": config.data.read_as != "auto",
+        "data.value_type": config.data.value_type is not None,
+    }
+    return config, given - chosen.keys() | set(filter(chosen.get, chosen))
 
 
 def check(tree: Mapping[str, Any]) -> Config:

@@ -27,8 +27,13 @@ from swinmesh.swin.settings import ModelSettings, Resolution
 
 TRAINS = ("train", "sweep")
 FRAMING_AND_COLOUR = "mean", "std", "crop_mode", "crop_pct"
-SETTLED = tuple(f"data.{key}" for key in (*FRAMING_AND_COLOUR, "holdout", "holdout_seed"))
+SETTLED = tuple(
+    f"data.{key}"
+    for key in (*FRAMING_AND_COLOUR, "holdout", "holdout_seed", "read_as", "value_type")
+)
 """Keys whose defaults follow from the initial weights or the images, as a run starts."""
+FITTED = "model.in_chans", "augment.rand_ops"
+"""Keys whose defaults follow from those, in `Config.fitted`."""
 SPLIT_RULES = "data.holdout_when", "data.copies"
 """Keys that a stored run may have had other defaults for."""
 
@@ -250,6 +255,17 @@ class Config(Settings):
         config = self.model_copy(update={"data": data})
         config._given = self._given | {f"data.{key}" for key in values}
         return config
+
+    def fitted(self) -> Self:
+        """With the defaults for bands, once `data` is settled: their count, and no RandAugment."""
+        config = self
+        if not self.data.is_bands:
+            return config
+        if "model.in_chans" not in self.given:
+            config = config.changed("model", in_chans=len(self.data.mean))
+        if "augment.rand_ops" not in self.given:
+            config = config.changed("augment", rand_ops=0)
+        return config.changed("data", loader="torch") if self.data.loader == "auto" else config
 
     def plain(self) -> dict[str, Any]:
         """As nested dicts and lists."""

@@ -22,7 +22,7 @@ from swinmesh.data.augment.mixup import (
 from swinmesh.data.augment.on_device import BatchedEraser, Eraser, Normalizer, noise_bank, upload
 from swinmesh.data.damage import Damage
 from swinmesh.data.dataset import Dataset
-from swinmesh.data.loading.loaders import open_loader
+from swinmesh.data.loading.loaders import check_reading, open_loader
 from swinmesh.data.loading.readers import Batch, Request, Transform
 from swinmesh.data.loading.sampler import ClassIndex, balanced_samples, step_samples
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
@@ -96,6 +96,7 @@ class TrainFeed:
         self._batch_size, self._share, self._seed = batch_size, share, seed
         self._smoothing = label_smoothing
         self._by_class = ClassIndex(self._source.labels) if data.sampler == "balanced" else None
+        check_reading(data, augment)
         self._normalize = Normalizer(data, device, dtype)
         # A GPU is limited by kernel launches, and a CPU by the number of pixels that it touches.
         self._batched = device.type == "cuda"
@@ -106,7 +107,7 @@ class TrainFeed:
 
     def _open(self, data: DataSettings, augment: AugmentSettings) -> None:
         self._data, self._augment = data, augment
-        noise = noise_bank(self._seed, data.size).to(self._device, self._dtype)
+        noise = noise_bank(self._seed, data.size, len(data.mean)).to(self._device, self._dtype)
         self._erase = BatchedEraser(noise) if self._batched else Eraser(noise)
         self._loader = open_loader(
             self._source,
@@ -132,9 +133,10 @@ class TrainFeed:
             self._open(data.model_copy(update={"image_size": size}), augment)
 
     def batches(self, start: int) -> Generator[tuple[Tensor, Tensor], None, None]:
-        """Images [n, 3, height, width] and targets [n, classes], from step `start` on."""
+        """Images [n, channels, height, width] and targets [n, classes], from step `start` on."""
         if not self._share:  # Other ranks of its tp group load the images.
-            empty = self._normalize(torch.empty(0, *self._data.size, 3, dtype=torch.uint8))
+            shape = 0, len(self._data.mean), *self._data.size
+            empty = torch.empty(shape, dtype=self._dtype, device=self._device)
             yield from itertools.repeat((empty, empty.new_empty(0, self._classes)))
         with closing(self.unmixed(start)) as batches:
             for images, labels, mixes in batches:
@@ -187,6 +189,7 @@ class EvalFeed:
     ) -> None:
         self._source = source
         self._parts = [indices[at : at + batch_size] for at in range(0, len(indices), batch_size)]
+        check_reading(data)
         self._normalize = Normalizer(data, device, dtype)
         self._bad: set[int] = set()
         self._open = partial(open_loader, source, seed=0, batch_size=batch_size, device=device)

@@ -20,6 +20,7 @@ Side = Annotated[PositiveInt, Field(le=MOST_SIDE)]
 _Samples = Annotated[PositiveInt, Field(le=10**8)]
 _Separator = Literal["none", "space", "|", ";", "|;", ",", "+", "&", "/"]
 _PREPROCESSES = ReadBy("export")
+ValueType = Literal["uint8", "integer", "float"]
 
 SPLITS = "train", "val", "test"
 MEANING = "empty_cells", "uncertain"
@@ -49,12 +50,9 @@ def _rising(limits: tuple[float, float]) -> tuple[float, float]:
     return limits
 
 
-def _one_or_three(bands: tuple[int, ...]) -> tuple[int, ...]:
-    if len(bands) not in (1, 3) or min(bands) < 1:
-        raise ValueError(
-            "data.bands takes three bands or one, counted from 1: write [1,2,3] for the first "
-            "three, or [1] for the first"
-        )
+def _from_one(bands: tuple[int, ...]) -> tuple[int, ...]:
+    if not bands or min(bands) < 1:
+        raise ValueError("data.bands takes bands counted from 1: write [1,2,3] for the first three")
     return bands
 
 
@@ -128,9 +126,10 @@ class DataSettings(Settings):
     the rest padded in the colour data.mean (border)."""
     interpolation: Annotated[Literal["bicubic", "bilinear"], _PREPROCESSES] = "bicubic"
     """The filter that resizes images, in training and in evaluation."""
-    mean: Annotated[tuple[Fraction, Fraction, Fraction], _PREPROCESSES] = (0.485, 0.456, 0.406)
-    """Subtracted from each channel, on a scale of 0 to 1."""
-    std: Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], _PREPROCESSES] = (
+    mean: Annotated[tuple[float, ...], Field(min_length=1), _PREPROCESSES] = (0.485, 0.456, 0.406)
+    """Subtracted from each channel: on a scale of 0 to 1 for 8-bit images, and otherwise in the
+    files' own units. For bands, by default that of a sample of the training split."""
+    std: Annotated[tuple[PositiveFloat, ...], Field(min_length=1), _PREPROCESSES] = (
         0.229,
         0.224,
         0.225,
@@ -138,18 +137,29 @@ class DataSettings(Settings):
     """Divides each channel after that."""
     exif: bool = False
     """Turn each photo upright by its EXIF orientation. The published recipe does not."""
-    bit_depth: Annotated[int, Field(ge=1, le=32)] | None = None
-    """How many bits the images in 16- and 32-bit files use, such as 12. By default what the file
-    states, or else 16; floats go from 0 to 1. An image with values outside that is refused."""
+    read_as: Annotated[Literal["auto", "rgb", "bands"], Role.FIXED, _PREPROCESSES] = "auto"
+    """Whether every image becomes 8-bit RGB, or gives the model its bands at their full depth. auto
+    is bands if most training images hold more than an 8-bit picture, unless data.bit_depth,
+    data.value_range or data.alpha say how to make one."""
+    bands: Annotated[tuple[int, ...], AfterValidator(_from_one)] | None = None
+    """Which of a file's bands are used, and in which order, counted from 1. By default, all. The
+    pages of a TIFF count as bands. rgb takes three, such as [4,3,2], or one as grey."""
+    band_axis: Literal["first", "last"] | None = None
+    """Where an array has its bands. It is needed only where the shape does not tell."""
+    nodata: float | None = None
+    """A value that marks a band's pixel as missing, as NaN and a TIFF's own no-data value do."""
+    value_type: Annotated[ValueType | Literal["any"] | None, _PREPROCESSES] = None
+    """What all bands must be stored as. By default, what the training images are. any vouches that
+    all files are in the units of data.mean and data.std."""
     value_range: Annotated[tuple[float, float], AfterValidator(_rising)] | None = None
-    """The values that are black and white in 16- and 32-bit files, such as [-1000,400]. Values
-    outside are clipped. It overrules data.bit_depth."""
-    bands: Annotated[tuple[int, ...], AfterValidator(_one_or_three)] | None = None
-    """Which of a file's bands are used, counted from 1: three as red, green and blue, such as
-    [4,3,2], or one as grey. The pages of a TIFF count as bands."""
+    """Values outside this range, such as [-1000,400], are clipped. For rgb, its ends are black and
+    white in 16- and 32-bit files, and it overrules data.bit_depth."""
+    bit_depth: Annotated[int, Field(ge=1, le=32)] | None = None
+    """For rgb, how many bits the images in 16- and 32-bit files use, such as 12. By default what
+    the file states, or else 16; floats go from 0 to 1. Values outside that are refused."""
     alpha: bool = False
-    """Take the band after an image's grey or RGB bands for transparency, even if the file does not
-    say so, if it looks like data, or if data.bands is set."""
+    """For rgb, take the band after an image's grey or RGB bands for transparency, even if the file
+    does not say so, if it looks like data, or if data.bands is set."""
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of each class that is held out of the training split, for validation."""
     holdout_when: Annotated[Literal["unsplit", "no_val", "always"], Role.EXECUTION] = "unsplit"
@@ -163,12 +173,13 @@ class DataSettings(Settings):
     """Whether byte-identical copies of training images are left out of scores. keep scores a split
     as it was published, copies included."""
     unseen: Annotated[bool, Role.EXECUTION] = False
-    """Vouch that model.weights trained on none of these images, if they do not record theirs."""
+    """Vouch that model.weights trained on none of these images, if they do not record theirs.
+    For weights that were pre-trained without labels, score even the images that they saw."""
     sampler: Literal["uniform", "balanced"] = "uniform"
     """How training draws images: each once an epoch (uniform), or each class equally often
     (balanced). An epoch has the same length either way."""
     loader: Annotated[Literal["auto", "dali", "torch"], Role.ARITHMETIC] = "auto"
-    """What decodes and augments. auto takes DALI on CUDA when it is installed and works."""
+    """What decodes and augments. auto takes DALI for RGB on CUDA, if it is installed and works."""
     hardware_decoder: Annotated[Literal["auto"] | bool, Role.ARITHMETIC] = "auto"
     """Whether DALI uses the GPU's hardware JPEG decoder, if it has one. Its pixels differ a little
     from the software decoder's. auto is on only for training batches in bf16 and fp16."""
@@ -214,6 +225,17 @@ class DataSettings(Settings):
         return self.image_size
 
     @property
+    def is_bands(self) -> bool:
+        """Left at `auto`, as in a run from before that key, images are read as RGB."""
+        return self.read_as == "bands"
+
+    @property
+    def asks_for_bands(self) -> bool:
+        """Whether a key is set that RGB has no use for."""
+        has_other_count = self.bands is not None and len(self.bands) not in (1, 3)
+        return has_other_count or self.nodata is not None or self.value_type is not None
+
+    @property
     def changes_rgb(self) -> bool:
         """Whether `bands` changes an ordinary colour image."""
         return self.bands not in (None, (1, 2, 3))
@@ -234,7 +256,10 @@ class AugmentSettings(Settings):
 
     transform: Plugin | None = None
     """Your own function of (PIL image, numpy Generator), named by augment.transform._target_. It
-    gets the whole image, and returns a PIL image or a uint8 array."""
+    gets the whole image, and returns a PIL image or a uint8 array. For bands, it gets and returns
+    a float array [height, width, bands]."""
+    rot90: Fraction = 0.0
+    """The probability of a turn by 0, 90, 180 or 270 degrees, each as likely as the others."""
     crop: bool = True
     """Take a random resized crop. Without one, the image is framed as in evaluation."""
     crop_scale: tuple[Portion, Portion] = (0.08, 1.0)
@@ -243,13 +268,14 @@ class AugmentSettings(Settings):
     """The least and the most width / height of the crop."""
     padding: Annotated[NonNegativeInt, Field(le=MOST_SIDE)] = 0
     """Above 0, replaces the resized crop: frame the image as in evaluation, pad it with this many
-    black pixels on each side, and crop at random."""
+    black pixels (for bands, missing ones) on each side, and crop at random."""
     flip: Fraction = 0.5
     """The probability of a horizontal flip."""
     vflip: Fraction = 0.0
     """The probability of a vertical flip."""
     rand_ops: Annotated[int, Field(ge=0, le=8)] = 2
-    """The number of RandAugment operations drawn for an image; 0 is off."""
+    """The number of RandAugment operations drawn for an image; 0 is off. It needs RGB, so for
+    bands the default is 0."""
     rand_prob: Fraction = 0.5
     """The probability that a drawn operation is applied."""
     rand_magnitude: Annotated[float, Field(ge=0, le=10)] = 9.0

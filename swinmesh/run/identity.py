@@ -52,6 +52,8 @@ def _of(info: Mapping[str, Any]) -> dict[str, Any]:
     if "settled" in info:
         data = {key: info["config"]["data"][key] for key in FRAMING_AND_COLOUR}
         known |= {"settled": info["settled"], "preprocessing": data}
+        if info["config"]["data"].get("read_as") == "bands":
+            known["sampled"] = [key for key in ("data.mean", "data.std") if key in info["settled"]]
     known |= recorded_arithmetic(info)
     return known | {"class_counts": digest([info["classes"], info.get("counts")])}
 

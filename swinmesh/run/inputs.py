@@ -5,7 +5,7 @@ values in its config, and the names of the keys that were left to them in its re
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,9 @@ from swinmesh.checkpoint.reader import Checkpoint
 from swinmesh.configs.compose import recipe_of
 from swinmesh.configs.schema import SETTLED, SPLIT_RULES, Config
 from swinmesh.data.dataset import Dataset, open_dataset
-from swinmesh.data.loading.pixel_checks import check_pixels, framing
+from swinmesh.data.loading.loaders import check_reading
+from swinmesh.data.loading.pixel_checks import check_pixels, framing, sampled_bands, with_reading
+from swinmesh.data.storage.python_source import PythonSource
 from swinmesh.data.storage.source import underlying
 from swinmesh.data.targets.base import Target
 from swinmesh.run import identity, seen
@@ -26,6 +28,7 @@ from swinmesh.runtime.errors import UserError, first_few
 from swinmesh.runtime.text import overrides
 from swinmesh.runtime.world import World
 from swinmesh.swin import edits
+from swinmesh.swin.weights.shapes import measure
 from swinmesh.swin.weights.sources import Weights, described, open_weights
 
 Open = Callable[[Config], Dataset]
@@ -61,8 +64,11 @@ def of_run(config: Config, objects: Objects, target: Target, world: World) -> In
 
 def _of_stored_run(config: Config, opened: Open, info: dict[str, Any]) -> Inputs:
     """It goes on with the split and the preprocessing that it began with."""
-    values = inherited(config, recipe_of(info["config"]), info)
-    config = settle(config, values, "as the run began")
+    stored = recipe_of(info["config"])
+    if config.data.read_as == "auto":
+        config = config.with_data({"read_as": "bands" if stored.data.is_bands else "rgb"})
+    values = inherited(config, stored, info)
+    config = settle(config, values, "as the run began").fitted()
     dataset, trained_on = opened(config), info.get("trained_on")
     repeated = seen.mask(dataset, info.get("seen", []))
     if info["dataset"] != dataset.fingerprint:
@@ -84,25 +90,57 @@ def _of_new_run(config: Config, opened: Open, objects: Objects) -> Inputs:
     settled, dataset = [key for key in SETTLED if key not in config.given], opened(config)
     assert dataset.train is not None
     dataset.target.check(dataset.train, dataset.classes)
-    check_pixels(dataset.sources, config.data)
     if objects.module is not None:
         weights, initial = None, edits.find_swin(objects.module)[1].loaded_from
     else:
         weights = initial = open_weights(config.model.weights) if config.model.weights else None
+    config = reading(config, dataset, weights)
+    bases = [underlying(source)[0] for source in dataset.sources]
+    if any(isinstance(s, PythonSource) and s.data.read_as != config.data.read_as for s in bases):
+        dataset = opened(config)  # It has converted its images as they alone called for.
     sources = list(filter(None, [initial, _teacher(config, objects)]))
+    sources = [s for s in sources if not (config.data.unseen and _saw_no_labels(s))]
     for source in sources:
         config, dataset = _with_holdout_of(source, config, dataset, opened)
     repeated = seen.mask(dataset, [])
     for source in sources:
         repeated |= seen.by_source(source, dataset, config.data)
-    repeated = _usable(repeated, dataset, first_few(source.source for source in sources))
+    who = first_few(source.source for source in sources)
+    repeated = _usable(repeated, dataset, who, all(map(_saw_no_labels, sources)))
     record = {
         "settled": settled,
         "seen": np.flatnonzero(repeated).tolist(),
         "trained_on": seen.record(dataset, config.data, (s.metadata.trained_on for s in sources)),
     }
     config = preprocessing(config, dataset, initial)
+    _check(config, dataset)
+    if objects.module is not None:
+        count = edits.find_swin(objects.module)[1].settings.in_chans
+        _check_count(config, count, "model= was built for", "Give create_model in_chans=")
     return Inputs(config, dataset.without(repeated), weights, record, {})
+
+
+def for_images(config: Config, dataset: Dataset) -> Config:
+    """With only the keys settled that reading the images needs, and with a sample checked."""
+    config = reading(config, dataset, None)
+    config = _with_moments(config, dataset, None) if config.data.is_bands else config
+    _check(config, dataset)
+    return config
+
+
+def _check(config: Config, dataset: Dataset) -> None:
+    check_reading(config.data, config.augment)
+    check_pixels(dataset.sources, config.data)
+    _check_count(config, config.model.in_chans, "model.in_chans asks for", "Set model.in_chans=")
+
+
+def _check_count(config: Config, count: int, claim: str, remedy: str) -> None:
+    if count != (found := len(config.data.mean)):
+        as_rgb = ", or make 8-bit pictures of them with data.read_as=rgb" if count == 3 else ""
+        raise UserError(
+            f"{claim} {count} channels, and the images have {found}. {remedy}{found}, or choose "
+            f"{count} of their bands with data.bands{as_rgb}."
+        )
 
 
 def _teacher(config: Config, objects: Objects) -> Weights | None:
@@ -112,29 +150,43 @@ def _teacher(config: Config, objects: Objects) -> Weights | None:
     return described(Checkpoint.open(Path(str(name)).expanduser()), str(name)) if is_run else None
 
 
+def _saw_no_labels(weights: Weights) -> bool:
+    return weights.metadata.problem == "simmim"
+
+
 def _with_holdout_of(
     source: Weights, config: Config, dataset: Dataset, opened: Open
 ) -> tuple[Config, Dataset]:
-    """Hold out the images that the source's run did, if it had this dataset."""
+    """Hold out the images that the source's run did, if it had this dataset.
+
+    A run without labels had no classes to divide by, so its seed gives only nearly the same.
+    """
     held_out = source.metadata.held_out
     if held_out and dataset.held_out not in (None, held_out["digest"]):
         keys = seen.holdout_keys(held_out)
         with suppress(UserError):  # It is another dataset.
-            if opened(config.with_data(keys)).held_out == held_out["digest"]:
+            if (
+                _saw_no_labels(source)
+                or opened(config.with_data(keys)).held_out == held_out["digest"]
+            ):
                 same = {key: keys[key] for key in ("holdout", "holdout_seed")}
                 config = settle(config, same, f"to hold out what {source.source} did")
                 dataset = opened(config)
     return config, dataset
 
 
-def _usable(repeated: seen.Mask, dataset: Dataset, who: str) -> seen.Mask:
+def _usable(repeated: seen.Mask, dataset: Dataset, who: str, unlabelled: bool = False) -> seen.Mask:
     if not repeated.all():
         return repeated
     if dataset.split == "train":  # Its result says that it is of training images.
         return ~repeated
     raise UserError(
         f"{who} has trained on all {len(repeated):,} images that this run would be scored on. "
-        + seen.UNSEEN_ADVICE
+        + (
+            "It saw no labels. To score them all the same, set data.unseen=true."
+            if unlabelled
+            else seen.UNSEEN_ADVICE
+        )
     )
 
 
@@ -160,13 +212,63 @@ def inherited(config: Config, stored: Config, record: Mapping[str, Any]) -> dict
 def as_before(config: Config, holdout_when: str) -> Config:
     """A trial of a study that was begun before these defaults: nothing is left to settle."""
     values = {_name(key): getattr(config.data, _name(key)) for key in SETTLED}
-    values |= {"copies": "keep", "holdout_when": holdout_when}
+    values |= {"copies": "keep", "holdout_when": holdout_when, "read_as": "rgb"}
     return config.with_data(values).changed("run", unset=())
+
+
+def reading(config: Config, dataset: Dataset, weights: Weights | None) -> Config:
+    """With `data.read_as` settled, by the weights' count of bands or else by the images."""
+    if config.data.read_as == "auto" and weights and measure(weights).in_chans != 3:
+        return config.with_data({"read_as": "bands"})
+    # With any held-out images, so that the seed has no say.
+    whole, _ = underlying(dataset.sources[0])
+    return config.with_data({"read_as": with_reading(whole, config.data).read_as})
+
+
+def _with_moments(config: Config, dataset: Dataset, weights: Weights | None) -> Config:
+    """Normalise bands as the weights' training did if it had such bands, or else by a sample."""
+    data = config.data
+    kind, moments = sampled_bands(dataset.sources[0], data)
+    log.info(f"Reading {kind} at full depth, with no colour augmentation.")
+    config = config.with_data({"value_type": data.value_type or kind.value_type})
+    stated = weights.metadata.preprocessing if weights else {}
+    values = {key: tuple(stated.get(key, ())) for key in ("mean", "std")}
+    if (
+        weights
+        and (stated.get("read_as") == "bands" or kind.channels != 3)
+        and {len(own) for own in values.values()} == {kind.channels}
+        and stated.get("value_type") in (None, "any", kind.value_type)
+        and _same_bands(stated.get("bands"), data.bands, kind.channels)
+        and not moments.contradict(**values)
+    ):
+        config = settle(config, values, f"as {weights.source} was trained")
+    elif not config.given >= {"data.mean", "data.std"}:
+        if not moments.count.all():
+            empty = np.array(data.bands or range(1, kind.channels + 1))[moments.count == 0]
+            raise UserError(
+                f"In a sample of {moments.images} images, band {first_few(empty.tolist())} has no "
+                "data at all. Choose the others with data.bands, or give data.mean and data.std."
+            )
+        config = settle(config, moments.keys(), f"from {moments.images} training images")
+    for key in ("mean", "std"):
+        if (count := len(getattr(config.data, key))) != kind.channels:
+            raise UserError(
+                f"data.{key} has {count} values, and the images have {kind}. Give one value for "
+                "each, or leave the key out."
+            )
+    return config.fitted()
+
+
+def _same_bands(first: Sequence[int] | None, second: Sequence[int] | None, count: int) -> bool:
+    every = range(1, count + 1)
+    return list(first or every) == list(second or every)
 
 
 def preprocessing(config: Config, dataset: Dataset, weights: Weights | None) -> Config:
     """Normalise as the initial weights' training did, and score a user's oblong images whole."""
-    if weights:
+    if config.data.is_bands:
+        config = _with_moments(config, dataset, weights)
+    elif weights and weights.metadata.preprocessing.get("read_as") != "bands":
         recorded = weights.metadata.preprocessing
         values = {key: tuple(value) for key, value in recorded.items() if key in ("mean", "std")}
         config = settle(config, values, f"as {weights.source} was trained")

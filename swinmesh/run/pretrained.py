@@ -23,7 +23,7 @@ from swinmesh.swin import edits
 from swinmesh.swin.weights.class_names import Classes, classes_of, with_1k_head
 from swinmesh.swin.weights.create import fill, rebuild
 from swinmesh.swin.weights.fidelity import check_keys
-from swinmesh.swin.weights.metadata import PREPROCESSING, READING, usual
+from swinmesh.swin.weights.metadata import PREPROCESSING, reading_of, usual
 from swinmesh.swin.weights.shapes import SHAPE_KEYS, measure
 from swinmesh.swin.weights.sources import Weights, open_weights
 
@@ -87,7 +87,7 @@ def restore(
         tree["train"]["precision"] = trained_in if trained_in in ("bf16", "fp16") else "fp32"
     if model is None and config.model.modify:
         model = edits.named(config.model.modify)
-    config = check(tree)
+    config = _with_bands_of(weights, check(tree))
 
     double = config.train.precision == "fp64"
     if isinstance(model, nn.Module):
@@ -110,6 +110,27 @@ def restore(
     return Restored(module, weights, classes, task, config)
 
 
+def _with_bands_of(weights: Weights, config: Config) -> Config:
+    """Refuse another count of channels than the weights take."""
+    count, data = measure(weights).in_chans, config.data
+    asked = {
+        "model.in_chans": config.model.in_chans,
+        "data.bands": len(data.bands) if data.bands and data.is_bands else count,
+    }
+    for key, own in asked.items():
+        if own != count:
+            raise UserError(
+                f"{weights.source} takes {count} channels, and {key} asks for {own}. Only "
+                "fine-tuning adapts weights to other bands."
+            )
+    if {len(data.mean), len(data.std)} != {count}:
+        raise UserError(
+            f"{weights.source} takes {count} channels, so data.mean and data.std need {count} "
+            "values each. Set them to those of its training."
+        )
+    return config.fitted()
+
+
 def _cannot_follow(config: Config, message: str) -> None:
     """Raise, or only warn for a whole recipe, which always has keys that only training reads."""
     if not config.is_whole_recipe:
@@ -118,8 +139,8 @@ def _cannot_follow(config: Config, message: str) -> None:
 
 
 def preprocessing(config: Config) -> dict[str, Any]:
-    keys = {*PREPROCESSING, *(key for key in READING if getattr(config.data, key))}
-    return config.data.model_dump(mode="json", include=keys)
+    data = config.data.model_dump(mode="json")
+    return {key: data[key] for key in data if key in (*PREPROCESSING, *reading_of(data))}
 
 
 def _given(config: Config, section: str) -> dict[str, Any]:
@@ -191,9 +212,15 @@ def _preprocessing(config: Config, weights: Weights) -> dict[str, Any]:
         f"usual for {weights.naming} weights": usual(weights.naming, measure(weights)),
     }
     values, by_origin = {}, defaultdict[str, list[str]](list)
-    for key in (*PREPROCESSING, *filter(weights.metadata.preprocessing.get, READING)):
+    for key in (*PREPROCESSING, *reading_of(weights.metadata.preprocessing)):
         origin = next(origin for origin, stated in origins.items() if key in stated)
         values[key] = origins[origin][key]
         by_origin[origin] += overrides({f"data.{key}": values[key]})
     log.info("Preprocessing: %s.", "; ".join(f"{' '.join(v)} ({k})" for k, v in by_origin.items()))
+
+    is_rgb = "read_as" not in values and measure(weights).in_chans == 3
+    asked = _given(config, "data")
+    values["read_as"] = asked.get("read_as", "rgb" if is_rgb else "bands")
+    if is_rgb and values["read_as"] == "bands" and not asked.keys() >= {"mean", "std"}:
+        values["value_type"] = asked.get("value_type", "uint8")  # Their mean is for no other.
     return values

@@ -98,6 +98,7 @@ def recipe(config: Config) -> dict[str, Any]:
     if config.train.patience:
         # Then the evaluations decide where the run ends.
         keys |= {f"train.{k}": getattr(config.train, k) for k in ("eval_every", "eval_batches")}
+    keys["data.read_as"] = "bands" if config.data.is_bands else "rgb"
     return keys | {"data.image_size": list(config.data.size)}
 
 

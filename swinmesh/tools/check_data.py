@@ -3,15 +3,19 @@
 import json
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from matplotlib.figure import Figure
+from PIL import Image
 from rich.progress import MofNCompleteColumn
 from rich.table import Table
 from rich.text import Text
@@ -20,13 +24,16 @@ from swinmesh.checkpoint import run_dir
 from swinmesh.configs.schema import Config
 from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import Dataset, NoTrainingSplit, open_dataset
+from swinmesh.data.decoding.bands import decode_bands
 from swinmesh.data.decoding.decode import as_picture
-from swinmesh.data.loading.pixel_checks import Auditor, check_pixels
+from swinmesh.data.loading.moments import Moments
+from swinmesh.data.loading.pixel_checks import Auditor
 from swinmesh.data.loading.sampler import shuffled, step_samples
 from swinmesh.data.loading.workers import Workers
+from swinmesh.data.pictures import pictures
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Source, View
-from swinmesh.run import tasks
+from swinmesh.run import inputs, tasks
 from swinmesh.runtime import outputs, plugins
 from swinmesh.runtime.errors import UserError, first_few
 from swinmesh.runtime.outputs import Output
@@ -40,6 +47,8 @@ log = logging.getLogger(__name__)
 _CHUNK = 256
 _SHOWN = 20
 _PICTURES = 8
+_MOST_BANDS = 32
+_SIDE = 512
 _DPI = 112
 
 
@@ -49,6 +58,7 @@ class _Audit:
     damaged: dict[int, str] = field(default_factory=dict)
     odd: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     checksums: dict[bytes, int] = field(default_factory=dict)
+    moments: Moments | None = None
 
 
 def run(config: Config) -> None:
@@ -65,7 +75,7 @@ def _check(config: Config) -> None:
         dataset = opened()
     except NoTrainingSplit:
         dataset = opened(train=False)
-    check_pixels(dataset.sources, config.data)
+    config = inputs.for_images(config, dataset)
     folder = run_dir.make(Path(config.run.dir))
     findings = Output(folder / "data.json", outputs.with_keys("layout", "odd", "in_both_splits"))
     picture = Output(folder / "samples.png", outputs.plot(findings, _DPI))
@@ -89,11 +99,12 @@ def _check(config: Config) -> None:
         for checksum, sample in second.checksums.items()
         if checksum in first.checksums
     ]
-    report = {
+    report: dict[str, Any] = {
         "layout": dataset.format,
         "keys": dataset.keys,
         "counts": {name: dict(zip(classes, c.tolist(), strict=True)) for name, c in counts.items()},
         "statistics": statistics,
+        "bands": {n: _bands(a.moments, config.data) for n, a in audits.items() if a.moments},
         "odd": odd,
         "damaged": damaged,
         "in_both_splits": shared,
@@ -112,6 +123,8 @@ def _check(config: Config) -> None:
             "Means",
             [f"{name}: {mean:.5g} ± {std:.5g}" for name, mean, std in moments if mean is not None],
         )
+    for split, bands in report["bands"].items():
+        _print_bands(split, bands)
     if config.data.sampler == "balanced" and "train" in counts:
         _print_balance(counts["train"])
     log.info("Odd files, which are read all the same: %d", len(set().union(*odd.values())))
@@ -142,15 +155,41 @@ def _audit(title: str, source: Source, data: DataSettings) -> _Audit:
     with closing(workers), progress(MofNCompleteColumn()) as bar:
         task = bar.add_task(f"Reading {title}", total=len(source))
         for chunk, findings in zip(chunks, workers.map(chunks), strict=True):
-            for sample, (checksum, remarks) in zip(chunk, findings, strict=True):
+            for sample, (checksum, remarks, moments) in zip(chunk, findings, strict=True):
                 if checksum is None:
                     audit.damaged[sample] = remarks[0]
                     continue
                 audit.checksums.setdefault(checksum, sample)
+                if moments:
+                    audit.moments = audit.moments + moments if audit.moments else moments
                 for remark in remarks:
                     audit.odd[remark].append(sample)
             bar.advance(task, len(chunk))
     return audit
+
+
+def _bands(moments: Moments, data: DataSettings) -> list[dict[str, Any]]:
+    """In the files' own units. A band without any data has no values."""
+    rows = []
+    for at, number in enumerate(_band_numbers(data)):
+        count, keys = moments.count[at], ("least", "most", "mean", "std")
+        values = {key: getattr(moments, key)[at] if count else None for key in keys}
+        rows.append({"band": number, **values, "missing": 1 - count / moments.pixels})
+    return rows
+
+
+def _band_numbers(data: DataSettings) -> Sequence[int]:
+    return data.bands or range(1, len(data.mean) + 1)
+
+
+def _print_bands(split: str, bands: list[dict[str, Any]]) -> None:
+    table = Table(f"band in {split}", box=None, pad_edge=False)
+    for header in ("least", "most", "mean", "deviation", "no data"):
+        table.add_column(header, justify="right")
+    for number, *values, missing in (band.values() for band in bands):
+        cells = ("" if value is None else f"{value:.6g}" for value in values)
+        table.add_row(str(number), *cells, f"{100 * missing:.3g} %")
+    console.print(table)
 
 
 def _print_counts(
@@ -168,7 +207,7 @@ def _print_counts(
         table.add_row(
             Text(one_line(classes[label])), *(str(split[label]) for split in counts.values())
         )
-    table.add_row(f"all {len(classes)} classes", *map(str, totals))
+    table.add_row(f"all {len(classes)} classes" if classes else "images", *map(str, totals))
     console.print(table)
     for split, sizes in counts.items():
         if absent := [classes[label] for label in np.flatnonzero(sizes == 0)]:
@@ -221,17 +260,44 @@ def _draw_samples(config: Config, dataset: Dataset, audit: _Audit) -> bytes | No
         if config.mixup.enabled:
             stages["mixed"] = next(feed.batches(0))[0]
 
-    figure = Figure(figsize=(2 * count, 2 * len(stages) + 2.3), dpi=_DPI, layout="constrained")
-    axes = figure.subplots(1 + len(stages), count, subplot_kw={"xticks": [], "yticks": []})
-    for column, sample in enumerate(step_samples(seed, 0, count, count, range(count))[1].tolist()):
-        picture = as_picture(chosen.read(sample), data)
-        picture.thumbnail((512, 512))
+    shown = {title: pictures(images, data) for title, images in stages.items()}
+    band_rows = -(-min(len(data.mean), _MOST_BANDS) // count) if data.is_bands else 0
+    rows_below = len(stages) + band_rows
+    figure = Figure(figsize=(2 * count, 2 * rows_below + 2.3), dpi=_DPI, layout="constrained")
+    axes = figure.subplots(1 + rows_below, count, subplot_kw={"xticks": [], "yticks": []})
+    samples = step_samples(seed, 0, count, count, range(count))[1].tolist()
+    for column, sample in enumerate(samples):
+        picture = _as_stored(chosen.read(sample), data)
+        picture.thumbnail((_SIDE, _SIDE))
         axes[0, column].imshow(np.asarray(picture))
         caption = dataset.target.caption(chosen.targets[sample], dataset.classes)
         axes[0, column].set_title(one_line(caption[:20]), parse_math=False)
-        for row, images in enumerate(stages.values(), 1):
-            pixels = images[column].permute(1, 2, 0).numpy() * data.std + data.mean
-            axes[row, column].imshow(pixels.clip(0, 1))
+        for row, images in enumerate(shown.values(), 1):
+            axes[row, column].imshow(images[column])
     for row, title in enumerate(["as stored", *stages]):
         axes[row, 0].set_ylabel(title)
+    if band_rows:
+        _draw_bands(axes[-band_rows:].ravel(), chosen.read(samples[0]), data)
     return outputs.render(figure)
+
+
+def _as_stored(content: bytes | np.ndarray, data: DataSettings) -> Image.Image:
+    if not data.is_bands:
+        return as_picture(content, data)
+    bands = decode_bands(content, data)
+    first = zip(bands.floats(), data.mean[:3], data.std, strict=False)
+    image = np.array([(plane / bands.white - mean) / std for plane, mean, std in first])
+    return Image.fromarray(pictures(torch.from_numpy(image)[None], data)[0])
+
+
+def _draw_bands(axes: np.ndarray, content: bytes | np.ndarray, data: DataSettings) -> None:
+    """Each band of one image by itself, with its missing pixels in red."""
+    planes, colours = decode_bands(content, data).floats(), colormaps["gray"].with_extremes(bad="r")
+    for own, number, plane in zip(axes, _band_numbers(data), planes, strict=False):
+        step, known = -(-max(plane.shape) // _SIDE), plane[~np.isnan(plane)]
+        low, high = np.percentile(known, [1, 99]) if known.size else (0, 1)
+        own.imshow(plane[::step, ::step], cmap=colours, vmin=low, vmax=high)
+        own.set_title(f"band {number}")
+    axes[0].set_ylabel("the first image")
+    for spare in axes[len(data.mean) :]:
+        spare.set_axis_off()

@@ -4,13 +4,17 @@ import io
 import os
 import re
 import shlex
+import struct
 import tarfile
+import zlib
 from contextlib import closing
 from importlib.util import find_spec
 from itertools import islice
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
@@ -48,6 +52,23 @@ def encode(image, kind="JPEG", **options):
 
 def jpeg(seed, *size):
     return encode(photo(seed, *size), quality=92)
+
+
+def tiff(*pages, **options):
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file, byteorder=options.pop("byteorder", None)) as writer:
+        for page in pages:
+            writer.write(page, **{"photometric": "minisblack", "metadata": None} | options)
+    return file.getvalue()
+
+
+def png(values, bits=None):
+    content = bytes(imagecodecs.png_encode(np.ascontiguousarray(values)))
+    if bits is None:
+        return content
+    body = b"sBIT" + bytes([bits] * np.atleast_3d(values).shape[2])
+    chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+    return content[:33] + chunk + content[33:]
 
 
 def write(root, files):

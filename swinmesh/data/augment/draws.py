@@ -105,7 +105,7 @@ def affine(op: int, value: float, height: int, width: int) -> tuple[float, ...]:
     )
 
 
-def fill_colour(mean: tuple[float, float, float]) -> tuple[int, ...]:
+def fill_colour(mean: tuple[float, ...]) -> tuple[int, ...]:
     """What a warp puts where it has no pixels: the colour that normalises to zero."""
     return tuple(round(255 * channel) for channel in mean)
 
@@ -165,6 +165,8 @@ class Frame(NamedTuple):
 class Plan(NamedTuple):
     """What a loader does to one image, in this order. The default is evaluation's."""
 
+    turns: int = 0
+    """Quarter turns of the whole image, counter-clockwise."""
     crop: Crop | None = None
     flip: bool = False
     vflip: bool = False
@@ -211,6 +213,10 @@ def draw_plans(
     def draw(purpose: str, count: int) -> NDArray[np.float64]:
         return randomness.uniform(seed, purpose, epoch, keys[:, None], np.arange(count))
 
+    turns = [0] * len(keys)
+    if augment.rot90:
+        applied, count = draw("rot90", 2).T
+        turns = ((4 * count).astype(int) * (applied < augment.rot90)).tolist()
     crops: list[Crop | None] = [None] * len(keys)
     if augment.crop and not augment.padding:
         areas = _between(augment.crop_scale, draw("crop area", _ATTEMPTS)).tolist()
@@ -227,12 +233,12 @@ def draw_plans(
         vflips = (draw("vflip", 1)[:, 0] < augment.vflip).tolist()
     shifts = ((draw("shift", 2) * (2 * augment.padding + 1)).astype(int) - augment.padding).tolist()
     ops, values = draw_ops(augment, seed, epoch, keys)
-    applied = [
+    steps = [
         tuple(step for step in zip(*row, strict=True) if step[0] != SKIP)
         for row in zip(ops.tolist(), values.tolist(), strict=True)
     ]
     jitters = draw_jitter(augment, seed, epoch, keys)
-    return list(map(Plan, crops, flips, vflips, map(tuple, shifts), applied, jitters))
+    return list(map(Plan, turns, crops, flips, vflips, map(tuple, shifts), steps, jitters))
 
 
 class Erasure(NamedTuple):

@@ -50,7 +50,7 @@ def _span(centre: int, extent: int, length: int) -> tuple[int, int]:
 
 
 def apply_mixes(images: Tensor, targets: Tensor, mixes: list[Mix]) -> None:
-    """Mix images [n, 3, height, width] and targets [n, classes], in place."""
+    """Mix images [n, channels, height, width] and targets [n, classes], in place."""
     for rows, lam, box in mixes:
         _blend(targets[rows], lam)
         if box is None:

@@ -37,14 +37,19 @@ def box_masks(boxes: NDArray[np.int64], size: tuple[int, int], device: torch.dev
 
 
 class Normalizer:
-    """uint8 [n, height, width, 3] on any device, to float [n, 3, height, width] on `device`."""
+    """uint8 [n, height, width, 3] on any device, to float [n, 3, height, width] on `device`.
+
+    Bands come from their reader normalised and in that order, and are only moved.
+    """
 
     def __init__(self, data: DataSettings, device: torch.device, dtype: torch.dtype) -> None:
-        mean, std = torch.tensor([data.mean, data.std], dtype=torch.float64).view(2, 3, 1, 1)
+        mean, std = torch.tensor([data.mean, data.std], dtype=torch.float64).view(2, -1, 1, 1)
         self._scale = (1 / (255 * std)).to(device, dtype)
         self._shift = (-mean / std).to(device, dtype)
 
     def __call__(self, pixels: Tensor) -> Tensor:
+        if pixels.is_floating_point():
+            return pixels.to(self._scale.device, non_blocking=True).to(self._scale.dtype)
         if pixels.is_cuda:
             # The loader allocated them on its own stream, and must not reuse the memory too early.
             pixels.record_stream(torch.cuda.current_stream(pixels.device))
@@ -53,9 +58,9 @@ class Normalizer:
         return images.mul_(self._scale).add_(self._shift)
 
 
-def noise_bank(seed: int, size: tuple[int, int]) -> Tensor:
+def noise_bank(seed: int, size: tuple[int, int], channels: int = 3) -> Tensor:
     """Normal noise, twice the image's size each way, for erasing to cut its boxes from."""
-    shape = 3, 2 * size[0], 2 * size[1]
+    shape = channels, 2 * size[0], 2 * size[1]
     return torch.from_numpy(randomness.generator(seed, "erase noise").standard_normal(shape))
 
 

@@ -5,12 +5,12 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
+from swinmesh.data.decoding.arrays import NPY_START, open_npy
 from swinmesh.data.decoding.raster import Alpha, Pixels, Raster, deep_png, to_picture
 from swinmesh.data.files import may_pass
 from swinmesh.data.settings import DataSettings
@@ -53,8 +53,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
 
 
 Header = Image.Image | Raster
-"""An image that knows its size, and is not yet decoded. Only a TIFF is opened as a Raster."""
-_CHANNELS = (1, 3, 4)
+"""An image that knows its size, and is not yet decoded. TIFFs and arrays are opened as Rasters."""
 
 
 class BadImage(Exception):
@@ -118,17 +117,19 @@ def read_header(content: bytes, data: DataSettings) -> Header:
     if not content:
         raise BadImage("it is empty")
     with pixel_limit(data), as_bad_image():
-        image = _open(content)
+        image = _open(content, data)
     check_size(*image.size, data)
     return image
 
 
-def _open(content: bytes) -> Header:
+def _open(content: bytes, data: DataSettings) -> Header:
     """The libraries for TIFF and HEIC are imported only once such a file is met."""
+    if content.startswith(NPY_START):
+        return open_npy(content, data)
     if content.startswith(_TIFF_STARTS):
         from swinmesh.data.decoding.tiff import open_tiff
 
-        if raster := open_tiff(content):
+        if raster := open_tiff(content, even_plain=data.is_bands):
             return raster
     try:
         return Image.open(io.BytesIO(content), formats=_FORMATS)
@@ -140,12 +141,16 @@ def _open(content: bytes) -> Header:
     return HeifImageFile(io.BytesIO(content))
 
 
-def orientation(image: Header) -> int:
-    """The EXIF orientation, where 1 is upright. Broken metadata does not spoil the picture."""
+def orientation(image: Header, decodes: bool = True) -> int:
+    """The EXIF orientation, where 1 is upright. Broken metadata does not spoil the picture.
+
+    Pillow `decodes` a PNG to look for EXIF data behind its pixels.
+    """
     if isinstance(image, Raster):
         return 1
     try:
-        value = image.getexif().get(ExifTags.Base.Orientation)
+        tags = image.getexif() if decodes else Image.Image.getexif(image)
+        value = tags.get(ExifTags.Base.Orientation)
     except Exception:
         return 1
     return int(value) if value is not None and value in _TURNED else 1
@@ -206,7 +211,7 @@ def as_picture(content: bytes | Pixels, data: DataSettings) -> Image.Image:
 def oddity(image: Header, content: bytes, data: DataSettings) -> str | None:
     """Why a file is not a plain, whole JPEG, judged by its header and its last bytes alone."""
     if isinstance(image, Raster):
-        return "TIFF"
+        return "TIFF or array"
     if image.format != "JPEG":
         return f"{image.format}, mode {image.mode}"
     if image.mode not in ("RGB", "L"):
@@ -218,44 +223,10 @@ def oddity(image: Header, content: bytes, data: DataSettings) -> str | None:
     return None
 
 
-def checked_image(image: Any, origin: str) -> Image.Image | Pixels:
-    """A PIL image as it is, or an array as [height, width, channels]. `origin` is for messages."""
-    if isinstance(image, Image.Image):
-        return image
-    if not (hasattr(image, "shape") and hasattr(image, "dtype")):
-        raise UserError(
-            f"{origin} gives an image of type {type(image).__name__}. Return a PIL image or a "
-            "uint8 array; a dataset may also return a file's bytes or path."
-        )
-    dtype = str(image.dtype).removeprefix("torch.")
-    if "float" in dtype:
-        raise UserError(
-            f"{origin} gives a {dtype} image. Remove ToTensor and Normalize, and return the PIL "
-            "image or a uint8 array: swinmesh normalises by data.mean and data.std."
-        )
-    if dtype != "uint8":
-        raise UserError(
-            f"{origin} gives an image of {dtype}. Scale it to 0..255 and convert it to uint8."
-        )
-    is_tensor = hasattr(image, "cpu")
-    array = np.asarray(image.cpu() if is_tensor else image)
-    shape = array.shape
-    if array.ndim == 2:
-        array = array[..., None]
-    elif array.ndim == 3 and shape[0] in _CHANNELS and (is_tensor or shape[2] not in _CHANNELS):
-        # Where both orders fit, each library's own convention decides.
-        array = array.transpose(1, 2, 0)
-    if array.ndim != 3 or array.shape[2] not in _CHANNELS or not array.size:
-        raise UserError(
-            f"{origin} gives an image of shape {list(shape)}. Return [height, width], "
-            "[height, width, channels] or [channels, height, width], with 1, 3 or 4 channels."
-        )
-    return array
-
-
 def as_pixels(image: Image.Image | Pixels, data: DataSettings) -> Pixels:
     """A checked image in RGB, converted as a file's would be. Raises as `decode`."""
-    if isinstance(image, np.ndarray) and image.shape[2] == 3 and not data.changes_rgb:
+    is_rgb = isinstance(image, np.ndarray) and (image.shape[2], image.dtype) == (3, np.uint8)
+    if isinstance(image, np.ndarray) and is_rgb and not data.changes_rgb:
         check_size(image.shape[1], image.shape[0], data)
         return image
     return np.asarray(decode(as_header(image, data), data))

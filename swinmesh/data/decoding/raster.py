@@ -6,7 +6,7 @@ Where the image and the keys leave two readings, it is refused with the keys for
 import itertools
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -46,6 +46,8 @@ class Raster:
     count: int
     band: Callable[[int], np.ndarray]
     """The [height, width] values of a band, counted from 0."""
+    dtype: np.dtype
+    """Of the first band."""
     white: int
     """The value that is white, unless a key says otherwise."""
     colours: int
@@ -53,16 +55,34 @@ class Raster:
     alpha: Alpha | None = None
     """Whether the band after those is said to be transparency."""
     pages: int = 1
+    nodata: float | None = None
+    """The value that is said to mark a missing pixel."""
 
     @classmethod
     def of(
         cls, values: np.ndarray, alpha: Alpha | None = None, bits: int | None = None
     ) -> "Raster":
-        """A grey or RGB array, [height, width] or [height, width, bands], and at most one more."""
+        """An array, [height, width] or [height, width, bands]."""
         values = np.atleast_3d(values)
         height, width, count = values.shape
         white, colours = white_level(values.dtype, bits), 1 if count < 3 else 3
-        return cls((width, height), count, lambda n: values[..., n], white, colours, alpha)
+        size = width, height
+        return cls(size, count, lambda n: values[..., n], values.dtype, white, colours, alpha)
+
+    def numbered(self, bands: tuple[int, ...]) -> list[int]:
+        """`data.bands`, counted from 0."""
+        if max(bands) > self.count:
+            raise AmbiguousImage(
+                f"has no band {max(bands)}, which data.bands asks for: it has {self.count}. Choose "
+                "bands that all images have, counted from 1, or remove the image."
+            )
+        return [number - 1 for number in bands]
+
+
+def upright(values: np.ndarray, turn: int) -> np.ndarray:
+    """A view of an array that is stored in this EXIF orientation."""
+    values = values.swapaxes(0, 1) if turn > 4 else values
+    return values[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
 
 
 def white_level(dtype: np.dtype, bits: int | None = None) -> int:
@@ -134,6 +154,18 @@ def to_picture(raster: Raster, data: DataSettings) -> Image.Image:
     return Image.frombytes(mode, levels.shape[1::-1], levels.tobytes()).convert("RGBA")
 
 
+def is_picture(raster: Raster, data: DataSettings) -> bool:
+    """Whether it is an 8-bit picture beyond doubt, or the keys say how to make one of it."""
+    if raster.dtype != np.uint8 and not (data.bit_depth or data.value_range or data.alpha):
+        return False
+    try:
+        _chosen_bands(raster, data)
+        _alpha(raster, data)
+    except AmbiguousImage:
+        return False
+    return True
+
+
 def _white(raster: Raster, data: DataSettings) -> int:
     return 2**data.bit_depth - 1 if data.bit_depth else raster.white
 
@@ -144,12 +176,7 @@ def _chosen_bands(raster: Raster, data: DataSettings) -> list[int]:
         is_grey = colours == 1 and count == (2 if raster.alpha else 1)
         if is_grey and count < max(data.bands) <= 3:  # Its red, green and blue are equal.
             return [0]
-        if max(data.bands) > count:
-            raise AmbiguousImage(
-                f"has no band {max(data.bands)}, which data.bands asks for: it has {count}. Choose "
-                "bands that all images have, counted from 1, or remove the image."
-            )
-        return [number - 1 for number in data.bands]
+        return raster.numbered(data.bands)
     if raster.pages > 1 or count > colours + 1:
         pages = f" in {raster.pages} pages" if raster.pages > 1 else ""
         three = "data.bands=[1,2,3] takes the first three as red, green and blue, and "
@@ -201,25 +228,26 @@ def deep_png(content: bytes) -> Raster | None:
         return None
     from imagecodecs import png_decode
 
-    values = np.atleast_3d(png_decode(content))
+    values, nodata = np.atleast_3d(png_decode(content)), None
     if content[_COLOUR_TYPE] == _GREY:
         values = values[..., :1]  # A transparent value in a scan marks no data, and is not white.
+        nodata = int.from_bytes(clear) if (clear := _chunk(content, b"tRNS")) else None
     has_alpha = values.shape[2] in (2, 4)
-    bits = _significant_bits(content)
+    bits = next(iter(_chunk(content, b"sBIT")), None)
     if bits and not _is_unscaled(values[..., :-1] if has_alpha else values, bits):
         bits = None
-    return Raster.of(values, "straight" if has_alpha else None, bits)
+    return replace(Raster.of(values, "straight" if has_alpha else None, bits), nodata=nodata)
 
 
-def _significant_bits(content: bytes) -> int | None:
-    """What the sBIT chunk says of the first band."""
+def _chunk(content: bytes, wanted: bytes) -> bytes:
+    """The body of a PNG's chunk; empty if it has none."""
     at = _SIGNATURE_BYTES
     while at + _CHUNK.size < len(content):
         length, kind = _CHUNK.unpack_from(content, at)
-        if kind == b"sBIT":
-            return content[at + _CHUNK.size]
+        if kind == wanted:
+            return content[at + _CHUNK.size : at + _CHUNK.size + length]
         at += _CHUNK.size + length + _CRC_BYTES
-    return None
+    return b""
 
 
 def _is_unscaled(values: np.ndarray, bits: int) -> bool:

@@ -5,6 +5,7 @@ Pillow drops bands and pages without a word, and cannot open many such files.
 
 import io
 import logging
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -12,8 +13,10 @@ import tifffile
 from PIL import ExifTags, Image, TiffImagePlugin
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
-from swinmesh.data.decoding.raster import Alpha, Raster, white_level
+from swinmesh.data.decoding.raster import Alpha, Raster, upright, white_level
 
+_NODATA = 42113
+"""GDAL's tag."""
 _GREY = PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE
 _ALPHAS: dict[int, Alpha] = {
     EXTRASAMPLE.ASSOCALPHA: "premultiplied",
@@ -24,14 +27,17 @@ _ALPHAS: dict[int, Alpha] = {
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-def open_tiff(content: bytes) -> Raster | None:
-    """The bands of all pages in order, not yet decoded. None for a file that Pillow reads whole."""
+def open_tiff(content: bytes, even_plain: bool) -> Raster | None:
+    """The bands of all pages in order, not yet decoded.
+
+    None for a file that Pillow reads whole, unless `even_plain`.
+    """
     try:
         pages = _full_pages(tifffile.TiffFile(io.BytesIO(content)))
     except (tifffile.TiffFileError, IndexError):  # Pillow forgives more, or else gives the reason.
         return None
     first = pages[0]
-    if len(pages) == 1 and first.index == 0 and _is_for_pillow(first):
+    if len(pages) == 1 and first.index == 0 and _is_for_pillow(first) and not even_plain:
         return None
     places = [(at, n) for at, page in enumerate(pages) for n in range(_band_count(page))]
 
@@ -46,15 +52,25 @@ def open_tiff(content: bytes) -> Raster | None:
 
     size = first.imagewidth, first.imagelength
     is_stored = not _is_for_pillow(first)
+    dtype = np.dtype(first.dtype if is_stored else np.uint8)
     return Raster(
         size[::-1] if _orientation(first) > 4 else size,
         len(places),
         band,
-        white_level(np.dtype(first.dtype), first.bitspersample) if is_stored else 255,
+        dtype,
+        white_level(dtype, first.bitspersample) if is_stored else 255,
         1 if first.photometric in _GREY else 3,
         _ALPHAS.get(first.extrasamples[0]) if is_stored and first.extrasamples else None,
         sum(page.imagedepth for page in pages),
+        _nodata(first) if is_stored or first.photometric != PHOTOMETRIC.PALETTE else None,
     )
+
+
+def _nodata(page: TiffPage) -> float | None:
+    """tifffile's own `nodata` is 0 for a file that states none."""
+    with suppress(ValueError):
+        return float(str(page.tags.valueof(_NODATA)).replace(",", "."))
+    return None
 
 
 def _full_pages(file: tifffile.TiffFile) -> list[TiffPage]:
@@ -94,9 +110,7 @@ def _as_stored(page: TiffPage) -> np.ndarray:
     values = planes.transpose(2, 3, 1, 0, 4).reshape(page.imagelength, page.imagewidth, -1)
     if values.dtype.kind == "c":
         raise ValueError("its samples are complex numbers")
-    turn = _orientation(page)
-    values = values.swapaxes(0, 1) if turn > 4 else values
-    return values[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
+    return upright(values, _orientation(page))
 
 
 def _by_pillow(content: bytes, page: TiffPage) -> np.ndarray:

@@ -7,6 +7,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from rich.progress import MofNCompleteColumn
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from swinmesh.data.decoding.decode import BadImage
+from swinmesh.data.loading.pixel_checks import with_reading
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.index import MOST_CLASSES
 from swinmesh.data.storage.python_source import (
@@ -27,10 +29,11 @@ from swinmesh.data.storage.python_source import (
     as_label,
     cell_of,
     class_of,
+    ignored_label,
     read_item,
 )
 from swinmesh.data.storage.source import Split, Splits, class_order, digest_of
-from swinmesh.data.targets.base import Classes, Target
+from swinmesh.data.targets.base import Classes, NoLabels, Target
 from swinmesh.runtime import ranks
 from swinmesh.runtime.errors import UserError, first_few
 from swinmesh.runtime.randomness import global_seed
@@ -49,7 +52,7 @@ def python_splits(
     given = {title: dataset for title, dataset in both.items() if dataset is not None}
     splits, random_splits = {}, []
     for title, dataset in given.items():
-        splits[title], is_random = _open(dataset, title, data, isinstance(target, Classes))
+        splits[title], is_random = _open(dataset, title, data, target)
         if is_random:
             random_splits.append(title)
     if random_splits and ranks.rank() == 0:
@@ -65,31 +68,40 @@ def python_splits(
 
 
 def _open(
-    dataset: MapDataset, title: str, data: DataSettings, by_class: bool
+    dataset: MapDataset, title: str, data: DataSettings, target: Target
 ) -> tuple[Split, bool]:
     """The split, and whether its images are random."""
     _check_kind(dataset, title)
     # In a small dataset the probes repeat, so a random transform is as likely to be detected.
     probes = np.linspace(0, len(dataset) - 1, _PROBES).round().astype(int).tolist()
+    by_class = isinstance(target, Classes)
+    label_of: Callable[[Item], Label] = class_of if by_class else cell_of
     with global_seed(0):
-        image = read_item(dataset, title, 0).image
-        labels = (_find_labels if by_class else _find_cells)(dataset, title, probes)
-    first, second = (_content_digest(dataset, title, data, probes, seed) for seed in (1, 2))
-    # Random images stay out of the digest, or the run could never resume.
-    # Cells count once a target has read them.
-    positions = labels.positions if by_class else ""
-    digest = digest_of("python", positions, first if first == second else "random")
+        item = read_item(dataset, title, 0)
+        if isinstance(target, NoLabels):
+            labels, label_of = Labels(np.zeros(len(dataset), np.int32), (0,), None), ignored_label
+        else:
+            item.given_label()
+            item.checked(data)  # Ahead of the labels, since the two may be swapped.
+            labels = (_find_labels if by_class else _find_cells)(dataset, title, probes)
     source = PythonSource(
         dataset,
         title,
         data,
         labels.positions,
         labels.values,
-        encoded=isinstance(image, bytes | Path),
-        has_paths=isinstance(image, Path),
-        content_digest=digest,
-        label_of=class_of if by_class else cell_of,
+        encoded=isinstance(item.image, bytes | Path),
+        has_paths=isinstance(item.image, Path),
+        content_digest="",
+        label_of=label_of,
     )
+    data = with_reading(source, data)
+    first, second = (_content_digest(dataset, title, data, probes, seed) for seed in (1, 2))
+    # Random images stay out of the digest, or the run could never resume.
+    # Cells count once a target has read them.
+    positions = labels.positions if by_class else ""
+    digest = digest_of("python", positions, first if first == second else "random")
+    source = replace(source, data=data, content_digest=digest)
     texts = tuple(map(str, labels.values))
     if by_class:
         return Split(source, labels.names or texts, numbered=labels.names is None), first != second

@@ -1,4 +1,4 @@
-"""The two loaders, each as workers that turn requests into batches of uint8 images."""
+"""The two loaders, each as workers that turn requests into batches of images."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,9 @@ from functools import partial
 
 import torch
 
+from swinmesh.data.augment.draws import jitter_strengths
 from swinmesh.data.augment.on_device import staged
+from swinmesh.data.loading.band_reader import BandReader
 from swinmesh.data.loading.pil_reader import PilReader
 from swinmesh.data.loading.readers import Batch, Transform
 from swinmesh.data.loading.workers import Workers
@@ -65,7 +67,7 @@ def agree_on_loader(
     The loaders' pixels differ, so a mix of them would make the run depend on the layout. All ranks
     call this before they open a loader. `gather` returns every rank's value.
     """
-    if data.loader != "auto" or device.type != "cuda":
+    if data.loader != "auto" or device.type != "cuda" or data.is_bands:
         return
     installed = _has_dali()
     if not installed:
@@ -112,6 +114,42 @@ def _dali_fault(data: DataSettings, device: torch.device) -> str | None:
     return find_fault(device, data.hardware_decoder is True)
 
 
+def check_reading(data: DataSettings, augment: AugmentSettings | None = None) -> None:
+    """Refuse the keys that do not go with RGB, or with bands, whichever is read."""
+    has_8_bits = data.value_type == "uint8" or not data.is_bands
+    if has_8_bits and not all(0 <= mean <= 1 for mean in data.mean):
+        raise UserError(
+            f"data.mean={list(data.mean)} is not on a scale of 0 to 1, as that of 8-bit images is. "
+            "Divide it and data.std by 255. For images of more bits, set data.read_as=bands."
+        )
+    if data.is_bands:
+        if len(data.mean) != len(data.std):
+            raise UserError("data.mean and data.std need one value for each band.")
+        _refuse_keys_of_rgb(data, augment)
+    elif data.asks_for_bands or {len(data.mean), len(data.std)} != {3}:
+        raise UserError(
+            "These images are read as RGB, which takes three values in data.mean and data.std, "
+            "three or one in data.bands, and neither data.nodata nor data.value_type. Mend those "
+            "keys, or set data.read_as=bands."
+        )
+
+
+def _refuse_keys_of_rgb(data: DataSettings, augment: AugmentSettings | None) -> None:
+    remedies = {
+        "data.loader=torch": data.loader == "dali",
+        "data.bit_depth=null": data.bit_depth,
+        "data.alpha=false": data.alpha,
+        "augment.rand_ops=0": augment and augment.rand_ops,
+        "augment.color_jitter=0": augment and jitter_strengths(augment),
+    }
+    if keys := [key for key, is_needed in remedies.items() if is_needed]:
+        raise UserError(
+            "RandAugment, colour jitter, DALI, data.bit_depth and data.alpha need 8-bit RGB, and "
+            f"these images are read as bands. Set {' '.join(keys)}, or make pictures of them with "
+            "data.read_as=rgb."
+        )
+
+
 def open_loader(
     source: Source,
     data: DataSettings,
@@ -132,8 +170,9 @@ def open_loader(
         # On a CPU the model has a use for every core, and loading is a small part of a step.
         workers = min(ranks.cores_each(), _MOST_WORKERS) if on_gpu else 0
     agree_on_loader(data, device)
-    if choose_loader(data.loader, device)[0] == "torch":
-        job = PilReader(source, data, augment, seed, transform=transform, shrinks=shrinks)
+    if data.is_bands or choose_loader(data.loader, device)[0] == "torch":
+        kind = BandReader if data.is_bands else PilReader
+        job = kind(source, data, augment, seed, transform=transform, shrinks=shrinks)
         return Workers(job, partial(_as_tensor, device), workers)
 
     from swinmesh.data.loading.dali.pipeline import Runner

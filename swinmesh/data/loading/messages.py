@@ -16,6 +16,10 @@ import cloudpickle
 import numpy as np
 
 _ALIGNMENT = 64
+_NUMPY_TYPES = {
+    f"torch.{name}"
+    for name in ("uint8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64")
+}
 
 
 class FilePool:
@@ -99,9 +103,9 @@ class _JobPickler(cloudpickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         torch = sys.modules.get("torch")
-        if torch and type(thing) is torch.Tensor and thing.dtype in (torch.uint8, torch.int64):
+        if torch and type(thing) is torch.Tensor and str(thing.dtype) in _NUMPY_TYPES:
             # torch pickles a view with its whole storage, once for each image in a list of views.
-            if thing.is_cpu and thing.layout == torch.strided:
+            if thing.is_cpu and thing.layout == torch.strided and not thing.requires_grad:
                 return _tensor, (thing.numpy(),)
         elif type(thing) is np.memmap and _is_whole_file_map(thing):
             order = "C" if thing.flags.c_contiguous else "F"

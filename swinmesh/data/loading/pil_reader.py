@@ -12,7 +12,7 @@ from swinmesh.data.decoding.raster import Pixels
 from swinmesh.data.loading.readers import Reader
 from swinmesh.data.settings import DataSettings
 
-_FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
+FILTERS = {"bicubic": Image.Resampling.BICUBIC, "bilinear": Image.Resampling.BILINEAR}
 _MOST_WASTE = 32
 _LEVELS = np.arange(256)
 
@@ -41,7 +41,7 @@ def decode_and_frame(
     content: bytes | Pixels, plan: Plan, data: DataSettings, shrinks: bool
 ) -> Image.Image:
     """With `shrinks`, libjpeg decodes at 1/2, 1/4 or 1/8 of the size, if that is still enough."""
-    if not (shrinks and isinstance(content, bytes)) or plan.has_border(data):
+    if not (shrinks and isinstance(content, bytes)) or plan.has_border(data) or plan.turns:
         return framed(as_picture(content, data), plan, data)
     image = read_header(content, data)
     if isinstance(image, Image.Image) and not oddity(image, content, data):
@@ -52,13 +52,15 @@ def decode_and_frame(
         if spare >= 2 and (draft := image.draft(None, least)):
             scale = draft[1][2] / full_width
             box = (x + left) * scale, (y + top) * scale, (x + right) * scale, (y + bottom) * scale
-            return decode(image, data).resize((width, height), _FILTERS[data.interpolation], box)
+            return decode(image, data).resize((width, height), FILTERS[data.interpolation], box)
     return framed(decode(image, data), plan, data)
 
 
 def framed(image: Image.Image, plan: Plan, data: DataSettings) -> Image.Image:
-    """The image cropped and resized to the model's size."""
-    resample = _FILTERS[data.interpolation]
+    """The image turned, cropped and resized to the model's size."""
+    resample = FILTERS[data.interpolation]
+    if plan.turns:
+        image = image.rotate(90 * plan.turns, expand=True)
     if plan.crop is None:
         size, box = centre_crop(image.height, image.width, data)
         if plan.has_border(data):
@@ -78,7 +80,7 @@ def framed(image: Image.Image, plan: Plan, data: DataSettings) -> Image.Image:
 def apply_op(image: Image.Image, op: Op, value: float, data: DataSettings) -> Image.Image:
     if op in WARPS:
         matrix = affine(op, value, image.height, image.width)
-        resample, fill = _FILTERS[data.interpolation], fill_colour(data.mean)
+        resample, fill = FILTERS[data.interpolation], fill_colour(data.mean)
         return image.transform(image.size, Image.Transform.AFFINE, matrix, resample, fillcolor=fill)
     if op in (Op.COLOR, Op.SHARPNESS):
         dull = (ImageEnhance.Color if op == Op.COLOR else ImageEnhance.Sharpness)(image).degenerate

@@ -1,4 +1,4 @@
-"""Check a dataset's images: a sample for their range of values and their shape, or each in full.
+"""Check a dataset's images: a sample for their bands, values and shape, or each in full.
 
 Each rank reads the same sample of the images, so all come to the same result.
 """
@@ -6,10 +6,11 @@ Each rank reads the same sample of the images, so all come to the same result.
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple, TypeVar
@@ -17,6 +18,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
+from swinmesh.data.decoding.arrays import NPY_START
+from swinmesh.data.decoding.bands import Kind, bands_of, decode_bands
 from swinmesh.data.decoding.decode import (
     HEIF_SUFFIXES,
     BadImage,
@@ -29,14 +32,24 @@ from swinmesh.data.decoding.decode import (
     orientation,
     read_header,
 )
-from swinmesh.data.decoding.raster import AmbiguousImage, Raster, Span, span_of, to_picture
+from swinmesh.data.decoding.raster import (
+    AmbiguousImage,
+    Raster,
+    Span,
+    is_picture,
+    span_of,
+    to_picture,
+)
 from swinmesh.data.files import patiently, read_file
+from swinmesh.data.loading.moments import Moments
 from swinmesh.data.loading.readers import read
+from swinmesh.data.loading.sampler import shuffled
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.python_source import PythonSource, read_item
 from swinmesh.data.storage.source import Source, underlying
 from swinmesh.runtime import heartbeat
 from swinmesh.runtime.errors import UserError, first_few
+from swinmesh.runtime.randomness import global_seed
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +57,8 @@ T = TypeVar("T")
 
 _DECODED, _MEASURED = 16, 64
 """How many images of a source are checked for their values, and for their shape."""
+_FOR_MOMENTS, _MOST_VALUES = 256, 2**28
+"""The images that give the bands' means. Large ones stop at this many values, or at `_DECODED`."""
 _LEAST_KEPT = 0.6
 """Of an image, by the largest crop of the input's shape. A square keeps more of 4:3 and 3:2 photos,
 which are what the published centre crop is meant for, and less of 16:9 ones."""
@@ -51,8 +66,76 @@ _TINY = 8
 _LONG = 10
 
 
+def with_reading(source: Source, data: DataSettings) -> DataSettings:
+    """With `read_as=auto` resolved: to bands, if most images hold more than a picture."""
+
+    def is_plain(image: Header) -> bool:
+        raster = as_raster(image, data)
+        with as_bad_image():
+            return raster is None or is_picture(raster, data)
+
+    if data.read_as != "auto":
+        return data
+    plain = dict(_look(source, _mixed(source, _DECODED), is_plain, data)).values()
+    return data.model_copy(update={"read_as": "bands" if sum(plain) < len(plain) / 2 else "rgb"})
+
+
+def sampled_bands(source: Source, data: DataSettings) -> tuple[Kind, Moments]:
+    """Of a sample that only the source decides. Raises UserError if its images disagree."""
+
+    def look(image: Header) -> tuple[Kind, Moments]:
+        bands = bands_of(image, data)
+        return bands.kind, Moments.of(bands)
+
+    kinds, moments, values = dict[str, Kind](), [], 0
+    for name, (kind, own) in _look(source, _mixed(source, _FOR_MOMENTS), look, data):
+        kinds[name], values = kind, values + kind.channels * own.pixels
+        moments.append(own)
+        if values >= _MOST_VALUES and len(moments) >= _DECODED:
+            break
+    if not kinds:
+        raise UserError("No sampled image can be read. `swinmesh check-data` says why.")
+    ((usual, _),) = Counter(kinds.values()).most_common(1)
+    others = f"most others, such as {next(n for n in kinds if kinds[n] == usual)}, have"
+    value_type = "any" if data.value_type == "any" else usual.value_type
+    for name, kind in kinds.items():
+        try:
+            kind.check(usual.channels, value_type, others)
+        except AmbiguousImage as error:
+            raise error.named(name) from None
+    return usual, reduce(add, moments)
+
+
 def check_pixels(sources: list[Source], data: DataSettings) -> None:
-    """Refuse images that would be nearly black, and refuse early what decoding would refuse."""
+    """Refuse early what decoding would refuse, and values that would mean nothing to the model."""
+    if not data.is_bands:
+        _check_pictures(sources, data)
+        return
+    for source in sources:
+        _check_bands(source, data)
+
+
+def _check_bands(source: Source, data: DataSettings) -> None:
+    def look(image: Header) -> Moments:
+        bands = bands_of(image, data)
+        bands.check(data)
+        return Moments.of(bands)
+
+    sample = _sample(source, _DECODED, look, data)
+    if not sample or data.value_type == "any":
+        return
+    if (moments := reduce(add, sample.values())).contradict(data.mean, data.std):
+        own = moments.keys()
+        raise UserError(
+            f"data.mean={list(data.mean)} and data.std={list(data.std)} are in other units than "
+            f"{first_few(sample, 2)}, whose bands have the means {list(own['mean'])} and the "
+            f"deviations {list(own['std'])}. For a new run, leave both keys out; for a trained "
+            "model, give them in these units. If they are right, set data.value_type=any."
+        )
+
+
+def _check_pictures(sources: list[Source], data: DataSettings) -> None:
+    """Refuse images that would be nearly black."""
     arrays = [underlying(source)[0] for source in sources if not source.encoded]
     if data.changes_rgb and not all(isinstance(source, PythonSource) for source in arrays):
         raise UserError("data.bands does not apply to this format of dataset. Leave it out.")
@@ -113,25 +196,41 @@ def _sample(
     source: Source, count: int, look: Callable[[Header], T], data: DataSettings
 ) -> dict[str, T]:
     """What `look` finds in evenly spaced images, by their names."""
-    found, (base, rows) = {}, underlying(source)
+    indices = np.linspace(0, len(source) - 1, min(count, len(source)), dtype=int)
+    return dict(_look(source, indices.tolist(), look, data))
+
+
+def _mixed(source: Source, count: int) -> list[int]:
+    """Samples in an order that follows neither the seed nor any pattern of the source."""
+    return shuffled(0, 0, np.arange(min(count, len(source))), len(source)).tolist()
+
+
+def _look(
+    source: Source, indices: Iterable[int], look: Callable[[Header], T], data: DataSettings
+) -> Iterator[tuple[str, T]]:
+    base, rows = underlying(source)
     with heartbeat.Wait("a sample of the images", heartbeat.last_read):
-        for index in np.linspace(0, len(source) - 1, min(count, len(source)), dtype=int).tolist():
+        for index in indices:
             name = partial(source.name, index)
+            heartbeat.beat()
             try:
-                with suppress(BadImage):  # The loader deals with those.
-                    found[name()] = look(
-                        patiently(partial(_header, base, int(rows[index]), data), name)
-                    )
+                # Random items must be the same on every rank.
+                with global_seed(index):
+                    found = look(patiently(partial(_header, base, int(rows[index]), data), name))
+            except BadImage:  # The loader deals with those.
+                continue
             except AmbiguousImage as error:
                 raise error.named(name()) from None
-    return found
+            yield name(), found
 
 
 def _header(source: Source, index: int, data: DataSettings) -> Header:
-    """A user's dataset is asked directly, because its source converts an image to 8 bits."""
+    """A user's dataset is asked directly, because its source may convert an image to 8 bits."""
     with as_bad_image():
-        if isinstance(source, PythonSource):
-            image = read_item(source.dataset, source.title, index).image
+        if isinstance(source, PythonSource) and not data.is_bands:
+            image = read_item(source.dataset, source.title, index).checked(data)
+        elif isinstance(source, PythonSource):
+            image = read_item(source.dataset, source.title, index).content(data)
         else:
             image = source.read(index)
         image = read_file(image) if isinstance(image, Path) else image
@@ -143,6 +242,7 @@ class Finding(NamedTuple):
     """A hash of the content; None for a damaged sample."""
     remarks: tuple[str, ...]
     """What is odd about it or, if it is damaged, why."""
+    moments: Moments | None = None
 
 
 @dataclass
@@ -160,9 +260,14 @@ class Auditor:
 
     def _examine(self, sample: int) -> Finding:
         remarks: tuple[str, ...] = ()
+        moments = None
         try:
             content = read(self.source, sample)
-            if isinstance(content, bytes):
+            if self.data.is_bands:
+                (bands := decode_bands(content, self.data)).check(self.data)
+                moments = Moments.of(bands)
+                remarks = () if moments.count.all() else ("a band without any data",)
+            elif isinstance(content, bytes):
                 image = read_header(content, self.data)
                 raster = as_raster(image, self.data)
                 # Decode first: reading a PNG's EXIF also decodes it, and swallows any error.
@@ -171,16 +276,17 @@ class Auditor:
                 span = raster and span_of(raster, self.data)
                 if span and span.is_dim and not self.data.value_range:
                     remarks += (f"nearly black, where {span.white} is white",)
-            else:
-                content = content.tobytes()
         except AmbiguousImage as error:
             raise error.named(self.source.name(sample)) from None
         except BadImage as error:
             return Finding(None, (str(error),))
-        return Finding(hashlib.blake2b(content, digest_size=16).digest(), remarks)
+        content = content if isinstance(content, bytes) else content.tobytes()
+        return Finding(hashlib.blake2b(content, digest_size=16).digest(), remarks, moments)
 
     def _remarks(self, name: str, image: Header, content: bytes) -> Iterator[str]:
         suffix = os.path.splitext(name)[1]
+        if content.startswith(NPY_START):
+            return
         kind = "TIFF" if isinstance(image, Raster) else image.format
         kind = "JPEG" if kind == "MPO" else kind
         kinds = Image.registered_extensions() | dict.fromkeys(HEIF_SUFFIXES, "HEIF")

@@ -9,16 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from swinmesh.data.augment.draws import Plan, draw_plans
-from swinmesh.data.decoding.decode import (
-    BadImage,
-    BlockedImage,
-    as_picture,
-    as_pixels,
-    checked_image,
-)
+from swinmesh.data.decoding.arrays import checked_image
+from swinmesh.data.decoding.decode import BadImage, BlockedImage, as_picture, as_pixels
 from swinmesh.data.decoding.raster import AmbiguousImage, Pixels
 from swinmesh.data.files import may_pass, patiently
 from swinmesh.data.loading.sampler import ClassIndex, substitute
@@ -30,8 +24,11 @@ from swinmesh.runtime.text import one_line
 
 _SUBSTITUTES = 200
 _MEMORY_ADVICE = "Lower data.workers, data.max_pixels, data.image_size or train.batch_size."
-Transform = Callable[[Image.Image, np.random.Generator], Any]
-"""From a whole RGB image and a keyed generator to a PIL image or a uint8 array, of any size."""
+Transform = Callable[[Any, np.random.Generator], Any]
+"""From a whole image and a keyed generator to an image of any size.
+
+RGB comes as a PIL image, and bands as a float array [height, width, bands].
+"""
 
 
 class Request(NamedTuple):
@@ -55,7 +52,8 @@ class Batch(NamedTuple):
     bad: dict[int, str]
     """The reason for each damaged sample that was met."""
     images: Any
-    """From a reader, in its loader's own form; from a loader, uint8 [n, height, width, 3]."""
+    """From a reader, in its loader's own form. From a loader, RGB as uint8 [n, height, width, 3],
+    or normalised bands as float32 [n, bands, height, width]."""
 
     def finished(self, images: Any) -> "Batch":
         """A copy with these images. It has no other view, so the shared memory can be freed."""
@@ -130,10 +128,43 @@ class Reader(ABC):
 
     def _prepared(self, sample: int, epoch: int, key: int, plan: Plan) -> Any:
         content = read(self.source, sample)
-        if (transform := self.transform) is not None:
-            name = self.source.name(sample)
-            content = apply_transform(transform, content, self.data, name, self.seed, epoch, key)
+        if self.transform is not None:
+            content = self._transformed(content, sample, epoch, key)
         return self.prepare(sample, content, plan)
+
+    def _transformed(self, content: bytes | Pixels, sample: int, *counters: int) -> Any:
+        """Raises BadImage if the content is damaged."""
+        origin = f"The transform of {self.source.name(sample)}"
+        result = self._call(partial(as_picture, content, self.data), origin, *counters)
+        image = checked_image(result, origin)
+        if isinstance(image, np.ndarray) and (image.dtype != np.uint8 or image.shape[2] > 4):
+            raise UserError(
+                f"{origin} gives a {image.dtype} image of {image.shape[2]} channels. Leave out "
+                "ToTensor and Normalize, and return a PIL image or a uint8 array."
+            )
+        # The bands are already chosen, so a fourth one can only be transparency.
+        return as_pixels(image, self.data.model_copy(update={"bands": None, "alpha": True}))
+
+    def _call(self, decoded: Callable[[], Any], origin: str, *counters: int) -> Any:
+        """What the user's transform returns for a newly `decoded` image."""
+        assert self.transform is not None
+        image, had_torch = decoded(), "torch" in sys.modules
+        rng = randomness.generator(self.seed, "transform", *counters)
+        seed = int(randomness.bits(self.seed, "global generators", *counters))
+        try:
+            with randomness.global_seed(seed):
+                result = self.transform(image, rng)
+        except MemoryError:
+            raise
+        except Exception as error:
+            given = "an array [height, width, bands]" if self.data.is_bands else "an RGB PIL image"
+            raise UserError(
+                f"{origin} raised {type(error).__name__}: {error}. It is called as "
+                f"transform(image, rng), with {given} and a numpy Generator."
+            ) from error
+        if not had_torch and "torch" in sys.modules:  # It imported torch, which was not seeded.
+            return self._call(decoded, origin, *counters)
+        return result
 
     def _substitute(self, wanted: int, epoch: int, key: int, attempt: int) -> int:
         # A substitute from the same class keeps the balance. Later attempts draw from all classes,
@@ -161,32 +192,3 @@ def read(source: Source, sample: int) -> bytes | Pixels:
         if may_pass(error):
             raise
         raise BadImage(f"it cannot be read ({error.strerror or error})") from error
-
-
-def apply_transform(
-    transform: Transform,
-    content: bytes | Pixels,
-    data: DataSettings,
-    name: str,
-    seed: int,
-    *counters: int,
-) -> Pixels:
-    """Raises BadImage if the content is damaged. `name` is the sample's, for messages."""
-    image, had_torch = as_picture(content, data), "torch" in sys.modules
-    rng = randomness.generator(seed, "transform", *counters)
-    origin = f"The transform of {name}"
-    try:
-        with randomness.global_seed(int(randomness.bits(seed, "global generators", *counters))):
-            result = transform(image, rng)
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise UserError(
-            f"{origin} raised {type(error).__name__}: {error}. It is called as "
-            "transform(image, rng), with a PIL image in RGB and a numpy Generator."
-        ) from error
-    if not had_torch and "torch" in sys.modules:  # The transform imported it, so it was not seeded.
-        return apply_transform(transform, content, data, name, seed, *counters)
-    # The bands are already chosen, so a fourth one can only be transparency.
-    as_returned = data.model_copy(update={"bands": None, "alpha": True})
-    return as_pixels(checked_image(result, origin), as_returned)

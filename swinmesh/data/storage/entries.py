@@ -10,6 +10,8 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -62,8 +64,42 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
 
 
+@dataclass
+class Arrays:
+    """Whether `.npy` files are taken for images, and what `is_image` has been asked meanwhile."""
+
+    are_images: bool
+    names: set[str] = field(default_factory=set)
+    has_pictures: bool = False
+
+
+_arrays: ContextVar[Arrays | None] = ContextVar("arrays", default=None)
+
+
+@contextmanager
+def npy_files(are_images: bool) -> Iterator[Arrays]:
+    """Beside pictures, arrays hold labels or features. So by default, they are no images."""
+    token = _arrays.set(own := Arrays(are_images))
+    try:
+        yield own
+    finally:
+        _arrays.reset(token)
+
+
+def is_array(name: str) -> bool:
+    return name.lower().endswith(".npy")
+
+
 def is_image(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in SUFFIXES
+    met = _arrays.get()
+    if name[name.rfind(".") :].lower() in SUFFIXES:
+        if met:
+            met.has_pictures = True
+        return True
+    if met and is_array(name):
+        met.names.add(name)
+        return met.are_images
+    return False
 
 
 def on_disk(name: str) -> str:

@@ -21,7 +21,15 @@ from rich.progress import TextColumn
 from swinmesh.data.files import patiently
 from swinmesh.data.settings import SPLITS
 from swinmesh.data.storage.disk_cache import fill, locked
-from swinmesh.data.storage.entries import Entry, Scan, Storage, read_entry, stamp
+from swinmesh.data.storage.entries import (
+    Entry,
+    Scan,
+    Storage,
+    is_array,
+    npy_files,
+    read_entry,
+    stamp,
+)
 from swinmesh.data.storage.source import Source, Split, Splits, class_order, digest_of
 from swinmesh.runtime import heartbeat, ranks
 from swinmesh.runtime.cache import cache_dir
@@ -43,6 +51,8 @@ _COLUMNS = {
 _SIZES_CHECKED, _CONTENTS_CHECKED = 10_000, 64
 """How many files of a split are checked at start-up. Each file's size is checked when read."""
 # A run that is still going may yet start workers on an index that has been replaced.
+_FEW_ARRAYS = 8
+"""So many are more likely whole splits and their labels than images."""
 _KEEP_STALE_SECONDS = 7 * 24 * 3600
 
 
@@ -217,12 +227,7 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
         waiting = heartbeat.Wait(f"the files in {root}", heartbeat.last_read)
         with waiting, progress(TextColumn("{task.completed:,} files")) as bar:
             task = bar.add_task(f"Indexing {root.name}", total=None)
-            scan = Scan(root, lambda count: bar.update(task, completed=count))
-            try:
-                listings = find(scan)
-            except UserError:
-                _report(scan.notes)  # They may say why a useful file was not used.
-                raise
+            scan, listings = _scanned(root, find, lambda count: bar.update(task, completed=count))
         for stale in home.glob("*"):
             if time.time() - stale.stat().st_mtime > _KEEP_STALE_SECONDS:
                 shutil.rmtree(stale, ignore_errors=True)
@@ -232,6 +237,30 @@ def indexed(root: Path, key: str, find: Callable[[Scan], Listings]) -> Splits:
         record = json.loads((version / "scan.json").read_text())
         _report(record["notes"])
         return _open(root, version, record)
+
+
+def _scanned(
+    root: Path, find: Callable[[Scan], Listings], show: Callable[[int], None]
+) -> tuple[Scan, Listings]:
+    """Where `find` makes no dataset of the pictures, it may find one of nothing but arrays."""
+    scan = Scan(root, show)
+    try:
+        with npy_files(are_images=False) as met:
+            return scan, find(scan)
+    except UserError as error:
+        refusal = error
+    if met.names and not isinstance(refusal, InputFailed):
+        again = Scan(root, show)
+        try:
+            with npy_files(are_images=True):
+                listings = find(again)
+            if all(is_array(e.name) for own in listings.splits.values() for e in own.entries):
+                return again, listings
+        except UserError as error:
+            if len(met.names) > _FEW_ARRAYS and not met.has_pictures:
+                scan, refusal = again, error
+    _report(scan.notes)  # They may say why a useful file was not used.
+    raise refusal
 
 
 def _load(root: Path, home: Path) -> Splits | None:

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from PIL import Image
 
-from swinmesh.data.decoding.decode import as_pixels, checked_image
+from swinmesh.data.decoding.arrays import checked_image
+from swinmesh.data.decoding.bands import as_stored
+from swinmesh.data.decoding.decode import as_pixels
 from swinmesh.data.decoding.raster import AmbiguousImage, Pixels
 from swinmesh.data.files import patiently, read_file
 from swinmesh.data.settings import DataSettings
@@ -30,17 +33,36 @@ class MapDataset(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+class _NoPair(NamedTuple):
+    """In place of the label of an item that is no pair, which only a task without labels takes."""
+
+    kind: str
+
+
 class Item(NamedTuple):
-    image: Image.Image | Pixels | bytes | Path
+    image: Any
+    """A file's bytes or path, or an image that is not yet checked."""
     label: Any
     name: str
 
+    def given_label(self) -> Any:
+        if isinstance(self.label, _NoPair):
+            raise UserError(
+                f"{self.name} is of type {self.label.kind}. Make each item a pair (image, label). "
+                "For two arrays, pass list(zip(images, labels))."
+            )
+        return self.label
+
+    def checked(self, data: DataSettings) -> Image.Image | np.ndarray | bytes | Path:
+        is_file = isinstance(self.image, bytes | Path)
+        return self.image if is_file else checked_image(self.image, self.name, data.band_axis)
+
     def content(self, data: DataSettings) -> bytes | Pixels:
         """Raises OSError or BadImage if the image is damaged."""
-        if isinstance(self.image, Path):
-            return read_file(self.image)
+        if isinstance(image := self.checked(data), bytes | Path):
+            return read_file(image) if isinstance(image, Path) else image
         try:
-            return self.image if isinstance(self.image, bytes) else as_pixels(self.image, data)
+            return as_stored(image, data) if data.is_bands else as_pixels(image, data)
         except AmbiguousImage as error:
             raise error.named(self.name) from None
 
@@ -58,7 +80,7 @@ def as_label(value: Any) -> Label | None:
 
 
 def class_of(item: Item) -> Label:
-    if (label := as_label(item.label)) is None:
+    if (label := as_label(item.given_label())) is None:
         raise UserError(
             f"{item.name} has the label {' '.join(repr(item.label).split())[:60]}. Return (image, "
             "label) with one int or one class name as the label. For floats, use task=regress, and "
@@ -80,11 +102,15 @@ def as_cell(value: Any) -> str:
 
 
 def cell_of(item: Item) -> str:
-    return as_cell(item.label)
+    return as_cell(item.given_label())
+
+
+def ignored_label(item: Item) -> int:
+    return 0
 
 
 def read_item(dataset: MapDataset, title: str, index: int) -> Item:
-    """One item, checked. `title` is the dataset's name in messages."""
+    """One item. `title` is the dataset's name in messages."""
     name = f"{title}[{index}]"
     heartbeat.reading(name)
     try:
@@ -99,19 +125,15 @@ def read_item(dataset: MapDataset, title: str, index: int) -> Item:
             f"{name} raised {type(error).__name__}: {error}. Mend the dataset's __getitem__, or "
             f"what it reads.{advice}"
         ) from error
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        found = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
-        raise UserError(
-            f"{name} is of type {type(item).__name__}{found}. Make each item a pair (image, "
-            "label). For two arrays, pass list(zip(images, labels))."
-        )
-    image, label = item
+    parts = item if isinstance(item, tuple | list) else [item]
+    image, label = parts if len(parts) == 2 else (parts[0] if len(parts) == 1 else item, None)
+    if len(parts) != 2:
+        length = f" of length {len(item)}" if parts is item else ""
+        label = _NoPair(type(item).__name__ + length)
     if isinstance(image, bytes | bytearray | memoryview):
         image = bytes(image)
     elif isinstance(image, str | os.PathLike):
         image = Path(os.path.expanduser(os.fsdecode(image)))
-    else:
-        image = checked_image(image, name)
     return Item(image, label, name)
 
 

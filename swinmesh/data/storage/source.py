@@ -22,7 +22,7 @@ class Source(ABC):
     labels: Integers
     """Each sample's position in the list of classes; -1 in a source without labels."""
     encoded: bool
-    """Whether `read` gives a file's bytes, rather than [height, width, 3] pixels, as a rule."""
+    """Whether `read` gives a file's bytes, rather than [height, width, bands] pixels, as a rule."""
 
     vectors: Floats | None = None
     """[samples, outputs] The targets, if they are not classes. `labels` are then only strata."""

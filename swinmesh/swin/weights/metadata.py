@@ -15,8 +15,11 @@ from swinmesh.swin.weights.state_dicts import description_of
 
 PREPROCESSING = ("image_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 """The keys of `data` that belong to the weights rather than to the images."""
-READING = ("bands", "alpha", "bit_depth", "value_range")
-"""The keys that say how a file becomes RGB. Our own weights carry those that were set."""
+READING = (
+    *("read_as", "bands", "band_axis", "nodata", "value_type"),
+    *("alpha", "bit_depth", "value_range"),
+)
+"""The keys that say how a file becomes channels. Our own weights carry those that were set."""
 MEANING = ("empty_cells", "uncertain")
 """The keys that say what a label means. Likewise."""
 WNID = re.compile(r"n\d{8}")
@@ -73,11 +76,13 @@ class Metadata:
     """Those of `PREPROCESSING` that only the user can choose, each with the reason."""
     trained_on: str | None = None
     """The marks of the images that the weights have trained on, if their run recorded them."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The task's own keys, if its scores depend on them."""
 
 
 def describe(settings: ModelSettings, stated: Metadata) -> str:
     """The description that an export carries, which `of_file` reads back."""
-    keys = "preprocessing", "classes", "units", "meaning", *_RECORDED
+    keys = "preprocessing", "classes", "units", "meaning", "options", *_RECORDED
     model = settings.model_dump(mode="json", include=set(_DESCRIBED))
     return json.dumps({"model": model} | {key: getattr(stated, key) for key in keys})
 
@@ -86,8 +91,14 @@ _RECORDED = "held_out", "problem", "reader", "trained_on"
 """The fields that a checkpoint and an export both hold as they are."""
 _DESCRIBED = (
     *("name", "version", "width", "depths", "heads", "patch", "window", "pretrained_window"),
-    *("in_chans", "mlp_ratio", "absolute_position", "native_size", "drop_path"),
+    *("in_chans", "mlp_ratio", "absolute_position", "native_size", "drop_path", "decoder"),
 )
+
+
+def reading_of(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `READING` that are set in these keys of `data`. RGB goes without saying."""
+    stated = _stated({key: data.get(key) for key in READING})
+    return {k: v for k, v in stated.items() if v is not False and v not in ("auto", "rgb")}
 
 
 def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadata:
@@ -96,7 +107,7 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
         **{k: v for k, v in config["model"].items() if k in (*_DESCRIBED, "modify")}
     )
     preprocessing = {key: (_BICUBIC | config["data"])[key] for key in PREPROCESSING}
-    preprocessing |= {key: value for key in READING if (value := config["data"].get(key))}
+    preprocessing |= reading_of(config["data"])
     preprocessing["image_size"] = preprocessing["image_size"] or settings.native_size
     # The path as it was typed may be relative to another working directory.
     if (root := info.get("root")) and os.path.exists(root):
@@ -115,6 +126,7 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
         edits=edits,
         statistics=info.get("statistics", {}) | _stated({"counts": info.get("counts")}),
         val_from_python=info.get("val_from_python", False),
+        options=_stated(config["task"] | {"_target_": None}) if settings.decoder else {},
         meaning=_stated({key: config["data"].get(key) for key in MEANING}),
         **{key: info.get(key, "classify" if key == "problem" else None) for key in _RECORDED},
     )
@@ -132,7 +144,11 @@ def of_file(content: Mapping[str, Any], source: str) -> Metadata:
             tuple(stated["classes"] or ()) or None,
             ModelSettings(**stated["model"]),
             statistics=dict(zip(("mean", "std"), stated.get("units") or (), strict=False)),
-            **{key: stated[key] for key in ("units", "meaning", *_RECORDED) if key in stated},
+            **{
+                key: stated[key]
+                for key in ("units", "meaning", "options", *_RECORDED)
+                if key in stated
+            },
         )
 
     config, arguments = content.get("config"), content.get("args")
@@ -177,12 +193,13 @@ def of_repository(config: Mapping[str, Any], processor: Mapping[str, Any], sourc
     for key, ours in {"hidden_act": "gelu", "layer_norm_eps": 1e-5}.items():
         if config.get(key, ours) != ours:
             raise UserError(f"{source} has {key}={config[key]}; swinmesh computes only {ours}.")
-    found = {"image_size": config.get("image_size")}
+    found, bands = {"image_size": config.get("image_size")}, config.get("num_channels", 3)
     if processor:
-        found |= _stated(_of_processor(processor))
+        found |= _stated(_of_processor(processor, bands))
     own = _of_config(found, f"its {'preprocessor_' if processor else ''}config.json", source)
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
-    if not math.isclose(factor, 1 / 255, rel_tol=1e-3):
+    # Bands of more than 8 bits are normalised as they are stored.
+    if not (math.isclose(factor, 1 / 255, rel_tol=1e-3) or (factor == 1 and bands != 3)):
         cause = f"{source} scales pixels by {factor:g}, and swinmesh by 1/255 before it normalises."
         known = {
             key: value for key, value in own.preprocessing.items() if key not in ("mean", "std")
@@ -217,6 +234,8 @@ def with_edits(own: Metadata, config: Metadata) -> Metadata:
             del theirs["crop_pct"]
     # If the processor's config is not at hand, the description settles everything.
     unsettled = config.unsettled if "crop_mode" in theirs else {}
+    if ours.get("read_as") == "bands":  # Its processor does not scale them either.
+        unsettled = {key: cause for key, cause in unsettled.items() if key not in ("mean", "std")}
     has_wnids = any(map(WNID.fullmatch, own.classes or ()))
     classes = own.classes if has_wnids else config.classes or own.classes
     return replace(own, preprocessing=ours | theirs, classes=classes, unsettled=unsettled)
@@ -275,10 +294,10 @@ def _of_timm(config: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _of_processor(config: Mapping[str, Any]) -> dict[str, Any]:
+def _of_processor(config: Mapping[str, Any], bands: int) -> dict[str, Any]:
     found = {"mean": config.get("image_mean"), "std": config.get("image_std")}
     if not config.get("do_normalize", True):
-        found = {"mean": (0, 0, 0), "std": (1, 1, 1)}
+        found = {"mean": (0,) * bands, "std": (1,) * bands}
     resample = config.get("resample", "bilinear")
     found["interpolation"] = dict(enumerate(RESAMPLING)).get(resample, resample)
     if not config.get("size"):

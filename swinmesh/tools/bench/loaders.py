@@ -18,6 +18,7 @@ from swinmesh.configs.schema import Config
 from swinmesh.data.batches import TrainFeed
 from swinmesh.data.dataset import open_dataset
 from swinmesh.data.loading.loaders import choose_loader
+from swinmesh.data.loading.pixel_checks import with_reading
 from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.storage.source import Source
 from swinmesh.engine.curriculum import phases
@@ -93,6 +94,9 @@ def loader(setup: Setup) -> list[Row]:
     config, device = setup.config, setup.device
     dataset = open_dataset(config.data, seed=config.seed)
     assert dataset.train is not None
+    if with_reading(dataset.train, config.data).is_bands:
+        log.info("The loaders are left out: these images are bands, and timm's reads only RGB.")
+        return []
     if not dataset.train.encoded:
         log.info(f"data={config.data.kind} has no files to decode; for that, add data.root.")
     batch = max(2, min(BATCH, len(dataset.train) // 2 * 2))

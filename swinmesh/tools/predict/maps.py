@@ -12,6 +12,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor, nn
 
+from swinmesh.data.pictures import pictures
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.entries import HEATMAPS
 from swinmesh.runtime import outputs
@@ -63,10 +64,10 @@ def draw(image: Tensor, heat: Tensor, data: DataSettings) -> Image.Image:
     """The model's input crop, overlaid with the heat map from blue (lowest) to red (highest)."""
     from matplotlib import colormaps
 
-    pixels = image.float().cpu().permute(1, 2, 0).numpy() * data.std + data.mean
+    pixels = pictures(image[None], data)[0] / 255
     smooth = F.interpolate(heat[None, None].float(), image.shape[1:], mode="bilinear")[0, 0].cpu()
     shares = (smooth - smooth.min()) / (smooth.max() - smooth.min()).clamp(min=1e-12)
-    blend = 0.55 * pixels.clip(0, 1) + 0.45 * colormaps["turbo"](shares.numpy())[..., :3]
+    blend = 0.55 * pixels + 0.45 * colormaps["turbo"](shares.numpy())[..., :3]
     return Image.fromarray(np.rint(255 * blend).astype(np.uint8))
 
 

@@ -13,6 +13,7 @@ from swinmesh.run.identity import ARITHMETIC, digest
 from swinmesh.runtime.errors import UserError
 from swinmesh.runtime.settings import flatten
 from swinmesh.runtime.text import as_typed
+from swinmesh.swin.weights.metadata import reading_of
 from swinmesh.tools.sweep.grid import Trial
 from swinmesh.tools.sweep.matching import data_source, recipe_for_scores
 
@@ -88,7 +89,9 @@ def unexplained(trials: Sequence[Trial]) -> dict[str, dict[Path, str]]:
             others = "" if own.get("changed", "no") == "no" else f", {own['changed']}"
             own["changed"] = f"code {own.pop('code')}{others}"
         asked = config.data.model_dump(mode="json", include=set(FRAMING_AND_COLOUR))
-        inputs = str([asked, data[0], config.data.size, config.model.weights])
+        # The means of bands also follow from how they are read, and from what is held out.
+        sample = [data[1], reading_of(dict(config.data))] if "sampled" in recorded else None
+        inputs = str([asked, data[0], config.data.size, config.model.weights, sample])
         for key, value in recorded.get("preprocessing", asked).items():
             own[f"data.{key}"], requests[f"data.{key}"] = str(value).replace(" ", ""), inputs
         for name in own:
@@ -147,6 +150,8 @@ def _recipe(folder: Path) -> Keys:
         raise UserError(f"{folder / 'config.yaml'} is not the config of a swinmesh run.") from None
     assert config is not None
     keys = _spelt(recipe_for_scores(config))
+    # They follow from the data, and would keep apart the seeds that hold out other images.
+    keys |= dict.fromkeys(identity.read(folder).get("sampled", ()), "sampled")
     curricula = {shipped[PHASES]: name for name, shipped in _shipped("curriculum").items()}
     return keys | {PHASES: curricula.get(keys[PHASES], keys[PHASES])}
 

@@ -5,6 +5,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from swinmesh.checkpoint.reader import upgrade
 from swinmesh.checkpoint.run_dir import is_claimed
 from swinmesh.configs import compose, yaml_files
 from swinmesh.configs.schema import (
+    FITTED,
     FRAMING_AND_COLOUR,
     SETTLED,
     SPLIT_RULES,
@@ -34,6 +36,7 @@ from swinmesh.runtime.errors import UserError
 from swinmesh.runtime.settings import Role, flatten
 from swinmesh.runtime.text import shell
 from swinmesh.swin import edits
+from swinmesh.swin.weights.shapes import measure
 from swinmesh.swin.weights.sources import Weights, open_weights
 from swinmesh.tools.sweep.grid import Trial, describe
 from swinmesh.tools.sweep.launcher import CONFIG
@@ -113,6 +116,9 @@ class Matcher:
         }
         on_cpu = device is not None and device.type == "cpu"
         self._keeps_fp32 = on_cpu and cpu_has_bf16() and chosen - {None} == {"fp32"}
+        # Likewise, a sweep from before `data.read_as` goes on with RGB.
+        self._keeps_rgb = any("data.read_as" not in run.keys for run in own)
+        self._settled: dict[str, dict[str, Any]] = {}
         self._by_recipe: dict[frozenset[str], dict[object, list[Run]]] = {}
         self._taken: set[Path] = set()
         self._datasets: dict[tuple[str, int | None], Dataset | UserError] = {}
@@ -123,6 +129,7 @@ class Matcher:
 
     def place(self, trials: Sequence[Trial]) -> list[Trial]:
         """No run serves two trials."""
+        trials = [t._replace(config=self._in_own_reading(t.config)) for t in trials]
         trials, matches = list(map(self._in_own_precision, trials)), []
         for index, trial in enumerate(trials):
             for run in self._candidates(trial):
@@ -138,6 +145,10 @@ class Matcher:
                 self._taken.add(folder)
         return [t.in_folder(found.get(i) or self._new_folder(t)) for i, t in enumerate(trials)]
 
+    def _in_own_reading(self, config: Config) -> Config:
+        is_open = self._keeps_rgb and config.data.read_as == "auto"
+        return config.with_data({"read_as": "rgb"}) if is_open else config
+
     def _in_own_precision(self, trial: Trial) -> Trial:
         is_open = trial.config.train.precision == "auto" and _PRECISION not in trial.values
         if not (self._keeps_fp32 and is_open):
@@ -149,7 +160,7 @@ class Matcher:
     def _candidates(self, trial: Trial) -> list[Run]:
         """The runs whose recipe agrees with the trial's wherever it must."""
         config = trial.config
-        inherited = {*SETTLED, *(SPLIT_RULES if config.run.accept else ())} - config.given
+        inherited = {*SETTLED, *FITTED, *(SPLIT_RULES if config.run.accept else ())} - config.given
         if (free := frozenset(inherited | _accepted(trial))) not in self._by_recipe:
             self._by_recipe[free] = defaultdict(list)
             for run in self._runs.values():
@@ -198,9 +209,11 @@ class Matcher:
     def _changes(self, trial: Trial, run: Run) -> dict[str, str]:
         """Each thing that differs, with a clause that says how."""
         config = trial.config.with_data(inputs.inherited(trial.config, run.config, run.identity))
-        if any(f"data.{key}" not in config.given for key in FRAMING_AND_COLOUR):
+        if any(f"data.{key}" not in config.given for key in (*FRAMING_AND_COLOUR, "read_as")):
             # The run was given a value that the trial leaves open.
             config = self.settled(config)
+        elif run.identity:  # Until it has started, a run has the config of its trial.
+            config = config.fitted()
         keys = dict(flatten(config.plain()))
         is_same = run.finished and run.recipe == _recipe(config)
         changes = {} if is_same else resume.changes(run.config, config)
@@ -285,9 +298,19 @@ class Matcher:
 
     def settled(self, config: Config) -> Config:
         """With the preprocessing that a new run would take, as far as that is known here."""
+        config = self._in_own_reading(config)
         if isinstance(dataset := self.dataset(config), UserError):
             return config
-        return inputs.preprocessing(config, dataset, self._weights(config.model.weights)[1])
+        request = config.data, sorted(config.given), config.model.weights, dataset.fingerprint
+        if (key := str(request)) not in self._settled:
+            found, weights = config, self._weights(config.model.weights)[1]
+            with suppress(UserError):  # The trial will report it.
+                found = inputs.reading(config, dataset, weights)
+                found = inputs.preprocessing(found, dataset, weights)
+            self._settled[key] = {
+                name: own for name, own in found.data if f"data.{name}" in SETTLED
+            }
+        return config.with_data(self._settled[key]).fitted()
 
     def task(self, config: Config, dataset: Dataset) -> str | None:
         """The task's fingerprint; None if it cannot be set up on this machine."""
@@ -319,7 +342,9 @@ def _digest_and_description(source: str | None) -> tuple[str | None, Weights | N
     if source:
         try:
             weights = open_weights(source)
-            return edits.digest(weights.tensors), replace(weights, tensors={}, derived={})
+            stated = replace(weights.metadata, settings=measure(weights))
+            described = replace(weights, tensors={}, derived={}, metadata=stated)
+            return edits.digest(weights.tensors), described
         except UserError as error:
             log.warning(f"Stored runs match by the path in model.weights alone: {error}")
     return None, None

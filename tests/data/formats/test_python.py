@@ -103,7 +103,8 @@ def test_every_kind_of_image_gives_the_same_pixels_in_any_mix(tmp_path, loader, 
 
 def test_grey_arrays_and_every_mode_become_rgb():
     def read(image):
-        return scored([(image, 0)]).val.read(0)
+        data = settings(read_as="rgb")
+        return open_dataset(data, seed=0, train=False, val_data=[(image, 0)]).val.read(0)
 
     for grey in (GREY, GREY[..., None], GREY[None], torch.from_numpy(GREY)[None]):
         np.testing.assert_array_equal(read(grey), np.dstack([GREY] * 3))
@@ -229,9 +230,8 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
-        ([(torch.rand(3, 8, 8), 0)], r"train_data\[0\] gives a float32 image. Remove ToTensor"),
-        ([(PIXELS, 0), (PIXELS.astype(int), 0)], r"train_data\[1\] gives an image of int64"),
-        ([(PIXELS[..., :2], 0)], r"shape \[10, 12, 2\]"),
+        ([(PIXELS, 0), (PIXELS > 0, 0)], r"train_data\[1\] gives an image of bool"),
+        ([(np.zeros((8, 8, 8)), 0)], r"train_data\[0\] has the shape .*data.band_axis=first"),
         ([(PIXELS[None], 0)], r"shape \[1, 10, 12, 3\]"),
         ([(0, PIXELS)], "image of type int"),
         ([PIXELS], "of type ndarray. Make each item a pair"),

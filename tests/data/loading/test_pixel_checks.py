@@ -1,4 +1,4 @@
-"""The framing that a dataset's shapes call for. `test_bands` has the checks of its values."""
+"""The framing that a dataset's shapes call for. `test_as_rgb` has the checks of its values."""
 
 import numpy as np
 import pytest

@@ -124,7 +124,7 @@ class DaliReader(Reader):
 
     def prepare(self, sample: int, content: bytes | Pixels, plan: Plan) -> Prepared:
         """Pass on a plain JPEG or an array if the graph takes it. Pillow resizes the rest."""
-        if plan.has_border(self.data) or self.data.changes_rgb:
+        if plan.has_border(self.data) or self.data.changes_rgb or plan.turns:
             return self._framed(content, plan)
         if self.source.encoded and isinstance(content, bytes):
             if sample not in self.refused and (size := self._plain_size(content)):

@@ -148,9 +148,15 @@ def result(folder):
     return json.loads((folder / "result.json").read_text())
 
 
-def assert_same_run(folder, reference, tolerance=1e-9, parts=("model",)):
+def assert_same_run(
+    folder,
+    reference,
+    tolerance=1e-9,
+    parts=("model",),
+    scores=("top1", "top5", "val_loss", "count"),
+):
     """The same steps, losses, rates, gradient norms, scores and final tensors."""
-    for keys in (("loss", "lr", "grad_norm"), ("top1", "top5", "val_loss", "count")):
+    for keys in (("loss", "lr", "grad_norm"), scores):
         ours, theirs = lines(folder, keys[0]), lines(reference, keys[0])
         assert theirs
         assert [line["step"] for line in ours] == [line["step"] for line in theirs]

@@ -16,7 +16,7 @@ from swinmesh.data.formats import builtin, cifar, imagenet
 from swinmesh.data.formats.refusals import NoImages, Refusal
 from swinmesh.data.formats.splits import find_splits, starting_point
 from swinmesh.data.settings import DataSettings
-from swinmesh.data.storage.entries import Entry, Scan, is_image
+from swinmesh.data.storage.entries import Entry, Scan, is_array, is_image
 from swinmesh.data.storage.index import LooseFiles, indexed
 from swinmesh.data.storage.python_source import MapDataset, PythonSource
 from swinmesh.data.storage.source import Source, Split, Splits, View, digest_of, underlying
@@ -338,9 +338,8 @@ def image_files(path: Path) -> Source:
     try:
         if not path.is_dir():
             return LooseFiles([Entry("", str(path), path.stat().st_size)])
-        found = [
-            e._replace(container=str(path)) for e in Scan(path).entries(path) if is_image(e.name)
-        ]
+        files = [e._replace(container=str(path)) for e in Scan(path).entries(path)]
+        found = [e for e in files if is_image(e.name)] or [e for e in files if is_array(e.name)]
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename}: {error.strerror}. Give an image file or a folder."

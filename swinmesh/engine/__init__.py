@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from swinmesh.engine.tasks.distill import Distill
     from swinmesh.engine.tasks.multilabel import Multilabel
     from swinmesh.engine.tasks.regress import Regress
+    from swinmesh.engine.tasks.simmim import SimMIM
 
 __all__ = [
     "Classify",
@@ -24,6 +25,7 @@ __all__ = [
     "Metric",
     "Multilabel",
     "Regress",
+    "SimMIM",
     "Task",
     "WandB",
 ]
@@ -37,6 +39,7 @@ __getattr__ = exports(
     Metric="metrics",
     Multilabel="tasks.multilabel",
     Regress="tasks.regress",
+    SimMIM="tasks.simmim",
     Task="tasks.base",
     WandB="hooks.trackers",
 )

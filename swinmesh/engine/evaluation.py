@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.step import pad
-from swinmesh.engine.tasks.base import Rows, Task, problem_of
+from swinmesh.engine.tasks.base import Draw, Rows, Task, problem_of
 from swinmesh.engine.user_code import check_outputs, check_per_sample
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.runtime import terminal
@@ -21,6 +21,8 @@ from swinmesh.runtime.world import World
 
 log = logging.getLogger(__name__)
 
+PICTURES = 8
+"""How many of a split's first images are shown, by a task that makes pictures."""
 # What result.json holds beside the scores.
 _RESERVED_NAMES = (
     *("task", "loss", "count", "skipped", "step", "val_loss", "checkpoint", "ema"),
@@ -41,6 +43,8 @@ class Evaluation(NamedTuple):
     samples: np.ndarray
     """The images that were scored, in order."""
     rows: Rows
+    pictures: Tensor | None
+    """The task's, for the first images."""
 
 
 class Interrupted(Exception):
@@ -53,23 +57,31 @@ def shard(samples: range, world: World) -> range:
 
 
 def infer(
-    model: ParallelModel, task: Task, images: Tensor, held: list[int], micro_batch: int | None
+    model: ParallelModel,
+    task: Task,
+    images: Tensor,
+    targets: Tensor,
+    held: list[int],
+    micro_batch: int | None,
 ) -> Tensor:
     """The outputs for this rank's `images`. `held` bounds each tp rank's number of images."""
     parts = []
     for counts in model.layout.passes(held, micro_batch):
         count, size = counts[model.tp_rank], max(1, counts[model.tp_rank])
         own, images = images[:count], images[count:]
-        outputs = model(pad(own, size), counts)
-        parts.append(check_outputs(outputs, size, model.swin.num_classes, task)[: len(own)])
+        more, targets = task.model_inputs(pad(targets[:count], size)), targets[count:]
+        outputs = model(pad(own, size), counts, None, **more)
+        parts.append(check_outputs(outputs, size, model.swin, task)[: len(own)])
     return torch.cat(parts)
 
 
 class Tally:
     """A few numbers for each of one rank's images. They stay on the device until `total`."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, ranks: int = 1) -> None:
         self._task, self._samples = task, list[int]()
+        self._pictures: dict[int, Tensor] = {}
+        self._wanted = -(-PICTURES // ranks)
         self._rows: dict[str, list[Tensor]] = {}
         self._sums: dict[str, Tensor] = {}
         self._broken: Any = 0
@@ -77,6 +89,9 @@ class Tally:
     def add(self, outputs: Tensor, batch: Any) -> None:
         task, count = self._task, len(outputs)
         self._samples += batch.indices.tolist()
+        if (lacking := self._wanted - len(self._pictures)) > 0:
+            made = task.pictures(*(x[:lacking] for x in (outputs, batch.labels, batch.images)))
+            self._pictures |= zip(batch.indices.tolist(), () if made is None else made.cpu())  # noqa: B905
         self._broken += (~outputs.flatten(1).amax(1).isfinite()).sum()
         summary = task.summarize(outputs, batch.labels, batch.images)
         check_per_sample(summary["loss"], count, "The task's loss")
@@ -92,8 +107,8 @@ class Tally:
         """The same on every rank, since each scores all images in the order of the split."""
         own = {name: torch.cat(parts).cpu().numpy() for name, parts in self._rows.items()}
         sums = {name: total.item() for name, total in self._sums.items()}
-        every = world.gather((self._samples, own, sums, skipped, int(self._broken)))
-        samples, parts, totals, names, broken = zip(*every, strict=True)
+        every = world.gather((self._samples, own, sums, skipped, int(self._broken), self._pictures))
+        samples, parts, totals, names, broken, made = zip(*every, strict=True)
         if not (held := [part for part in parts if part]):
             raise UserError("No validation image could be read. `swinmesh check-data` says why.")
         indices = np.array([sample for rank in samples for sample in rank])
@@ -111,7 +126,9 @@ class Tally:
         }
         for name in dict.fromkeys(name for rank in totals for name in rank):
             fields[name] = math.fsum(rank.get(name, 0) for rank in totals) / count
-        return Evaluation(fields, indices[order], rows)
+        pictures = {sample: picture for rank in made for sample, picture in rank.items()}
+        first = [pictures[sample] for sample in sorted(pictures)[:PICTURES]]
+        return Evaluation(fields, indices[order], rows, torch.stack(first) if first else None)
 
 
 def _check_name(name: str, taken: list[str]) -> None:
@@ -146,7 +163,7 @@ def evaluate(
     `ruled_out` marks the classes whose logits are masked. A tp group takes `micro_batch` images at
     a time.
     """
-    tally, skipped = Tally(task), list[str]()
+    tally, skipped = Tally(task, world.size), list[str]()
     blank = torch.zeros(0, *model.swin.resolution.shape, device=world.device, dtype=precision.dtype)
     (rounds,) = world.largest(len(feed))
     # An error on one rank is shared in the next collective, so that all ranks raise it together.
@@ -173,13 +190,15 @@ def evaluate(
             held = widest if model.layout.sharded else own
             if not any(held):
                 continue
+            labels, keys = (blank, []) if batch is None else (batch.labels, batch.indices)
+            targets = task.draw_targets(labels, images, Draw(keys))
             with precision.autocast():
-                outputs = infer(model, task, images, held, micro_batch).to(precision.dtype)
+                outputs = infer(model, task, images, targets, held, micro_batch).to(precision.dtype)
             if ruled_out is not None:
                 outputs = outputs.masked_fill(ruled_out.to(outputs.device), -torch.inf)
             try:
-                if len(images):
-                    tally.add(outputs, batch)
+                if batch is not None and len(images):
+                    tally.add(outputs, batch._replace(labels=targets))
             except UserError as error:
                 problem = str(error)
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from swinmesh.engine import user_code
 from swinmesh.engine.precision import LossScaler, Precision
 from swinmesh.engine.settings import TrainSettings
-from swinmesh.engine.tasks.base import Task
+from swinmesh.engine.tasks.base import Draw, Task
 from swinmesh.engine.tasks.classify import Classify
 from swinmesh.parallel.layout import Counts
 from swinmesh.parallel.model import ParallelModel
@@ -94,6 +94,10 @@ class TrainStep:
         self.model.zero_grad()
         return Outcome(loss, grad_norm, lr)
 
+    def with_targets(self, step: int, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """A batch from the loader, with the targets that the task draws itself."""
+        return images, self.task.draw_targets(targets, images, Draw(self.share, self.seed, step))
+
     def backward(self, step: int, images: Tensor, targets: Tensor) -> Tensor:
         """Leave the gradient of the global batch's mean loss, times `gradient_scale`."""
         passes = self.passes(step, images, targets)
@@ -106,10 +110,9 @@ class TrainStep:
     def run_pass(self, one: Pass, *, more_to_come: bool) -> Tensor:
         with self.model.accumulating(more_to_come):
             with self.precision.autocast():
-                logits = self.model(one.images, one.counts, one.keep)
-            logits = user_code.check_outputs(
-                logits, len(one.targets), one.targets.shape[1], self.task
-            )
+                more = self.task.model_inputs(one.targets)
+                logits = self.model(one.images, one.counts, one.keep, **more)
+            logits = user_code.check_outputs(logits, len(one.targets), self.model.swin, self.task)
             if one.real < len(logits):
                 logits = logits[: one.real]
             self.logits.append(logits.detach())
@@ -119,7 +122,9 @@ class TrainStep:
         """Add to the gradients, and return these images' part of the loss."""
         logits = logits.to(targets.dtype)
         # A rank with nothing but filler still takes part in backward's collectives.
-        losses = self.task.loss(logits, targets, images) if len(logits) else logits.sum(1)
+        losses = (
+            self.task.loss(logits, targets, images) if len(logits) else logits.flatten(1).sum(1)
+        )
         losses = user_code.check_per_sample(losses, len(logits), "The task's loss")
         loss = losses.to(targets.dtype).sum() / self.settings.batch_size
         # 0 x loss is NaN for a non-finite loss, so the gradients carry the failure to every rank.

@@ -119,7 +119,7 @@ class Trainer:
 
     @property
     def logits(self) -> Tensor:
-        """[n, classes] The detached logits of `images`."""
+        """The model's detached outputs for `images`: [n, classes], unless it has a decoder."""
         return torch.cat(self.train_step.logits).to(self.targets.dtype)
 
     def finish(self) -> None:
@@ -176,7 +176,7 @@ class Trainer:
         asked, lack = time.perf_counter(), None
         try:
             with Wait("the next batch", is_for_data=True):
-                batch = next(batches)
+                batch = self.train_step.with_targets(self.step, *next(batches))
         except (Stalled, InputFailed) as error:
             if self.world.size == 1:
                 self._stop_without_batch(str(error))

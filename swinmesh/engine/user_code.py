@@ -16,6 +16,7 @@ from swinmesh.engine.tasks.base import Task, has_own_head, shape_of
 from swinmesh.runtime import randomness
 from swinmesh.runtime.devices import default_generators
 from swinmesh.runtime.errors import UserError, first_few
+from swinmesh.swin.model import Swin
 
 if TYPE_CHECKING:
     from swinmesh.parallel.model import ParallelModel
@@ -28,14 +29,18 @@ UNKNOWN_CELLS = (
 )
 
 
-def check_outputs(outputs: object, count: int, classes: int, task: Task) -> Tensor:
+def check_outputs(outputs: object, count: int, swin: Swin, task: Task) -> Tensor:
     """A task's own head may give any number of values for each image."""
-    width = outputs.shape[-1:] if isinstance(outputs, Tensor) and has_own_head(task) else [classes]
-    if isinstance(outputs, Tensor) and outputs.shape == (count, *width):
-        return outputs
+    if isinstance(outputs, Tensor):
+        shape = outputs.shape[-1:] if has_own_head(task) else swin.output_shape
+        if outputs.shape == (count, *shape):
+            return outputs
+    found, wanted = shape_of(outputs), [count, *swin.output_shape]
+    if swin.settings.decoder:
+        raise UserError(f"The model gives {found}. It must return the decoder's pixels: {wanted}.")
     raise UserError(
-        f"The model gives {shape_of(outputs)} for {count} images, and the data has {classes} "
-        f"classes. It must return logits of shape [{count}, {classes}]."
+        f"The model gives {found} for {count} images, and the data has {swin.num_classes} "
+        f"classes. It must return logits of shape {wanted}."
     )
 
 

@@ -39,7 +39,7 @@ def built_in(
     folder, ema = Path(config.run.dir), Ema(config.ema.decay) if config.ema.enabled else None
     validation = Validation(whole, sample, ema, basis or {}, check_skipped, resize, chooses, about)
     return {
-        "history": History(folder, config.data.mean, config.data.std),
+        "history": History(folder, config.data),
         "console": Console(),
         "ema": ema,
         "profile": Profile(folder / "profile") if config.train.profile else None,

@@ -119,6 +119,8 @@ def _record_module(module: nn.Module, tree: Tree, given: frozenset[str]) -> list
     if "train.recompute" not in given:
         tree["train"]["recompute"] = swin.recompute
     frozen = [name for name, weight in module.named_parameters() if not weight.requires_grad]
+    # These name the run's default folder, and stored runs' names are from before the two keys.
+    own = {k: v for k, v in own.items() if (k, v) not in (("in_chans", 3), ("decoder", None))}
     return [own, swin.image_size, edits.edits_of(module), frozen]
 
 

@@ -1,9 +1,10 @@
 """The task of a run, or the one that reads some weights."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import partial
+from inspect import signature
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from swinmesh.configs.compose import instance
 from swinmesh.configs.schema import Config
 from swinmesh.data.dataset import Dataset
-from swinmesh.engine import metrics
+from swinmesh.engine import curriculum, metrics
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.settings import TaskSettings
 from swinmesh.engine.tasks.base import OWN, Run, Task, has_own_head, has_own_scores, problem_of
@@ -20,11 +21,13 @@ from swinmesh.engine.tasks.classify import Classify
 from swinmesh.engine.tasks.distill import Distill
 from swinmesh.engine.tasks.multilabel import Multilabel, Ranked
 from swinmesh.engine.tasks.regress import Regress
+from swinmesh.engine.tasks.simmim import SimMIM
 from swinmesh.engine.user_code import check_task, check_unknowns
 from swinmesh.runtime.errors import UserError
 from swinmesh.runtime.plugins import resolve
 from swinmesh.swin import edits
 from swinmesh.swin.model import Swin
+from swinmesh.swin.settings import Resolution
 from swinmesh.swin.weights.create import is_the_users
 from swinmesh.swin.weights.sources import Weights
 
@@ -34,6 +37,7 @@ BUILT_IN: dict[str, type[Task]] = {
     "classify": Classify,
     "multilabel": Multilabel,
     "regress": Regress,
+    "simmim": SimMIM,
 }
 """By the problem that weights record."""
 
@@ -69,7 +73,9 @@ def _put_head(task: Task, swin: Swin) -> None:
 
 
 def set_up(task: Task, config: Config, dataset: Dataset, device: torch.device) -> None:
-    _set_up(task, config, dataset.classes, dataset.statistics, device)
+    phases = curriculum.phases(config.curriculum, config.resolution)
+    smaller = [phase.reduced for phase in phases if phase.reduced]
+    set_up_for(task, config, dataset.classes, dataset.statistics, device, smaller)
     if hasattr(task.loss, "reads") or isinstance(task, Classify) or dataset.train is None:
         return
     targets = dataset.train.targets
@@ -79,17 +85,36 @@ def set_up(task: Task, config: Config, dataset: Dataset, device: torch.device) -
         check_unknowns(task, rows, features, config.resolution.shape)
 
 
-def _set_up(
+def set_up_for(
     task: Task,
     config: Config,
     classes: tuple[str, ...],
     statistics: Mapping[str, Any],
     device: torch.device,
+    smaller: Sequence[Resolution] = (),
 ) -> None:
+    check_model(config, task)
     data, counts = config.data, statistics.get("counts") or _UnknownCounts()
     precision = Precision.choose(config.train.precision, device)
-    task.setup(Run(classes, counts, data.mean, data.std, precision, statistics))
+    sizes = config.resolution, *smaller
+    task.setup(
+        Run(classes, counts, data.mean, data.std, precision, statistics, sizes, data.is_bands)
+    )
     check_task(task, len(classes), config.resolution.shape)
+
+
+def check_model(config: Config, task: Task) -> None:
+    if (decoder := config.model.decoder) == task._decoder:
+        return
+    if decoder:
+        raise UserError(
+            f"{type(task).__name__} cannot read the pixels of model.decoder={decoder}. Leave that "
+            "out, or set task=simmim."
+        )
+    raise UserError(
+        f"{type(task).__name__} needs a model with model.decoder={task._decoder}. Pre-train one "
+        f'first, or in Python, give create_model decoder="{task._decoder}".'
+    )
 
 
 def check_rebalancing(config: Config, task: Task) -> None:
@@ -120,7 +145,7 @@ def of_weights(config: Config, weights: Weights, passed: Task | None = None) -> 
     is_named = config.given & {"task", "task._target_"} or not config.task.is_default
     if not (passed or is_named):
         return _recorded(config, weights)
-    task = passed or without_teacher(config)
+    task = passed or without_teacher(_with_options(config, weights))
     if (stated, type(task)) == ("multilabel", Classify):
         log.info(f"{weights.source} is a multi-label model. Its logits are ranked, with no loss.")
         return Ranked()
@@ -138,6 +163,16 @@ def of_weights(config: Config, weights: Weights, passed: Task | None = None) -> 
     return task
 
 
+def _with_options(config: Config, weights: Weights) -> Config:
+    """The weights' own keys of the task, where the user has given none."""
+    own = _options_of(weights, resolve(config.task, "task"))
+    return config.changed("task", **{k: own[k] for k in own if f"task.{k}" not in config.given})
+
+
+def _options_of(weights: Weights, kind: Callable[..., Task]) -> dict[str, Any]:
+    return {k: v for k, v in weights.metadata.options.items() if k in signature(kind).parameters}
+
+
 def _recorded(config: Config, weights: Weights) -> Task:
     """For safety, only a class in the user's own code is imported without being named."""
     stated = weights.metadata
@@ -152,7 +187,8 @@ def _recorded(config: Config, weights: Weights) -> Task:
             "that task can read its outputs. Name its class with task._target_, or pass it to "
             "swinmesh.evaluate as task=."
         )
-    return BUILT_IN[stated.problem or "classify"]()
+    kind = BUILT_IN[stated.problem or "classify"]
+    return kind(**_options_of(weights, kind))
 
 
 def for_scoring(
@@ -165,5 +201,5 @@ def for_scoring(
     if "counts" not in statistics and isinstance(getattr(task, task.weights_key, None), str):
         task = copy(task)
         setattr(task, task.weights_key, None)  # They weigh only the training loss.
-    _set_up(task, config, classes, statistics, device)
+    set_up_for(task, config, classes, statistics, device)
     return task

@@ -42,6 +42,6 @@ def run(config: Config) -> int:
     log.info(
         f"{verb} {out} in format {format}: Swin {size.name} with width {size.width}, depths "
         f"{list(size.depths)}, heads {list(size.heads)}, patch {size.patch}, window {size.window} "
-        f"and {len(classes.names)} classes."
+        f"and {len(classes.names) or 'no'} classes."
     )
     return 0

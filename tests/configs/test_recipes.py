@@ -78,10 +78,10 @@ def load(*overrides):
 @pytest.mark.slow
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_config_builds(choice):
-    config = load(choice)
+    config = load(choice, "model.weights=null")
     layout = build.check(config, 1)
     with torch.device("meta"):
-        module = Swin(config.model, config.data.size, 10, config.train.recompute)
+        module = Swin(config.model, config.data.size, 0 if config.model.decoder else 10, "cheap")
     # The memory is never touched, so that even the large model costs nothing.
     module.to_empty(device="cpu")
     step = build.train_step(config, module, layout, World())
@@ -101,6 +101,23 @@ def test_a_recipe_has_the_published_numbers(name):
     found = dict(flatten(config.plain()))
     assert {key: found[key] for key in RECIPES[name]} == RECIPES[name]
     assert build.check(config, 8).dp == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "window", "drop_path", "rates"),
+    [
+        ("simmim_base", 192, 6, 0, {0: 4e-6, 10: 8e-4, 100: 4e-5}),
+        ("simmim_base_800", 192, 6, 0, {0: 2e-6, 10: 4e-4, 699: 4e-4, 700: 4e-5, 800: 4e-5}),
+        ("simmim_base_finetune", 224, 7, 0.1, {0: 1e-6, 20: 5e-3, 100: 1e-6}),
+    ],
+)
+def test_simmims_recipes_have_the_published_numbers(name, size, window, drop_path, rates):
+    config = load(f"experiment={name}", "model.weights=RUN")
+    model, schedule = config.model, build.schedule(config, 1)
+    assert (config.data.image_size, model.window, model.drop_path) == (size, window, drop_path)
+    assert (model.name, config.train.batch_size, schedule.length) == ("base", 2048, max(rates))
+    assert {epoch: schedule(epoch) for epoch in rates} == pytest.approx(rates)
+    assert config.mixup.enabled == (config.optim.layer_decay == 0.9) == (model.decoder is None)
 
 
 def test_only_the_published_imagenet_rate_follows_the_batch():

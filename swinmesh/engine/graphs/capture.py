@@ -106,7 +106,7 @@ class CapturedStep:
         self.gradients = FlatGradients(module, dp)
         self.loss = self._images.new_zeros(())
         """The loss summed over the passes since the last `reset`."""
-        self._logits = self._targets.clone()
+        self._logits = self._targets.new_zeros(len(self._targets), *module.output_shape)
         self._lr, self._outcome = self._images.new_zeros(()), self._images.new_zeros(2)
 
         skip, compiled = module.settings.drop_mode == "skip", is_compiled(module.embed)
@@ -169,7 +169,8 @@ class CapturedStep:
         stages = [step.model.swin.stages[index] for index in gradients.first_stages]
         with _fresh_leaves(step.model.module) as leaves:
             with step.precision.autocast(), segments.cutting_before(stages):
-                logits = step.model.module(self._images[:size], kept)
+                more = step.task.model_inputs(self._targets[:size])
+                logits = step.model.module(self._images[:size], kept, **more)
             self._logits[:size].copy_(logits.detach())
             self.loss += step.backpropagate(logits, self._targets[:size], self._images[:size])
             for number, bucket in enumerate(gradients.buckets):

@@ -108,7 +108,8 @@ def obstacle(step: TrainStep) -> str | None:
     if step.has_own_loss:
         return f"the task {type(step.task).__name__} has a loss of its own"
     for name, module in step.model.module.named_modules():
-        holder = type(module) in (Swin, nn.ModuleList) and "forward" not in vars(module)
+        idle = (nn.Identity,) if name == "head" and not step.model.swin.num_classes else ()
+        holder = type(module) in (Swin, nn.ModuleList, *idle) and "forward" not in vars(module)
         if stock.hooked(module):
             return f"a hook watches {name or 'the model'}"
         if not (holder or stock.unedited(module)):

@@ -42,7 +42,7 @@ def noise_batch(step: TrainStep, seed: int) -> tuple[Tensor, Tensor]:
     shape = count, *module.resolution.shape
     images = torch.randn(shape, generator=random, device=device, dtype=dtype)
     scores = torch.randn(count, module.num_classes, generator=random, device=device, dtype=dtype)
-    return images, F.softmax(4 * scores, 1)
+    return step.with_targets(seed, images, F.softmax(4 * scores, 1))
 
 
 def time_ordinary(step: TrainStep) -> Times:

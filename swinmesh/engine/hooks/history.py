@@ -5,11 +5,11 @@ import json
 import mmap
 import os
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import numpy as np
 import torch
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -18,12 +18,15 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 
 from swinmesh.checkpoint.run_dir import to_json
+from swinmesh.data.pictures import pictures
+from swinmesh.data.settings import DataSettings
 from swinmesh.engine.hooks.base import Hook, Record, is_evaluation
 
 if TYPE_CHECKING:
     from swinmesh.engine.trainer import Trainer
 
 GRID_SIDE = 4
+_PICTURES = "val/pictures"
 
 
 def cut_from(file: BinaryIO, step: int) -> None:
@@ -42,15 +45,17 @@ def cut_from(file: BinaryIO, step: int) -> None:
 
 
 class History(Hook):
-    """Writes every record, and one grid of augmented images, which `mean` and `std` normalised.
+    """Writes every record, one grid of augmented images, and each evaluation's pictures.
 
     The checkpoint keeps the records of the last logged step. A resume cuts the history back to
     before that step and writes them again, which also repairs a partly written line.
     """
 
-    def __init__(self, run_dir: Path, mean: Sequence[float], std: Sequence[float]) -> None:
-        self.run_dir, self.mean, self.std = run_dir, mean, std
+    def __init__(self, run_dir: Path, data: DataSettings) -> None:
+        self.run_dir, self.data = run_dir, data
         self._newest: list[Record] = []
+        self._shown: dict[str, Tensor] = {}
+        """The pictures of the newest records' step, by their tag."""
         self._files = ExitStack()
         self._writes = False
 
@@ -79,17 +84,24 @@ class History(Hook):
         self._event(step=step, session_log=SessionLog(status=SessionLog.START))
         for record in self._newest:
             self._write(record)
+        for tag, grid in self._shown.items():
+            self._show(tag, step, grid)
 
     def after_step(self, trainer: "Trainer") -> None:
         if self._writes and trainer.step == 1:
-            image = Summary.Value(tag="train/images", image=self._grid(trainer.images))
-            self._event(step=0, summary=Summary(value=[image]))
+            self._show("train/images", 0, self._grid(trainer.images[: GRID_SIDE**2], GRID_SIDE))
+
+    def on_evaluation(self, trainer: "Trainer", record: Record) -> None:
+        if (made := getattr(trainer.hooks["validation"], "pictures", None)) is not None:
+            self._shown[_PICTURES] = self._grid(made, 2)
+            if self._writes:
+                self._show(_PICTURES, record["step"], self._shown[_PICTURES])
 
     def on_record(self, trainer: "Trainer", record: Record) -> None:
         same_step = [old for old in self._newest if old["step"] == record["step"]]
         # A step that is scored anew, on other data, keeps only the new score.
         kept = [old for old in same_step if not (is_evaluation(old) and is_evaluation(record))]
-        self._newest = [*kept, record]
+        self._newest, self._shown = [*kept, record], self._shown if same_step else {}
         if self._writes and len(kept) < len(same_step):
             self._rewrite(record["step"])
         elif self._writes:
@@ -105,10 +117,11 @@ class History(Hook):
             # The history must reach the disk before the checkpoint that follows it.
             os.fsync(self._lines.fileno())
             os.fsync(self._events.fileno())
-        return {"newest": self._newest}
+        return {"newest": self._newest} | self._shown
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._newest = state["newest"]
+        self._shown = {tag: state[tag] for tag in state.keys() & {_PICTURES}}
 
     def _write(self, record: Record) -> None:
         self._lines.write(to_json(record).encode())
@@ -129,15 +142,22 @@ class History(Hook):
         )
         self._events.flush()
 
-    def _grid(self, images: Tensor) -> Any:
-        images = images[: GRID_SIDE**2].cpu().permute(0, 2, 3, 1)
-        pixels = (images * torch.tensor(self.std) + torch.tensor(self.mean)).clamp(0, 1)
-        count, height, width, _ = pixels.shape
-        grid = Image.new("RGB", (width * min(count, GRID_SIDE), height * -(-count // GRID_SIDE)))
-        for index, tile in enumerate((pixels * 255).round().byte().contiguous().numpy()):
-            row, column = divmod(index, GRID_SIDE)
-            grid.paste(Image.fromarray(tile), (column * width, row * height))
-        grid.save(png := io.BytesIO(), "PNG")
-        return Summary.Image(
-            height=grid.height, width=grid.width, colorspace=3, encoded_image_string=png.getvalue()
+    def _grid(self, images: Tensor, across: int) -> Tensor:
+        """uint8 [height, width, 3]"""
+        tiles, across = pictures(images, self.data), max(1, min(across, len(images)))
+        tiles = np.pad(tiles, [(0, -len(tiles) % across), (0, 0), (0, 0), (0, 0)])
+        return (
+            torch.from_numpy(tiles)
+            .unflatten(0, (-1, across))
+            .transpose(1, 2)
+            .flatten(2, 3)
+            .flatten(0, 1)
         )
+
+    def _show(self, tag: str, step: int, grid: Tensor) -> None:
+        Image.fromarray(grid.numpy()).save(png := io.BytesIO(), "PNG")
+        height, width, _ = grid.shape
+        image = Summary.Image(
+            height=height, width=width, colorspace=3, encoded_image_string=png.getvalue()
+        )
+        self._event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))

@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from swinmesh.checkpoint.files import folder_name
-from swinmesh.engine.evaluation import Feed, Interrupted, evaluate
+from swinmesh.engine.evaluation import Evaluation, Feed, Interrupted, evaluate
 from swinmesh.engine.hooks.base import Hook, Record
 from swinmesh.engine.hooks.ema import Ema
 from swinmesh.engine.metrics import Metric, check_is_field, chosen
@@ -52,6 +54,8 @@ class Validation(Hook):
         """Evaluations in a row without a new best."""
         self.result: dict[str, Any] = {}
         """The latest score on the whole split."""
+        self.pictures: Tensor | None = None
+        """The task's, from the latest evaluation of this launch."""
 
     def on_start(self, trainer: "Trainer") -> None:
         if not (self.chooses and self.best_step and trainer.run_dir) or trainer.finished:
@@ -112,7 +116,7 @@ class Validation(Hook):
         return _record(fields)
 
     def _score(self, trainer: "Trainer", feed: Feed) -> dict[str, Any]:
-        def score() -> dict[str, Any]:
+        def score() -> Evaluation:
             step, stop = trainer.train_step, trainer.stop
             return evaluate(
                 trainer.model,
@@ -122,13 +126,13 @@ class Validation(Hook):
                 step.task,
                 should_stop=lambda: stop.requested,
                 micro_batch=max(map(sum, step.cuts)),
-            ).fields
+            )
 
-        fields = score()
+        fields, _, _, self.pictures = score()
         self.check_skipped(fields["skipped"])
         if self.ema:
             with self.ema.applied():
-                averaged = score()
+                averaged = score().fields
             fields |= {f"ema_{k}": v for k, v in averaged.items() if k not in _NO_SCORES}
         return fields
 

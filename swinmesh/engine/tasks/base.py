@@ -14,6 +14,7 @@ from swinmesh.data.targets.base import Target
 from swinmesh.engine.metrics import LOSS, Metric
 from swinmesh.engine.precision import Precision
 from swinmesh.runtime.errors import UserError, first_few
+from swinmesh.swin.settings import Resolution
 
 Rows = dict[str, np.ndarray]
 """What `Task.summarize` has kept of each scored image, in the order of the split."""
@@ -23,7 +24,7 @@ OWN = "own"
 """The problem of a task whose outputs only its own code can read."""
 _MEANING = "target_kind", "build_head", "predicted_values", "prediction_records"
 """The members that decide what a model's outputs stand for."""
-_SCORING = "score_fields", "summarize", "compute_scores"
+_SCORING = "draw_targets", "score_fields", "summarize", "compute_scores"
 
 
 class Run(NamedTuple):
@@ -40,6 +41,19 @@ class Run(NamedTuple):
     """It gives the `device` and `dtype` of the loss's arguments."""
     statistics: Mapping[str, Sequence[float]] = MappingProxyType({})
     """Of the training split's targets, such as their `mean` and `std`, for each output."""
+    resolutions: Sequence[Resolution] = ()
+    """The model's settings and its image size; then those of a curriculum's smaller phases."""
+    has_bands: bool = False
+    """Whether the images are read as bands. A normalised value of exactly 0 then has no data."""
+
+
+class Draw(NamedTuple):
+    """What keys a random target. Scores and predictions have the same seed and step in any run."""
+
+    keys: Sequence[int]
+    """Each image's position in the global batch, or in the scored split."""
+    seed: int = 0
+    step: int = -1
 
 
 class Scored(NamedTuple):
@@ -106,6 +120,8 @@ class Task:
     """Identifies what the loss depends on apart from its config. A resume refuses a change in
     it."""
     _problem = OWN
+    _decoder: str | None = None
+    """The `model.decoder` that it needs."""
 
     def setup(self, run: Run) -> None:
         """Once on every rank, before the first step of each launch."""
@@ -113,6 +129,14 @@ class Task:
     def build_head(self, features: int, classes: int) -> nn.Module:
         """A module on the pooled [n, features]. Unless this is overridden, the head is linear."""
         return nn.Linear(features, classes)
+
+    def draw_targets(self, targets: Tensor, images: Tensor, draw: Draw) -> Tensor:
+        """The targets, for a task that makes them itself."""
+        return targets
+
+    def model_inputs(self, targets: Tensor) -> dict[str, Tensor]:
+        """What the model gets beside the images."""
+        return {}
 
     def loss(self, outputs: Tensor, targets: Tensor, images: Tensor) -> Tensor:
         """The model's outputs, [n, classes] targets and the [n, bands, H, W] images -> [n]"""
@@ -145,6 +169,10 @@ class Task:
         values = values_of(self, outputs, len(classes)).tolist()
         return [{"values": dict(zip(classes, row, strict=True))} for row in values]
 
+    def pictures(self, outputs: Tensor, targets: Tensor, images: Tensor) -> Tensor | None:
+        """[n, bands, height, width] Normalised pictures of the outputs, if they are images."""
+        return None
+
     def explained_output(self, outputs: Tensor) -> Tensor:
         """[n] What a heat map shows the cause of."""
         return outputs[:, 0]
@@ -159,6 +187,11 @@ def values_of(task: Task, outputs: Tensor, classes: int) -> Tensor:
             f"{shape_of(outputs)}. It must give a value for each image and target column: {wanted}."
         )
     return values
+
+
+def drawn_targets(task: Task, images: Tensor) -> Tensor:
+    """For a prediction. They are the same for every image, so its neighbours change nothing."""
+    return task.draw_targets(images.new_empty(len(images), 0), images, Draw([0] * len(images)))
 
 
 def shape_of(values: object) -> list[int] | str:

@@ -98,6 +98,7 @@ class _Loaded(NamedTuple):
     size: tuple[int, int] | None
     mean: Sequence[float]
     std: Sequence[float]
+    has_bands: bool = False
 
 
 class Teacher:
@@ -105,9 +106,15 @@ class Teacher:
 
     def __init__(self, source: str | nn.Module, run: Run, order: ClassOrder = None) -> None:
         if isinstance(source, nn.Module):
-            found = _Loaded(copy.deepcopy(source), None, None, run.mean, run.std)
+            found = _Loaded(copy.deepcopy(source), None, None, run.mean, run.std, run.has_bands)
         else:
             found = _from_timm(source) if _is_timm(source) else _from_swin(source)
+        if (len(found.mean), found.has_bands) != (len(run.mean), run.has_bands):
+            raise UserError(
+                f"task.teacher={source} takes {_input_of(found)}, and this run has "
+                f"{_input_of(run)}. Fine-tune the teacher on this data first."
+            )
+        self._keeps_zeros = run.has_bands
         device, dtype = run.precision.device, run.precision.dtype
         self.digest = digest(found.module.state_dict())
         self._module = found.module.to(device, dtype).eval().requires_grad_(False)
@@ -129,8 +136,9 @@ class Teacher:
         """The logits of the run's classes."""
         if self._size and self._size != images.shape[2:]:
             images = F.interpolate(images, self._size, mode="bicubic", antialias=True)
+        shift = self._shift * (images != 0) if self._keeps_zeros else self._shift
         with self._precision.autocast():
-            logits = self._module(images * self._scale + self._shift)
+            logits = self._module(images * self._scale + shift)
         if self._rows is not None:
             logits = logits[:, self._rows]
         if logits.shape != (len(images), self._classes):
@@ -139,6 +147,10 @@ class Teacher:
                 f"has {self._classes} classes."
             )
         return logits
+
+
+def _input_of(taker: _Loaded | Run) -> str:
+    return f"{len(taker.mean)} bands at full depth" if taker.has_bands else "8-bit RGB"
 
 
 def _is_timm(name: str) -> bool:
@@ -188,7 +200,8 @@ def _from_swin(source: str) -> _Loaded:
             f"{error}\nThis is task.teacher, and the run's keys describe the student. Add any keys "
             f"for the teacher to `{command}`, and use that file."
         ) from None
-    return _Loaded(module, classes, size, stated["mean"], stated["std"])
+    has_bands = stated.get("read_as") == "bands" or settings.in_chans != 3
+    return _Loaded(module, classes, size, stated["mean"], stated["std"], has_bands)
 
 
 def _rows(name: str, held: Classes, wanted: Sequence[str], order: ClassOrder) -> list[int]:

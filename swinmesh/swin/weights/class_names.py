@@ -80,6 +80,8 @@ def with_1k_head(weights: Weights) -> Weights:
 
 def classes_of(weights: Weights) -> Classes:
     """The classes that the source predicts. Any doubt about its head or its names is an error."""
+    if weights.decoder or weights.metadata.problem == "simmim":
+        return Classes((), stated=True)
     if doubt := weights.head_doubt or weights.class_doubt:
         raise UserError(doubt)
     return known_classes(weights)

@@ -56,6 +56,8 @@ def create_model(
         raise UserError("create_model takes no weights; give them as pretrained=.")
     if changes.get("modify"):
         raise UserError("create_model takes no modify; call your function on the model after it.")
+    if changes.get("decoder") and features_only:
+        raise UserError("A backbone has no decoder. Leave out decoder or features_only.")
     if out_indices is not None and not features_only:
         raise UserError("out_indices needs features_only=True.")
     if recompute not in get_args(Recompute):
@@ -66,9 +68,10 @@ def create_model(
     weights = None if pretrained in (None, False) else open_weights(pretrained)
     knows_windows = "window" in changes or isinstance(name, ModelSettings)
     if weights is not None:
-        if not features_only:
+        if not (features_only or settings.decoder):
             _check_classifier(weights, num_classes, knows_windows)
-        num_classes = weights.num_classes if num_classes is None else num_classes
+        if num_classes is None and not settings.decoder:
+            num_classes = weights.num_classes
         settings = _settings_of(name, _settings_from(weights, settings) | changes)
         image_size = image_size or weights.metadata.preprocessing.get("image_size")
     if image_size is None:
@@ -76,7 +79,8 @@ def create_model(
     size = tuple(image_size) if isinstance(image_size, Iterable) else (image_size, image_size)
     if len(size) != 2 or not all(isinstance(side, Integral) for side in size):
         raise UserError(f"image_size is a number or (height, width), not {image_size!r}.")
-    num_classes = 1000 if num_classes is None else num_classes
+    if num_classes is None:
+        num_classes = 0 if settings.decoder else 1000
     check_classes(num_classes)
     model = build_model(
         settings,
@@ -164,8 +168,19 @@ def fill(model: nn.Module, weights: Weights) -> None:
             f"{weights.source} takes {bands} bands, and the model {swin.settings.in_chans}. "
             f"Choose {bands} with data.bands, or fine-tune first, with model.weights."
         )
+    if swin.settings.decoder and not weights.metadata.edits:
+        _check_decoder(weights, swin)
     copy_into(model, weights)
     fidelity.check_model(weights, swin)
+
+
+def _check_decoder(weights: Weights, swin: Swin) -> None:
+    shapes = {name: tensor.shape for name, tensor in weights.decoder.items()}
+    if not shapes or any(swin.get_parameter(name).shape != shapes[name] for name in shapes):
+        raise UserError(
+            f"{weights.source} has no decoder that gives a token's {swin.settings.stride} x "
+            f"{swin.settings.stride} pixels. Pre-train one first, with task=simmim."
+        )
 
 
 def _recorded(recipe: Plugin, weights: Weights) -> edits.Modify:

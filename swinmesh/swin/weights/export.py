@@ -1,5 +1,6 @@
 """Writing a model for other libraries, or for ourselves in one file."""
 
+import copy
 import io
 import json
 import logging
@@ -20,7 +21,7 @@ from swinmesh.runtime.errors import UserError, first_few, require
 from swinmesh.runtime.outputs import Output
 from swinmesh.swin import edits, geometry
 from swinmesh.swin.model import UNITS, Swin
-from swinmesh.swin.weights import state_dicts
+from swinmesh.swin.weights import simmim, state_dicts
 from swinmesh.swin.weights.class_names import imagenet, readable
 from swinmesh.swin.weights.fidelity import difference, lacks, mask_difference, nearest_size
 from swinmesh.swin.weights.key_names import block_name, to_naming
@@ -41,6 +42,11 @@ def export(module: nn.Module, out: Path, format: str, stated: Metadata) -> None:
     folder = format == "hf" and out.suffix not in (*_STATE_DICT_SUFFIXES, ".bin", ".pt", ".onnx")
     _check_target(out, format, folder)
     _, model = edits.find_swin(module)
+    if model.settings.decoder and format not in ("safetensors", "hf"):
+        log.info(f"format={format} gets the backbone, without the mask token and the decoder.")
+        module = copy.deepcopy(module)
+        _, model = edits.find_swin(module)
+        model.reset_classifier(0)
     if format != "onnx" and (changed := edits.edits_of(module)):
         raise UserError(
             f"format={format} holds only a stock Swin, and this one is changed: "
@@ -140,7 +146,11 @@ def _tensors(model: Swin, naming: str) -> dict[str, Tensor]:
     if (units := own.pop(UNITS, None)) is not None:  # Any library then gives the data's units.
         own["head.weight"] = own["head.weight"] * units[1, :, None]
         own["head.bias"] = own["head.bias"] * units[1] + units[0]
-    tensors = to_naming(own, settings, naming)
+    tensors = {}
+    if settings.decoder and naming != "swinmesh":
+        decoder = {name: own.pop(name) for name in simmim.part_of(own)}
+        tensors = simmim.for_transformers(decoder, settings.version)
+    tensors |= to_naming(own, settings, naming)
     if naming in ("official", "torchvision") or (naming, settings.version) == ("hf-hub", 1):
         grids, cpu = tuple(settings.grids(model.image_size)), torch.device("cpu")
         pretrained = settings.pretrained_windows(model.image_size)
@@ -191,8 +201,10 @@ def _hf_config(model: Swin, stated: Metadata) -> dict[str, Any]:
         kind, options = "swinv2", {"pretrained_window_sizes": pretrained}
     if stated.problem in PROBLEM_TYPES:
         options["problem_type"] = PROBLEM_TYPES[stated.problem]
+    purpose = "MaskedImageModeling" if settings.decoder else "ImageClassification"
     return {
-        "architectures": [f"{kind.capitalize()}ForImageClassification"],
+        "architectures": [f"{kind.capitalize()}For{purpose}"],
+        "encoder_stride": settings.stride,
         "model_type": kind,
         **options,
         "image_size": height if height == width else [height, width],
@@ -226,7 +238,14 @@ def _hf_processor(model: Swin, preprocessing: Mapping[str, Any]) -> dict[str, An
     size = {"height": outer[0], "width": outer[1]}
     if preprocessing["crop_mode"] == "center":
         size = {"shortest_edge": outer[0]}
-    return {
+    of_bands = {}
+    if preprocessing.get("read_as") == "bands":
+        # Only 8 bits are scaled ahead of the mean.
+        of_bands = {
+            "do_convert_rgb": False,
+            "do_rescale": preprocessing.get("value_type") == "uint8",
+        }
+    return of_bands | {
         # Swin's usual processor, ViT's, has no centre crop before transformers 5.
         "image_processor_type": "BitImageProcessor",
         "size": size,

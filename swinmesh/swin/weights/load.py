@@ -11,7 +11,7 @@ from swinmesh.runtime.errors import UserError, first_few
 from swinmesh.swin import edits
 from swinmesh.swin.geometry import Size
 from swinmesh.swin.model import Backbone, Swin, resize_grid
-from swinmesh.swin.weights import fidelity
+from swinmesh.swin.weights import fidelity, simmim
 from swinmesh.swin.weights.class_names import IMAGENET_22K, are_numbers, known_classes, with_1k_head
 from swinmesh.swin.weights.key_names import from_naming, to_naming
 from swinmesh.swin.weights.shapes import check_fit, held_windows, position_grid
@@ -54,7 +54,7 @@ def copy_into(whole: nn.Module, weights: Weights, classes: Sequence[str] | None 
         model.set_units(weights.metadata.units)
     else:
         _load_stock(model, weights, classes)
-    model.loaded_from = replace(weights, tensors={}, derived={})
+    model.loaded_from = replace(weights, tensors={}, derived={}, decoder={})
 
 
 def _load_stock(model: Swin, weights: Weights, classes: Sequence[str] | None) -> None:
@@ -73,6 +73,8 @@ def _load_stock(model: Swin, weights: Weights, classes: Sequence[str] | None) ->
     if model.settings.absolute_position:
         _fit_positions(tensors, weights, model)
     rows = _fit_head(tensors, weights, model, classes) if model.num_classes else {}
+    if model.settings.decoder:
+        tensors |= _fit_decoder(weights, model)
     unwanted = {*unused, "head.weight", "head.bias"} - model.state_dict().keys()
     model.load_state_dict({name: t for name, t in tensors.items() if name not in unwanted})
     if rows and weights.metadata.units:
@@ -157,13 +159,14 @@ def _fit_bands(tensors: dict[str, Tensor], weights: Weights, bands: int) -> None
 
 def _fit_tables(tensors: dict[str, Tensor], weights: Weights, model: Swin) -> None:
     held = held_windows(weights, model.settings, model.windows)
+    resize = simmim.resize_table if weights.metadata.problem == "simmim" else resize_table
     changes = []
     for stage, (old, new) in enumerate(zip(held, model.windows, strict=True)):
         if old != new:
             changes.append(f"stage {stage + 1} from {old[0]}x{old[1]} to {new[0]}x{new[1]}")
             for block in range(model.settings.depths[stage]):
                 name = f"stages.{stage}.blocks.{block}.attn.table"
-                tensors[name] = resize_table(tensors[name], old, new)
+                tensors[name] = resize(tensors[name], old, new)
     if changes:
         log.info(f"Resized the bias tables of {weights.source}: {', '.join(changes)}.")
 
@@ -185,6 +188,17 @@ def _fit_positions(tensors: dict[str, Tensor], weights: Weights, model: Swin) ->
             f"Resized the absolute positions of {weights.source} from {grid[0]}x{grid[1]} to "
             f"{own[0]}x{own[1]}."
         )
+
+
+def _fit_decoder(weights: Weights, model: Swin) -> dict[str, Tensor]:
+    """The source's mask token and decoder, or the model's own if it has none for these bands."""
+    own = {name: model.get_parameter(name) for name in (simmim.TOKEN, simmim.WEIGHT, simmim.BIAS)}
+    if all(
+        name in weights.decoder and weights.decoder[name].shape == own[name].shape for name in own
+    ):
+        return weights.decoder
+    log.info(f"Starting a new decoder, because {weights.source} has none that fits.")
+    return {name: weight.detach() for name, weight in own.items()}
 
 
 def _fit_head(

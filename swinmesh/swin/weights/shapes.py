@@ -47,6 +47,7 @@ def measure(weights: Weights) -> ModelSettings:
     ratio = hidden / max(channels, 1)
     options = {
         "in_chans": bands,
+        "decoder": "pixels" if weights.decoder else None,
         "mlp_ratio": ratio if int(ratio * channels) == hidden else math.nextafter(ratio, math.inf),
         "absolute_position": names.position in weights.tensors,
     }
@@ -127,6 +128,7 @@ def check_fit(weights: Weights, settings: ModelSettings) -> None:
     if (embedding := weights.tensors.get(f"{names.embed}.weight")) is not None:
         # `load` adapts it to other bands.
         settings = settings.model_copy(update={"in_chans": (*embedding.shape, 3, 3)[1]})
+    settings = settings.model_copy(update={"decoder": None})
     with torch.device("meta"):
         template = build_model(settings, weights.num_classes or 1).state_dict()
     if weights.num_classes is None:

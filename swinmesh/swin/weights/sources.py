@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from swinmesh.swin import tables
 from swinmesh.swin.edits import is_units
 from swinmesh.swin.model import resize_grid
 from swinmesh.swin.settings import Resolution, Size, as_size
-from swinmesh.swin.weights import carried_classes, hub, locate, metadata, state_dicts
+from swinmesh.swin.weights import carried_classes, hub, locate, metadata, simmim, state_dicts
 from swinmesh.swin.weights.key_names import KEY_NAMES, names_of, version_of
 from swinmesh.swin.weights.locate import MERGE_ADAPTER
 from swinmesh.swin.weights.metadata import Metadata
@@ -46,6 +46,8 @@ class Weights:
     """If layers that we do not load may take part in the prediction: the refusal to score."""
     class_doubt: str = ""
     """The same, if the source's class names contradict each other or its head."""
+    decoder: dict[str, Tensor] = field(default_factory=dict)
+    """SimMIM's mask token and decoder, under our names."""
 
     @property
     def version(self) -> int:
@@ -86,7 +88,7 @@ def open_weights(source: Source, ema: bool = False, prefix: str | None = None) -
     """`prefix` chooses among several Swins, as a name that ends in `#PREFIX` does."""
     wanted = _Wanted(ema, prefix)
     if isinstance(source, Mapping):
-        return _with_classes(_from_content(source, "The state dict", wanted), source, wanted)
+        return _with_outputs(_from_content(source, "The state dict", wanted), source, wanted)
     if not isinstance(source, str | os.PathLike):
         raise UserError(
             f"Weights come from a path, a hub name or a state dict, not a {type(source).__name__}."
@@ -113,7 +115,7 @@ def open_weights(source: Source, ema: bool = False, prefix: str | None = None) -
             return _from_repository(find, name, typed, wanted, (path.name,))
         content = hub.read_weights(find, path)
         weights = _with_config_beside(_from_content(content, typed, wanted), path.parent)
-        return _with_classes(weights, content, wanted)
+        return _with_outputs(weights, content, wanted)
     if isinstance(source, str) and (on_hub := hub.on_hub(name)):
         return _from_repository(on_hub, name, typed, wanted)
     raise UserError(
@@ -136,7 +138,9 @@ def _from_run(path: Path, ema: bool) -> Weights:
         )
     stated = metadata.of_run(checkpoint.info, checkpoint.step, checkpoint.tensors("edits"))
     tensors, units = _apart_from_units(tensors | checkpoint.tensors("buffers"))
-    weights = Weights(str(path), "swinmesh", tensors, {}, replace(stated, units=units))
+    tensors, decoder = (tensors, {}) if stated.edits else _apart_from_decoder(tensors)
+    stated = replace(stated, units=units)
+    weights = Weights(str(path), "swinmesh", tensors, {}, stated, decoder=decoder)
     phase = checkpoint.tensors("resolution")
     return _of_small_phase(weights, **phase) if phase else weights
 
@@ -144,6 +148,12 @@ def _from_run(path: Path, ema: bool) -> Weights:
 def _apart_from_units(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
     units = (tensor.tolist() for name, tensor in tensors.items() if is_units(name))
     return {name: t for name, t in tensors.items() if not is_units(name)}, next(units, None)
+
+
+def _apart_from_decoder(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    names = simmim.part_of(tensors)
+    decoder = {ours: simmim.as_ours(ours, tensors[name]) for name, ours in names.items()}
+    return {name: t for name, t in tensors.items() if name not in names}, decoder
 
 
 def _of_small_phase(weights: Weights, size: Size, window: int | tuple[int, ...]) -> Weights:
@@ -195,7 +205,7 @@ def _from_repository(
     elif stated == Metadata():
         stated = weights.metadata
     stated = replace(stated, units=weights.metadata.units)
-    return _with_classes(replace(weights, metadata=stated), content, wanted)
+    return _with_outputs(replace(weights, metadata=stated), content, wanted)
 
 
 def _config_of(find: hub.Find, name: str) -> Metadata:
@@ -252,6 +262,7 @@ def _with_config_beside(weights: Weights, folder: Path) -> Weights:
 def _from_content(content: Any, source: str, wanted: _Wanted) -> Weights:
     held, is_average = state_dicts.model_tensors(content, source, wanted.ema, wanted.prefix)
     held, units = _apart_from_units(held)
+    held, decoder = _apart_from_decoder(held)
     swin = locate.find(held, source, wanted.prefix, wanted.ema and not is_average)
     tensors, doubt = locate.attach_head(swin, source, wanted.head)
     derived = {name: tensors.pop(name) for name in list(tensors) if _DERIVED.search(name)}
@@ -263,10 +274,19 @@ def _from_content(content: Any, source: str, wanted: _Wanted) -> Weights:
         mean, std = torch.tensor(stated.units, dtype=torch.float64)
         weight, bias = (f"{KEY_NAMES[swin.naming].head}.{leaf}" for leaf in ("weight", "bias"))
         tensors |= {weight: tensors[weight] / std[:, None], bias: (tensors[bias] - mean) / std}
-    return Weights(source, swin.naming, tensors, derived, stated, doubt)
+    weights = Weights(source, swin.naming, tensors, derived, stated, doubt, decoder=decoder)
+    if weights.num_classes:  # A classifier that was trained beside a decoder.
+        return replace(weights, decoder={})
+    return weights
 
 
-def _with_classes(weights: Weights, content: Any, wanted: _Wanted) -> Weights:
+def _with_outputs(weights: Weights, content: Any, wanted: _Wanted) -> Weights:
+    """With what the source tells about the meaning of its outputs."""
+    if weights.decoder and not weights.metadata.settings:
+        # Only the official V2 predicts pixels that are standardised by their neighbours.
+        options = {"norm_window": 0} if weights.naming.startswith("hf") else {}
+        stated = replace(weights.metadata, problem="simmim", options=options)
+        return replace(weights, metadata=stated)
     if not weights.num_classes:
         return weights
     with _reading_metadata(weights.source):

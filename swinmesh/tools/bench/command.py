@@ -42,6 +42,7 @@ def run(config: Config) -> None:
         raise UserError("bench starts the ranks that it needs. Run it without nproc or torchrun.")
     if config.model.modify:
         raise UserError("bench compares stock models, and would ignore model.modify. Leave it out.")
+    config = config.changed("model", decoder=None)  # The peers are classifiers.
     if "nullgpu" in config.bench.parts:
         raise UserError(
             "bench no longer has the part nullgpu. Leave it out of bench.parts. For its counts, "

@@ -143,7 +143,7 @@ def loop(setup: Setup) -> list[Row]:
 class _EmptyModel(Swin):
     """Plans drop path as compiled blocks need it, and returns the head's bias."""
 
-    def forward(self, images: Tensor, keep: Any = None) -> Tensor:
+    def forward(self, images: Tensor, keep: Any = None, hidden: Any = None) -> Tensor:
         drop_path.plan(keep, self.drop_rates, images, skip=True, compiled=True)
         return self.head.bias.expand(len(images), -1)
 

@@ -171,7 +171,7 @@ def _score(
     precision = Precision.choose(config.train.precision, world.device)
     absent = np.bincount(dataset.val.labels, minlength=len(dataset.classes)) == 0
     share = -(-config.train.batch_size // model.layout.dp)
-    fields, samples, rows = evaluate(
+    fields, samples, rows, _ = evaluate(
         model,
         feed,
         world,

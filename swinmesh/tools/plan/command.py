@@ -79,8 +79,9 @@ def _sizes(nbytes: int) -> tuple[str, str]:
 def _describe(config: Config) -> None:
     plan = make_plan(config)
     height, width = config.data.size
+    head = "a decoder" if config.model.decoder else f"{plan.classes:,} classes"
     print(
-        f"{config.model.name} at {height} x {width} px with {plan.classes:,} classes, "
+        f"{config.model.name} at {height} x {width} px with {head}, "
         f"{plan.precision}, recompute {config.train.recompute}\n"
         f"{plan.layout.dp * plan.layout.tp:,} ranks as {plan.layout}; "
         f"batch {config.train.batch_size:,} in "

@@ -21,12 +21,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from swinmesh.configs.schema import Config
-from swinmesh.data.targets.base import Classes
+from swinmesh.data.targets.base import Classes, NoLabels
 from swinmesh.data.targets.tags import Tags
 from swinmesh.engine import curriculum
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.step import TrainStep
-from swinmesh.engine.tasks.base import Task, problem_of
+from swinmesh.engine.tasks.base import Draw, Task, problem_of
+from swinmesh.engine.tasks.simmim import SimMIM
 from swinmesh.parallel import rules
 from swinmesh.parallel.layout import Layout
 from swinmesh.parallel.sbp import local, signature
@@ -62,6 +63,8 @@ class Plan:
 def classes_of(config: Config) -> int:
     known = CLASSES | {"synthetic": config.data.synthetic_classes}
     count, kind = known.get(config.data.kind, 1000), tasks.without_teacher(config).target_kind
+    if isinstance(kind, NoLabels):
+        return 0
     if not isinstance(kind, Classes):
         columns = len(config.data.label_columns)
         count = count if isinstance(kind, Tags) and columns < 2 else columns or 1
@@ -78,6 +81,7 @@ def unwritten_model(config: Config) -> nn.Module:
     DDP needs real tensors, and pages that are never written use no memory.
     """
     classes, task = [""] * classes_of(config), tasks.without_teacher(config)
+    tasks.check_model(config, task)
     with torch.device("meta"):
         module = initial.initial_model(config, classes, with_weights=False, task=task)
     return module.to_empty(device="cpu")
@@ -126,7 +130,12 @@ class _OwnHead(Task):
 
 def _stand_in(config: Config) -> Task:
     """A task whose loss needs neither the data's statistics nor values in its tensors."""
-    return tasks.BUILT_IN.get(problem_of(tasks.without_teacher(config)), _OwnHead)()
+    task = tasks.without_teacher(config)
+    if isinstance(task, SimMIM):
+        task = SimMIM(task.mask_ratio, task.mask_size, task.norm_window)
+        tasks.set_up_for(task, config, (), {}, torch.device("cpu"))
+        return task
+    return tasks.BUILT_IN.get(problem_of(task), _OwnHead)()
 
 
 def _reduce_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -165,8 +174,10 @@ def _trace(step: TrainStep, plan: Plan, repeats: list[int]) -> None:
 
     count, dtype = sum(counts[0] for counts in step.cuts), step.precision.dtype
     images = torch.zeros(count, *module.resolution.shape, dtype=dtype)
+    targets = torch.zeros(count, plan.classes, dtype=dtype)
+    targets = step.task.draw_targets(targets, images, Draw(range(count)))
     with trace:
-        step.backward(0, images, torch.zeros(count, plan.classes, dtype=dtype))
+        step.backward(0, images, targets)
         step.clip()
         step.optimizer.step()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from swinmesh.checkpoint import run_dir
@@ -16,9 +17,10 @@ from swinmesh.configs.schema import Config
 from swinmesh.data.batches import EvalFeed
 from swinmesh.data.dataset import image_files
 from swinmesh.data.loading.pixel_checks import check_pixels
+from swinmesh.data.pictures import pictures
 from swinmesh.data.storage.source import Source
 from swinmesh.engine.precision import Precision
-from swinmesh.engine.tasks.base import OWN, problem_of
+from swinmesh.engine.tasks.base import OWN, Task, drawn_targets, problem_of
 from swinmesh.engine.tasks.multilabel import Multilabel
 from swinmesh.run import memory, tasks
 from swinmesh.run.pretrained import Restored, restore
@@ -53,11 +55,11 @@ def run(config: Config) -> int:
         needs_head = not settings.embeddings or settings.heatmap
         restored = restore(config, device=world.device, needs_head=needs_head)
         stack.enter_context(memory.for_scoring())
-        group = None
+        task, group = _task(restored, world.device), None
         if splits:
             from swinmesh.tools.predict.group import Group  # Its imports are slow.
 
-            group = Group(restored, world)
+            group = Group(restored, task, world)
             if not world.is_main:
                 group.follow()
                 return 0
@@ -74,7 +76,7 @@ def run(config: Config) -> int:
             draft = stack.enter_context(atomic.replacing(out))
             stream = stack.enter_context(draft.open("w", encoding="utf-8"))
         count = 0
-        for record in _records(restored, source, world.device, upright, group):
+        for record in _records(restored, task, source, world.device, upright, group):
             print(json.dumps(record) if as_json else _text(record), file=stream)
             count += 1
         if group:
@@ -102,8 +104,20 @@ def _checked_out(name: str) -> Path:
     return out
 
 
+def _task(restored: Restored, device: torch.device) -> Task:
+    config, task, classes = restored.config, restored.task, restored.classes.names
+    if len(classes) == 1 and problem_of(task) == "classify":
+        task = Multilabel()
+    if config.model.decoder and config.predict.heatmap:
+        raise UserError("A heat map explains a class or a number, and this model gives pixels.")
+    if not classes and config.predict.embeddings:
+        return task  # No output is read, so it need not fit the model.
+    return tasks.for_scoring(task, config, restored.weights, classes, device)
+
+
 def _records(
     restored: Restored,
+    task: Task,
     source: Source,
     device: torch.device,
     upright: bool,
@@ -127,30 +141,42 @@ def _records(
         device=device,
         dtype=precision.dtype,
     )
-    settings, task = config.predict, restored.task
-    if len(classes) == 1 and problem_of(task) == "classify":
-        task = Multilabel()
-    task = tasks.for_scoring(task, config, restored.weights, classes, device)
+    settings = config.predict
+    draws = config.model.decoder and not settings.embeddings  # Those are of the whole image.
     if (problem := problem_of(task)) == "multilabel":
         log.info("Each of this head's logits is a yes or no, so the probabilities are sigmoids.")
-    folder = run_dir.make(Path(config.run.dir)) if settings.heatmap else None
+
+    def place_of(sample: int) -> Path:
+        stem = Path(source.name(sample)).stem[:100]
+        return run_dir.make(Path(config.run.dir)) / f"{sample}-{stem}.png"
+
     with closing(feed):
         for batch in filter(lambda batch: len(batch.images), feed):
+            targets = drawn_targets(task, batch.images) if draws else batch.labels
             with precision.autocast():
                 wanted = settings.embeddings, task.explained_output if settings.heatmap else None
-                seen = Seen(group(batch.images)) if group else look(model, batch.images, *wanted)
+                if group:
+                    seen = Seen(group(batch.images))
+                elif any(wanted):
+                    seen = look(model, batch.images, *wanted)
+                else:
+                    seen = Seen(model(batch.images, **task.model_inputs(targets)))
             if not seen.logits.isfinite().all():
                 raise UserError("The model's outputs are not finite. Try train.precision=fp32.")
             outputs = seen.logits.to(precision.dtype if problem == OWN else torch.float64)
             said: list[dict[str, Any]] = [{"top": []}] * len(outputs)  # Weights without a head.
-            if classes:
+            if draws and (made := task.pictures(outputs, targets, batch.images)) is not None:
+                said = [{"picture": str(place_of(sample))} for sample in batch.indices.tolist()]
+                for own, picture in zip(said, pictures(made, config.data), strict=True):
+                    save(Image.fromarray(picture), Path(own["picture"]))
+            elif classes:
                 said = task.prediction_records(outputs, classes, settings.top)
             for place, (sample, own) in enumerate(zip(batch.indices.tolist(), said, strict=True)):
                 record = {"image": source.name(sample), "task": problem} | own
                 if seen.embeddings is not None:
                     record["embedding"] = seen.embeddings[place].tolist()
-                if folder and seen.heat is not None:
-                    path = folder / f"{sample}-{Path(record['image']).stem[:100]}.png"
+                if seen.heat is not None:
+                    path = place_of(sample)
                     save(draw(batch.images[place], seen.heat[place], config.data), path)
                     record["heatmap"] = str(path)
                 yield record

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from swinmesh.engine.evaluation import infer
 from swinmesh.engine.precision import Precision
+from swinmesh.engine.tasks.base import Task, drawn_targets
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.run import agreement, build
 from swinmesh.run.pretrained import Restored
@@ -14,8 +15,8 @@ from swinmesh.runtime.world import World, leave_to_watchdog
 class Group:
     """The ranks of one tp group. Rank 0 reads the images, and the others follow it."""
 
-    def __init__(self, restored: Restored, world: World) -> None:
-        config, self._world, self._task = restored.config, world, restored.task
+    def __init__(self, restored: Restored, task: Task, world: World) -> None:
+        config, self._world, self._task = restored.config, world, task
         agreement.check_model(restored.model, None, world)
         layout = build.scoring_layout(config, restored.model, world, at_once=1)
         self.model = ParallelModel(restored.model, layout, world.device)
@@ -23,7 +24,7 @@ class Group:
         self._precision = Precision.choose(config.train.precision, world.device)
 
     def __call__(self, images: Tensor) -> Tensor:
-        """On rank 0, the logits of a batch."""
+        """On rank 0, the outputs for a batch."""
         self._world.largest(len(images))
         return self._pass(images, len(images))
 
@@ -40,4 +41,5 @@ class Group:
     def _pass(self, images: Tensor, count: int) -> Tensor:
         with self.model.evaluating(), self._precision.autocast():
             held = [count, *[0] * (self._world.size - 1)]
-            return infer(self.model, self._task, images, held, None)
+            targets = drawn_targets(self._task, images)
+            return infer(self.model, self._task, images, targets, held, None)

@@ -17,7 +17,7 @@ from swinmesh.checkpoint.reader import Checkpoint
 from swinmesh.configs.compose import load
 from swinmesh.engine.graphs import choice, rehearsal
 from swinmesh.engine.graphs.capture import _Recorder
-from swinmesh.run import build, initial
+from swinmesh.run import build, initial, tasks
 from swinmesh.runtime.world import World, join
 from swinmesh.tools.cli import dispatch
 from tests import jobs, nullgpu
@@ -262,3 +262,26 @@ def test_auto_captures_only_where_that_is_faster_and_outlives_a_failed_capture()
     ]
     assert (level, on_default_stream) == ("WARNING", True)
     assert failed.startswith("No CUDA graphs: capturing failed")
+
+
+def _simmim(folder):
+    """What a V2's replayed steps, with their masks, do on the device."""
+    torch.backends.cudnn.enabled = False
+    nullgpu.without_kernels()
+    keys = *RUN, *QUICK, "task=simmim", "model.version=2", "train.cuda_graphs=true"
+    assert dispatch.main(["train", *keys, f"run.dir={folder}"]) == 0
+    config = load(keys)
+    with join() as world:
+        task, layout = tasks.of_config(config), build.check(config, 1)
+        tasks.set_up_for(task, config, (), {}, world.device)
+        step = build.train_step(config, initial.initial_model(config, ()), layout, world, task)
+        (steps := choice.Steps(step, world)).prepare()
+        images, labels = rehearsal.noise_batch(step, 0)
+        before = Counters.read()
+        steps(1, 1e-3, *step.with_targets(1, images, labels))
+        return steps.captured is not None, (Counters.read() - before).syncs
+
+
+def test_simmim_is_captured_and_its_masks_wait_for_nothing(tmp_path):
+    assert nullgpu.run(_simmim, tmp_path, zero_reads=True, true_flags=True) == (True, 0)
+    assert "CUDA graphs: the whole step, captured" in (tmp_path / "train.log").read_text()

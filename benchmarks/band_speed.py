@@ -72,13 +72,13 @@ def compare(title: str, content: bytes, folder: Path, stack: ExitStack) -> None:
     ours, pillow, tensors = np.median(times[1:], axis=0)
     _, to_pillow, to_torch = np.median(times[1:, :1] / times[1:], axis=0)
     print(
-        f"{title:<27}{ours:>9.1f}{pillow:>9.1f}{tensors:>9.1f}{to_pillow:>12.2f}{to_torch:>12.2f}"
+        f"{title:<30}{ours:>9.1f}{pillow:>9.1f}{tensors:>9.1f}{to_pillow:>12.2f}{to_torch:>12.2f}"
     )
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(f"{'ms an image':<27}{'ours':>9}{'Pillow':>9}{'torch':>9}{'x Pillow':>12}{'x torch':>12}")
+    print(f"{'ms an image':<30}{'ours':>9}{'Pillow':>9}{'torch':>9}{'x Pillow':>12}{'x torch':>12}")
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if sys.argv[1:]:
@@ -91,6 +91,10 @@ def main() -> None:
             values = planes.transpose(1, 2, 0) if options["planarconfig"] == "contig" else planes
             tifffile.imwrite(home / "draft.tif", values, photometric="minisblack", **options)
             compare(title, (home / "draft.tif").read_bytes(), home / title, stack)
+        planes[:, :100] = 0
+        options = STORAGE["planar, deflate"] | {"extratags": [(42113, "s", 0, "0")]}
+        tifffile.imwrite(home / "draft.tif", planes, photometric="minisblack", **options)
+        compare("planar, deflate, no-data", (home / "draft.tif").read_bytes(), home / "gaps", stack)
 
 
 if __name__ == "__main__":

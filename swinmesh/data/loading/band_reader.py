@@ -65,7 +65,7 @@ def _framed(bands: Bands, plan: Plan, data: DataSettings) -> Floats:
         return np.asarray(plane.resize(size, FILTERS[data.interpolation], region))
 
     image = np.zeros((len(planes), *data.size), np.float32)
-    outputs = image[:, top:bottom, left:right]
+    outputs, weighed = image[:, top:bottom, left:right], np.empty(0, bool)
     for plane, out, mean, std in zip(planes, outputs, data.mean, data.std, strict=True):
         plane = plane[box[1] : box[3], box[0] : box[2]]
         # The mean goes first, so that float32 keeps the digits of a wider type that vary.
@@ -76,7 +76,8 @@ def _framed(bands: Bands, plan: Plan, data: DataSettings) -> Floats:
         np.divide(resized(centred.astype(np.float32, copy=False)), std * bands.white, out=out)
         out[out == 0] = _NOT_ZERO
         if missing is not None:
-            weight = resized((~missing).astype(np.float32))
+            if not np.array_equal(missing, weighed):  # Most often all bands lack the same pixels.
+                weighed, weight = missing, resized((~missing).astype(np.float32))
             out /= np.maximum(weight, _LEAST_WEIGHT)
             out[weight < _LEAST_WEIGHT] = 0
     return image

@@ -74,9 +74,12 @@ def scoring_basis(
     config: Config, dataset: Dataset, task: Task, code: own_code.Record
 ) -> dict[str, Any]:
     """What a validation score depends on, beside the weights."""
-    keys = {
-        key: value for key, value in recipe(config).items() if key.startswith(("data.", "ema."))
-    }
+    sections = (
+        "data.",
+        "ema.",
+        *(["task."] if config.model.decoder else []),
+    )  # Its masks are scored.
+    keys = {key: value for key, value in recipe(config).items() if key.startswith(sections)}
     limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
     keys |= own_code.of_scores(code, has_metrics=has_own_scores(task))
     best = tasks.best_metric(config, task)

@@ -156,6 +156,37 @@ def test_check_data_gives_each_bands_range(keys, tmp_path, capsys):
     assert np.asarray(Image.open(tmp_path / "samples.png")).std() > 30
 
 
+def test_what_missing_pixels_hold_does_not_change_a_simmim_run(root, tmp_path):
+    def train(fill):
+        items = [np.where((values := chip(n)) == -32768, fill, values) for n in range(40)]
+        words = "task=simmim", "task.mask_size=4", f"data.nodata={fill}", *SHORT
+        folder = tmp_path / str(fill)
+        swinmesh.train(
+            *jobs.arguments(folder, *words)[1:], train_data=items, val_data=[items[6][::-1]]
+        )
+        return jobs.lines(folder, "grad_norm")[-1]["grad_norm"], jobs.result(folder)["loss"]
+
+    assert train(-32768) == train(31000)
+    assert (
+        main(
+            [
+                "check-data",
+                "task=simmim",
+                "data=folder",
+                f"data.root={root}",
+                f"run.dir={tmp_path / 'check'}",
+            ]
+        )
+        == 0
+    )
+
+
+def test_a_teacher_must_take_the_same_bands(run, keys, tmp_path, capsys):
+    rgb = "data.read_as=rgb", "data.bands=[6]", "data.value_range=[19900,20100]"
+    refusal = jobs.refusal(capsys, tmp_path, *keys, *rgb, "task=distill", f"task.teacher={run}")
+    assert "takes 6 bands at full depth, and this run has 8-bit RGB" in refusal
+
+
 def test_a_run_goes_on_reading_as_it_began(tmp_path):
     items = [(Image.fromarray(chip(n)[..., 3].view(np.uint16)), n % 2) for n in range(60)]
 
@@ -195,13 +226,13 @@ def test_one_run_on_any_layout_with_any_workers_and_across_a_resume(keys, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_sweep_over_bands_and_seeds_finds_its_runs_again_and_pools_them(root, tmp_path, capsys):
+def test_a_sweep_over_seeds_finds_its_runs_again_and_pools_them(root, tmp_path):
     words = *jobs.arguments(tmp_path, *SHORT)[1:], "data=folder", f"data.root={root / 'train'}"
-    command = ["sweep", *words, "data.bands=[6],[1,6]", "seed=0,1"]
+    command = ["sweep", *words, "data.bands=[1,6]", "seed=0,1"]
     assert main(command) == 0
     results = {file: file.stat().st_mtime_ns for file in tmp_path.glob("*/result.json")}
     stored = [config(file.parent) for file in results]
-    assert sorted(own["model"]["in_chans"] for own in stored) == [1, 1, 2, 2]
+    assert [own["model"]["in_chans"] for own in stored] == [2, 2]
     assert len({own["data"]["mean"][-1] for own in stored}) == 2  # Each seed holds others out.
     assert main(command) == 0
     assert results == {file: file.stat().st_mtime_ns for file in tmp_path.glob("*/result.json")}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.step import pad
-from swinmesh.engine.tasks.base import Draw, Rows, Task, problem_of
+from swinmesh.engine.tasks.base import IS_SCORED, Draw, Rows, Task, problem_of
 from swinmesh.engine.user_code import check_outputs, check_per_sample
 from swinmesh.parallel.model import ParallelModel
 from swinmesh.runtime import terminal
@@ -101,6 +101,7 @@ class Tally:
         for name, values in task.metrics(outputs, targets, batch.images).items():
             _check_name(name, [metric.name for metric in task.score_fields])
             values = check_per_sample(values, count, f"The task's metric {name}")
+            values = values.where(summary[IS_SCORED], 0) if IS_SCORED in summary else values
             self._sums[name] = self._sums.get(name, 0) + values.double().sum()
 
     def total(self, world: World, skipped: list[str]) -> Evaluation:
@@ -112,8 +113,12 @@ class Tally:
         if not (held := [part for part in parts if part]):
             raise UserError("No validation image could be read. `swinmesh check-data` says why.")
         indices = np.array([sample for rank in samples for sample in rank])
-        order, count = np.argsort(indices), len(indices)
-        rows = {name: np.concatenate([part[name] for part in held])[order] for name in held[0]}
+        rows = {name: np.concatenate([part[name] for part in held]) for name in held[0]}
+        order = np.argsort(indices)
+        order = order[rows.pop(IS_SCORED)[order]] if IS_SCORED in rows else order
+        rows, count = {name: values[order] for name, values in rows.items()}, len(order)
+        if not count:
+            raise UserError("No validation image has any data to score. Check data.nodata.")
         if sum(broken) and world.is_main:
             log.warning(
                 f"{sum(broken)} of {count} images gave non-finite logits, and count as wrong."

@@ -221,10 +221,11 @@ class ParallelModel:
             masks = [(own if mode == "batch" else keep)[i] for i, mode in enumerate(modes)]
         self._pass = _Pass(counts, masks)
         try:
-            if masks is None:
-                return self.module(images, **more)
-            # A module around the Swin takes no masks.
-            return self.wrapped(images, *([masks] if self.swin is self.module else []), **more)
+            module = self.module if masks is None else self.wrapped
+            if self.swin is self.module:
+                return module(images, *([] if masks is None else [masks]), **more)
+            with edits.handing(self.swin, more):  # A module around it takes the images alone.
+                return module(images)
         finally:
             self._pass = None
 

@@ -1,7 +1,7 @@
 """The task of a run, or the one that reads some weights."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import partial
 from inspect import signature
@@ -112,8 +112,9 @@ def check_model(config: Config, task: Task) -> None:
             "out, or set task=simmim."
         )
     raise UserError(
-        f"{type(task).__name__} needs a model with model.decoder={task._decoder}. Pre-train one "
-        f'first, or in Python, give create_model decoder="{task._decoder}".'
+        f"{type(task).__name__} needs a model with a decoder. Of the exports, only "
+        "format=safetensors and format=hf hold one, and predict.embeddings=true needs none. In "
+        f'Python, give create_model decoder="{task._decoder}".'
     )
 
 
@@ -145,7 +146,7 @@ def of_weights(config: Config, weights: Weights, passed: Task | None = None) -> 
     is_named = config.given & {"task", "task._target_"} or not config.task.is_default
     if not (passed or is_named):
         return _recorded(config, weights)
-    task = passed or without_teacher(_with_options(config, weights))
+    task = passed or without_teacher(_with_options(config, config.task, weights))
     if (stated, type(task)) == ("multilabel", Classify):
         log.info(f"{weights.source} is a multi-label model. Its logits are ranked, with no loss.")
         return Ranked()
@@ -163,14 +164,14 @@ def of_weights(config: Config, weights: Weights, passed: Task | None = None) -> 
     return task
 
 
-def _with_options(config: Config, weights: Weights) -> Config:
-    """The weights' own keys of the task, where the user has given none."""
-    own = _options_of(weights, resolve(config.task, "task"))
-    return config.changed("task", **{k: own[k] for k in own if f"task.{k}" not in config.given})
-
-
-def _options_of(weights: Weights, kind: Callable[..., Task]) -> dict[str, Any]:
-    return {k: v for k, v in weights.metadata.options.items() if k in signature(kind).parameters}
+def _with_options(config: Config, task: TaskSettings, weights: Weights) -> Config:
+    """With `task`, and the keys that its scores depend on: the user's, or else the weights'."""
+    options = {}
+    if weights.metadata.problem == "simmim":
+        taken = signature(resolve(task, "task")).parameters
+        options = {k: v for k, v in weights.metadata.options.items() if k in taken}
+        options |= {k: v for k, v in config.task.options.items() if f"task.{k}" in config.given}
+    return config.model_copy(update={"task": task.model_copy(update=options)})
 
 
 def _recorded(config: Config, weights: Weights) -> Task:
@@ -180,15 +181,17 @@ def _recorded(config: Config, weights: Weights) -> Task:
         plugin = TaskSettings(**stated.config["task"])
         if is_the_users(plugin, "task"):
             log.info(f"Reading the outputs with {plugin.target}.")
-            return of_config(config.model_copy(update={"task": plugin}))
+            return of_config(_with_options(config, plugin, weights))
     if stated.problem == OWN:
         raise UserError(
             f"{weights.source} was trained for {stated.reader or 'a task of your own'}, and only "
             "that task can read its outputs. Name its class with task._target_, or pass it to "
             "swinmesh.evaluate as task=."
         )
-    kind = BUILT_IN[stated.problem or "classify"]
-    return kind(**_options_of(weights, kind))
+    plugin = TaskSettings(
+        _target_=f"swinmesh.engine.{BUILT_IN[stated.problem or 'classify'].__name__}"
+    )
+    return of_config(_with_options(config, plugin, weights))
 
 
 def for_scoring(

@@ -1,8 +1,10 @@
 """A model that a user has changed: making it, and saying how it differs from the stock one."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,6 +40,24 @@ def find_swin(module: nn.Module) -> tuple[str, Swin]:
         )
     name, swin = found[0]
     return (f"{name}." if name else ""), swin
+
+
+@contextmanager
+def handing(swin: Swin, inputs: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Inside this, the Swin gets further `inputs`, of which a module around it knows nothing."""
+    calls = []
+
+    def add(_: nn.Module, args: Any, keywords: dict[str, Any]) -> Any:
+        calls.append(True)
+        return args, keywords | dict(inputs)
+
+    with swin.register_forward_pre_hook(add, with_kwargs=True) if inputs else nullcontext():
+        yield
+    if inputs and not calls:
+        raise UserError(
+            f"The task gives the Swin {first_few(inputs)}, so the module around it must call the "
+            "Swin itself, as in self.swin(images), and not its methods."
+        )
 
 
 def name_in_swin(name: str, prefix: str) -> str:

@@ -81,7 +81,11 @@ def test_eval_repeats_the_loss_with_the_runs_masks_from_any_file(run, root, tmp_
     rows = (tmp_path / "eval/predictions.csv").read_text().split()[1:]
     assert np.mean([float(row.split(",")[1]) for row in rows]) == wanted
     assert loss(run, "task=simmim") == wanted
-    assert loss(run, "task=simmim", "task.mask_ratio=0.9") != wanted
+    assert (
+        loss(run, "task=simmim", "task.mask_ratio=0.9")
+        == loss(run, "task.mask_ratio=0.9")
+        != wanted
+    )
     for format, name in ("safetensors", "m.safetensors"), ("hf", "hf"):
         words = f"checkpoint={run}", f"format={format}", f"out={tmp_path / name}"
         assert main(["export", *words, "model.window=2"]) == 0
@@ -156,6 +160,45 @@ def test_a_dataset_of_bare_images_and_a_module_from_python(root, tmp_path):
     model.reset_classifier(0)
     with pytest.raises(swinmesh.UserError, match='give create_model decoder="pixels"'):
         swinmesh.train(*words[:2], f"run.dir={tmp_path}/other", model=model, task=SimMIM())
+
+
+class Around(torch.nn.Module):
+    def __init__(self, swin):
+        super().__init__()
+        self.swin, swin.blocks()[0].mlp.act = swin, torch.nn.ReLU()
+
+    def forward(self, images):
+        return self.swin(images)
+
+
+class Past(Around):
+    def forward(self, images):
+        return self.swin.decoder(self.swin.forward_features(images))
+
+
+def test_a_changed_model_is_pretrained_with_masks_and_then_fine_tuned(root, tmp_path, capsys):
+    change = f"model.modify._target_={__name__}.Around", "train.max_steps=2"
+    run = jobs.train(tmp_path / "run", *keys(root, *change))
+    words = f"checkpoint={run}", f"images={min(root.glob('red/*'))}", f"run.dir={tmp_path}/shown"
+    assert main(["predict", *words]) == 0
+    tuned = jobs.train(
+        tmp_path / "tuned", *keys(root, *change)[1:], f"model.weights={run}", "optim.lr=0"
+    )
+    before, after = (Checkpoint.open(each).tensors("model") for each in (run, tuned))
+    assert all(after[name].equal(before[name]) for name in after if ".head." not in name)
+    past = keys(root, f"model.modify._target_={__name__}.Past")
+    assert "must call the Swin itself" in jobs.refusal(capsys, tmp_path / "past", *past)
+
+
+def test_tiles_without_data_count_in_no_score(tmp_path):
+    tiles = list(np.random.default_rng(0).normal(size=(20, 16, 16, 5)).astype(np.float32))
+    words = [*jobs.SMALL, "task=simmim", "train.max_steps=1", "train.batch_size=8"]
+    result = swinmesh.train(
+        *words, f"run.dir={tmp_path}", train_data=tiles[:12], val_data=tiles[12:]
+    )
+    with_empty = [*tiles[12:], *(tile * np.nan for tile in tiles[:3])]
+    again = swinmesh.evaluate(f"checkpoint={tmp_path}", f"run.dir={tmp_path}", val_data=with_empty)
+    assert (again["count"], again["loss"]) == (8, pytest.approx(result["loss"]))
 
 
 def test_what_does_not_fit_is_refused(run, root, tmp_path, capsys):

@@ -34,6 +34,7 @@ from swinmesh.data.formats.reader import Reader
 from swinmesh.data.formats.refusals import NoImages, NotAList, Refusal, Unlabelled
 from swinmesh.data.formats.tables import is_training_log
 from swinmesh.data.storage.disk_cache import unpacked
+from swinmesh.data.storage.entries import is_image
 from swinmesh.runtime.errors import UserError
 
 _FORMATS = publishers.food101, publishers.tiny_imagenet, publishers.inner_lists
@@ -109,7 +110,7 @@ def _are_no_splits(reader: Reader, folder: Folder, named: Candidates) -> bool:
 
 def _only_folder(reader: Reader, folder: Folder) -> list[Path]:
     """The one folder that holds the dataset, if there is one, and if it is not a class."""
-    found = folder.folders
+    found = [] if reader.ignores_labels and folder.has_images else folder.folders
     if len(found) > 1:
         found = list(islice(filter(holds_images, found), 2))
     if len(found) != 1 or (inner := Folder.of(reader.scan, found[0])).is_flat:
@@ -137,11 +138,21 @@ def _by_one_list(reader: Reader, folder: Folder, is_flat: bool) -> Candidates | 
         if not is_flat and reader.prefers_folders(origin, folders, "train"):
             continue
         try:
-            return _in_list(reader, origin)
+            splits = _in_list(reader, origin)
+            if reader.ignores_labels and "" in splits and _leaves_out(reader, origin, folder):
+                continue
+            return splits
         except Unlabelled:
             if data.label_column and len(found) == 1 and origin.paths[0].suffix.lower() in TABLES:
                 raise
     return None
+
+
+def _leaves_out(reader: Reader, listed: Origin, folder: Folder) -> bool:
+    """Whether the folder has more images than the list, as when only some have labels."""
+    with reader.scan.holding_remarks():
+        count = sum(is_image(entry.name) for entry in reader.files.gather(folder.path))
+    return len(set(reader.read(listed, "train").labelled.listing.entries)) < count
 
 
 def _in_list(reader: Reader, origin: Origin) -> Candidates:

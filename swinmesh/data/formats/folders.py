@@ -17,7 +17,7 @@ from swinmesh.data.formats.names import (
     split_word,
 )
 from swinmesh.data.formats.refusals import NoImages, Unlabelled
-from swinmesh.data.storage.entries import Entry, Scan, is_image
+from swinmesh.data.storage.entries import Entry, Scan, is_array, is_image
 from swinmesh.data.storage.index import Listing
 from swinmesh.data.targets.base import NoLabels
 from swinmesh.runtime.errors import UserError, first_few
@@ -30,7 +30,7 @@ _UNREAD = (
     *(".dcm", ".dicom", ".nii", ".nii.gz", ".svs", ".fits", ".exr", ".hdr", ".tga"),
     *(".jp2", ".jxl", ".svg", ".psd"),
 )
-_MOST_PLOTS = 10
+MOST_PLOTS = 10
 _NOT_A_CLASS = re.compile(
     r"(jpeg)?(images|imgs)|(.*[-_ ])?(images|imgs|part|batch|fold|shard|chunk|patient)[-_ ]?\d+"
     r"|plots|figures|outputs?|results|runs|unlabell?ed|no_label"
@@ -62,7 +62,12 @@ def unlabelled_files(
     scan: Scan, place: Path, entries: list[Entry], depth: int, trains: bool
 ) -> Listing:
     """Every image, in folders of any depth, which start `depth` folders down."""
-    images, _ = _images(scan, place, entries)
+    images, others = _images(scan, place, entries)
+    if (arrays := sum(is_array(entry.name) for entry in others)) > len(images):
+        scan.doubts.append(
+            f"{place} has {arrays:,} .npy files, and only its {len(images):,} pictures would be "
+            "read. To train on the arrays, move the pictures away."
+        )
     paths = {(image.within + image.name).rpartition("/")[0] for image in images}
     inner = [path.split("/")[depth:] for path in sorted(paths)]
     if are_splits(tops := {parts[0] for parts in inner if parts}):
@@ -92,11 +97,11 @@ def label_files(scan: Scan, place: Path, entries: list[Entry], depth: int) -> Li
             return Listing("images named by their wnid", images, wnids)
         raise Unlabelled(
             f"The images in {place} have no labels. Put them in one folder per class, "
-            "or add a CSV file of paths and labels."
+            "add a CSV file of paths and labels, or pre-train on them with task=simmim."
         )
     if loose:
         # Beside the classes of a whole dataset, a few images are plots. In a split, they are not.
-        are_plots = not hinted_splits(place.name) and len(loose) < min(_MOST_PLOTS, len(images) / 4)
+        are_plots = not hinted_splits(place.name) and len(loose) < min(MOST_PLOTS, len(images) / 4)
         (scan.notes if are_plots else scan.doubts).append(
             f"{place} has images outside its class folders, which no split reads: "
             f"{first_few((image.name for image in loose), 3)}."

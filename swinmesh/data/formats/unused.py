@@ -12,7 +12,7 @@ from pathlib import Path
 from swinmesh.data.files import open_regular
 from swinmesh.data.formats import keys
 from swinmesh.data.formats.columns import Columns, agree, is_header
-from swinmesh.data.formats.folders import unreadable
+from swinmesh.data.formats.folders import MOST_PLOTS, unreadable
 from swinmesh.data.formats.labels import may_be_classes, split_names
 from swinmesh.data.formats.names import (
     JSON_LINES,
@@ -163,10 +163,20 @@ class Unused:
         if more := list(dict.fromkeys(more_classes + more_splits)):
             self._offer(more[0])
             yield f"The images in {self._names(more)} lie outside every split."
+        elif unused := [f for f in outside if self._is_more_to_learn(f, len(strays[f]))]:
+            own = survey.origins["train"].paths if not survey.origins["train"].is_list else ()
+            for paths in ([*own, *unused], unused):
+                self._more.append({"train": self._spelt(*sorted(paths)), "train_images": ""})
+            yield f"The images in {self._names(unused)} lie outside every split."
         elif outside:
             self._reader.scan.notes.append(
                 f"The images in {self._names(outside)} are in no split, and are not used."
             )
+
+    def _is_more_to_learn(self, folder: Path, images: int) -> bool:
+        """Without labels, any images may be meant to train, if they are more than a few plots."""
+        trains = self._reader.ignores_labels and "train" in self._survey.listings
+        return trains and images > MOST_PLOTS and not hinted_splits(folder.name) - {"train"}
 
     def _offer(self, path: Path) -> None:
         """Keys that read a folder or an archive as a split that is missing, or as more of one."""
@@ -300,12 +310,13 @@ class Unused:
         # A part of a split is another reading, if its name has as good a claim as what is read.
         is_peer = bool(hints) if survey.by_folders else not any(map(survey.hints, survey.lists))
         whole = sum(len(survey.listings[s].entries) for s in {split for split, _ in read.values()})
+        others = [] if self._reader.ignores_labels else others
         if is_peer and (hints or others) and len(read) < whole:
             return True
 
         # Its labels may group the images differently. Beside a better list, they only describe.
         has_claim = bool(survey.by_folders or is_peer or named)
-        if self._reader.ignores_labels or not (read and others and (has_claim or len(others) == 1)):
+        if not (read and others and (has_claim or len(others) == 1)):
             return False
         labels = [label for _, label in read.values()]
         cells = {c: [columns.values[c][row] for row in read] for c in others}

@@ -20,6 +20,8 @@ Rows = dict[str, np.ndarray]
 """What `Task.summarize` has kept of each scored image, in the order of the split."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+IS_SCORED = "is_scored"
+"""An entry of a summary, which is false for an image that there is nothing to score in."""
 OWN = "own"
 """The problem of a task whose outputs only its own code can read."""
 _MEANING = "target_kind", "build_head", "predicted_values", "prediction_records"
@@ -122,6 +124,11 @@ class Task:
     _problem = OWN
     _decoder: str | None = None
     """The `model.decoder` that it needs."""
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """The arguments that scores depend on. Weights record them."""
+        return {}
 
     def setup(self, run: Run) -> None:
         """Once on every rank, before the first step of each launch."""

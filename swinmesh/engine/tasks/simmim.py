@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,6 +61,10 @@ class SimMIM(Task):
             raise UserError(f"task.norm_window is odd and 3 or more, or 0, not {norm_window!r}.")
         self.mask_ratio, self.mask_size, self.norm_window = mask_ratio, mask_size, norm_window
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("mask_ratio", "mask_size", "norm_window")}
+
     def setup(self, run: Run) -> None:
         model = run.resolutions[0].settings
         self._patch, self._cell = model.patch, self.mask_size or model.stride
@@ -114,22 +119,24 @@ class SimMIM(Task):
         variance = ((squares - total * mean) / (count - 1).clamp(min=1)).clamp(min=0)
         return mean.to(images.dtype), (variance + _EPSILON).sqrt().to(images.dtype)
 
-    def _errors(self, outputs: Tensor, targets: Tensor, images: Tensor) -> Tensor:
+    def _errors(self, outputs: Tensor, targets: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's mean error, and the number of values that it is the mean of."""
         wanted, counted = self._pixels(outputs, targets, images)
         counted = counted * (wanted != 0) if self._skips_zeros else counted.expand_as(wanted)
         if self._window:
             mean, deviation = self._moments(wanted)
             wanted = (wanted - mean) / deviation
-        each = 1, 2, 3
-        return ((outputs - wanted).abs() * counted).sum(each) / counted.sum(each).clamp(min=1)
+        total, count = (x.sum((1, 2, 3)) for x in ((outputs - wanted).abs() * counted, counted))
+        return total / count.clamp(min=1), count
 
     @base.capturable("_patch", "_window", "_skips_zeros")
     def loss(self, outputs: Tensor, targets: Tensor, images: Tensor) -> Tensor:
         """The [n, bands, H, W] prediction, the masks, and the whole images -> [n]"""
-        return self._errors(outputs, targets, images)
+        return self._errors(outputs, targets, images)[0]
 
     def summarize(self, outputs: Tensor, targets: Tensor, images: Tensor) -> dict[str, Tensor]:
-        return {"loss": self._errors(outputs, targets, images)}
+        loss, count = self._errors(outputs, targets, images)
+        return {"loss": loss, base.IS_SCORED: count > 0}
 
     def pictures(self, outputs: Tensor, targets: Tensor, images: Tensor) -> Tensor:
         """Each image, what the model saw of it, and that with the hidden pixels predicted."""

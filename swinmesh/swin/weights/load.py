@@ -121,12 +121,16 @@ def _load_edited(model: nn.Module, weights: Weights, classes: Sequence[str] | No
             f"{weights.source} holds a changed model, and this is another: {mismatch}. Make the "
             "same change, in a function that you give as model.modify._target_ or as model=."
         )
-    if classes is not None and tuple(classes) != weights.metadata.classes:
+    prefix, swin = edits.find_swin(model)
+    own = dict(model.named_parameters()) | edits.users_buffers(model)
+    held = {name: tensor.shape for name, tensor in weights.tensors.items()}
+    if weights.metadata.problem == "simmim" and not swin.settings.decoder:  # It starts a new head.
+        own = {name: t for name, t in own.items() if not name.startswith(f"{prefix}head.")}
+        held = {n: shape for n, shape in held.items() if n.removeprefix(prefix) not in simmim.NAMES}
+    elif classes is not None and tuple(classes) != weights.metadata.classes:
         raise UserError(
             f"{weights.source} holds a changed model, whose head cannot be fitted to other classes."
         )
-    own = dict(model.named_parameters()) | edits.users_buffers(model)
-    held = {name: tensor.shape for name, tensor in weights.tensors.items()}
     if differing := [n for n in own | held if n not in own or own[n].shape != held.get(n)]:
         raise UserError(
             f"{weights.source} holds a changed model, which cannot be fitted to other sizes, "
@@ -143,7 +147,7 @@ def _fit_bands(tensors: dict[str, Tensor], weights: Weights, bands: int) -> None
     kernel = tensors["embed.proj.weight"]
     if (held := kernel.shape[1]) == bands:
         return
-    if held != 3:
+    if held != 3 or weights.metadata.preprocessing.get("read_as") == "bands":
         raise UserError(
             f"{weights.source} takes {held} bands, and the model {bands}. Only RGB weights adapt "
             f"to another count. Choose the {held} that they were trained on, with data.bands."
@@ -192,7 +196,7 @@ def _fit_positions(tensors: dict[str, Tensor], weights: Weights, model: Swin) ->
 
 def _fit_decoder(weights: Weights, model: Swin) -> dict[str, Tensor]:
     """The source's mask token and decoder, or the model's own if it has none for these bands."""
-    own = {name: model.get_parameter(name) for name in (simmim.TOKEN, simmim.WEIGHT, simmim.BIAS)}
+    own = {name: model.get_parameter(name) for name in simmim.NAMES}
     if all(
         name in weights.decoder and weights.decoder[name].shape == own[name].shape for name in own
     ):

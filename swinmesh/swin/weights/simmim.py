@@ -8,7 +8,7 @@ from torch import Tensor
 
 from swinmesh.swin.geometry import Size
 
-TOKEN, WEIGHT, BIAS = "embed.mask_token", "decoder.weight", "decoder.bias"
+NAMES = TOKEN, WEIGHT, BIAS = "embed.mask_token", "decoder.weight", "decoder.bias"
 
 
 def part_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -16,13 +16,13 @@ def part_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
     They may be ours, transformers' or the official repo's, under any prefix.
     """
-    if tensors.keys() >= {TOKEN, WEIGHT, BIAS}:
-        return {name: name for name in (TOKEN, WEIGHT, BIAS)}
+    if tensors.keys() >= set(NAMES):
+        return {name: name for name in NAMES}
     endings = "mask_token", "decoder.0.weight", "decoder.0.bias"
     found = [[name for name in tensors if f".{name}".endswith(f".{end}")] for end in endings]
     if any(len(names) != 1 for names in found) or tensors[found[1][0]].shape[2:] != (1, 1):
         return {}
-    return {name: ours for (name,), ours in zip(found, (TOKEN, WEIGHT, BIAS), strict=True)}
+    return {name: ours for (name,), ours in zip(found, NAMES, strict=True)}
 
 
 def as_ours(name: str, tensor: Tensor) -> Tensor:

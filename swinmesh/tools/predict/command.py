@@ -29,6 +29,7 @@ from swinmesh.runtime.errors import UserError
 from swinmesh.runtime.outputs import Output, with_keys
 from swinmesh.runtime.text import one_line
 from swinmesh.runtime.world import join
+from swinmesh.swin import edits
 from swinmesh.tools.predict.maps import Seen, draw, look, save
 
 log = logging.getLogger(__name__)
@@ -141,7 +142,7 @@ def _records(
         device=device,
         dtype=precision.dtype,
     )
-    settings = config.predict
+    settings, (_, swin) = config.predict, edits.find_swin(model)
     draws = config.model.decoder and not settings.embeddings  # Those are of the whole image.
     if (problem := problem_of(task)) == "multilabel":
         log.info("Each of this head's logits is a yes or no, so the probabilities are sigmoids.")
@@ -160,7 +161,8 @@ def _records(
                 elif any(wanted):
                     seen = look(model, batch.images, *wanted)
                 else:
-                    seen = Seen(model(batch.images, **task.model_inputs(targets)))
+                    with edits.handing(swin, task.model_inputs(targets)):
+                        seen = Seen(model(batch.images))
             if not seen.logits.isfinite().all():
                 raise UserError("The model's outputs are not finite. Try train.precision=fp32.")
             outputs = seen.logits.to(precision.dtype if problem == OWN else torch.float64)

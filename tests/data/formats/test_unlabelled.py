@@ -1,6 +1,7 @@
 """Datasets whose labels are ignored, or that have none."""
 
 import io
+import shlex
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 from swinmesh import UserError
+from swinmesh.configs.compose import load
 from swinmesh.data.dataset import open_dataset
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.targets.base import NoLabels
@@ -46,6 +48,7 @@ def sizes(root, **keys):
         (["images"], (9, 1, "val")),
         (["cat", "dog"], (18, 2, "val")),
         (["", "site1/2020", "site1/2021", "part_2"], (36, 4, "val")),
+        (["", "sorted/a", "sorted/b"], (27, 3, "val")),
         (["train", "val"], (10, 10, "val")),
         (["train/cat", "train/dog", "val/cow"], (20, 10, "val")),
         (["train/train", "test/test"], (10, 10, "test")),
@@ -73,6 +76,34 @@ def test_a_lists_labels_are_ignored_and_its_splits_are_not(tmp_path, cells):
     rows = (f"{name}{cells},{'val' if n < 5 else 'train'}" for n, name in enumerate(names))
     (tmp_path / "labels.csv").write_text("\n".join([heads, *rows]))
     assert sizes(tmp_path) == sizes(tmp_path / "labels.csv") == (15, 5, "val")
+
+
+def test_images_that_a_list_or_a_folder_of_notes_leaves_out_still_train(tmp_path):
+    names = fill(tmp_path / "flat", [""], 30)
+    (tmp_path / "flat/docs").mkdir()
+    assert sizes(tmp_path / "flat") == (27, 3, "val")
+    (tmp_path / "flat/labels.csv").write_text("\n".join(f"{n},{n[0]}" for n in names[:9]))
+    assert sizes(tmp_path / "flat") == (27, 3, "val")
+
+    names = fill(tmp_path / "two", ["labelled", "unlabelled"], 20)
+    (tmp_path / "two/labels.csv").write_text("\n".join(f"{name},cat" for name in names[:20]))
+    assert sizes(tmp_path / "two") == (36, 4, "val")
+
+
+def test_more_images_beside_the_splits_are_refused_with_keys_that_read_them(tmp_path):
+    fill(tmp_path, ["train/cat", "test/cat", "unlabeled"], 20)
+    with pytest.raises(UserError, match=r"(?s)unlabeled lie outside.*40 train, 20 test") as error:
+        sizes(tmp_path)
+    words = shlex.split(str(error.value).partition("40 train, 20 test images:")[2].splitlines()[0])
+    assert len(open_dataset(load(words).data, seed=0, target=NoLabels()).train) == 40
+
+
+def test_previews_do_not_take_the_place_of_arrays(tmp_path):
+    fill(tmp_path, [""], 4)
+    for number in range(12):
+        np.save(tmp_path / f"tile{number}.npy", np.full((8, 8, 5), number, np.int16))
+    with pytest.raises(UserError, match=r"12 \.npy files"):
+        sizes(tmp_path)
 
 
 def test_parquet_needs_no_column_of_labels(tmp_path):

@@ -230,6 +230,11 @@ class DataSettings(Settings):
         return self.read_as == "bands"
 
     @property
+    def band_numbers(self) -> tuple[int, ...]:
+        """Once the bands are settled, each channel's band in the files."""
+        return self.bands or tuple(range(1, len(self.mean) + 1))
+
+    @property
     def asks_for_bands(self) -> bool:
         """Whether a key is set that RGB has no use for."""
         has_other_count = self.bands is not None and len(self.bands) not in (1, 3)

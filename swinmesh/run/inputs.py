@@ -67,7 +67,8 @@ def _of_stored_run(config: Config, opened: Open, info: dict[str, Any]) -> Inputs
     stored = recipe_of(info["config"])
     if config.data.read_as == "auto":
         config = config.with_data({"read_as": "bands" if stored.data.is_bands else "rgb"})
-    values = inherited(config, stored, info)
+    # A run that is to be read another way is refused, and its mean would only confuse the reason.
+    values = inherited(config, stored, info) if config.data.is_bands == stored.data.is_bands else {}
     config = settle(config, values, "as the run began").fitted()
     dataset, trained_on = opened(config), info.get("trained_on")
     repeated = seen.mask(dataset, info.get("seen", []))

@@ -27,6 +27,7 @@ from swinmesh.swin.weights.sources import open_weights
 log = logging.getLogger(__name__)
 
 _FINGERPRINTS = "dataset", "spot_check", "task"
+_NEVER_ACCEPTED = "classes", "held_out", "bands"
 _UNRECORDED = "<from Python: unknown>"
 """What a stored config may hold for an object's argument that was not recorded."""
 _ONLY_IN_STEPS = (
@@ -149,6 +150,8 @@ def find_start(
             differences["classes"] = f"the dataset's classes differ ({odd or 'in their order'})"
             inputs.pop("dataset", None)  # That goes without saying.
         differences |= inputs
+        if config.data.is_bands and before.data.band_numbers != config.data.band_numbers:
+            differences["bands"] = "its weights and its mean are for other bands"
         if _has_other_initial_weights(checkpoint, before, config):
             weights = config.model.weights
             differences["initial_weights"] = f"{weights} has changed since the run began"
@@ -232,8 +235,7 @@ def module_origin(module: nn.Module, start: Path | None) -> str:
 
 def check_accepted(config: Config, differences: dict[str, str], *, has_weights: bool) -> None:
     """Refuse to go on in `run.dir` under differences that `run.accept` does not cover."""
-    # An honest score depends on the first two.
-    fixed = {k for k in differences if k in ("classes", "held_out") or role(k) is Role.FIXED}
+    fixed = {key for key in differences if key in _NEVER_ACCEPTED or role(key) is Role.FIXED}
     if not fixed and differences.keys() <= set(config.run.accept):
         return
     folder, ways = config.run.dir, ["For a new run, choose another run.dir"]

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -171,15 +170,11 @@ def _audit(title: str, source: Source, data: DataSettings) -> _Audit:
 def _bands(moments: Moments, data: DataSettings) -> list[dict[str, Any]]:
     """In the files' own units. A band without any data has no values."""
     rows = []
-    for at, number in enumerate(_band_numbers(data)):
+    for at, number in enumerate(data.band_numbers):
         count, keys = moments.count[at], ("least", "most", "mean", "std")
         values = {key: getattr(moments, key)[at] if count else None for key in keys}
         rows.append({"band": number, **values, "missing": 1 - count / moments.pixels})
     return rows
-
-
-def _band_numbers(data: DataSettings) -> Sequence[int]:
-    return data.bands or range(1, len(data.mean) + 1)
 
 
 def _print_bands(split: str, bands: list[dict[str, Any]]) -> None:
@@ -293,7 +288,7 @@ def _as_stored(content: bytes | np.ndarray, data: DataSettings) -> Image.Image:
 def _draw_bands(axes: np.ndarray, content: bytes | np.ndarray, data: DataSettings) -> None:
     """Each band of one image by itself, with its missing pixels in red."""
     planes, colours = decode_bands(content, data).floats(), colormaps["gray"].with_extremes(bad="r")
-    for own, number, plane in zip(axes, _band_numbers(data), planes, strict=False):
+    for own, number, plane in zip(axes, data.band_numbers, planes, strict=False):
         step, known = -(-max(plane.shape) // _SIDE), plane[~np.isnan(plane)]
         low, high = np.percentile(known, [1, 99]) if known.size else (0, 1)
         own.imshow(plane[::step, ::step], cmap=colours, vmin=low, vmax=high)

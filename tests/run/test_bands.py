@@ -112,6 +112,13 @@ def test_keys_that_do_not_suit_the_bands_are_refused(keys, tmp_path, capsys, wor
     assert message in jobs.refusal(capsys, tmp_path, *keys, word)
 
 
+@pytest.mark.parametrize("word", ["data.bands=[2,1,3,4,5,6]", "data.read_as=rgb"])
+def test_a_run_cannot_go_on_with_other_bands(run, keys, capsys, word):
+    refusal = jobs.refusal(capsys, run, *keys, word)
+    assert "holds another run" in refusal
+    assert "run.accept" not in refusal
+
+
 def test_weights_give_their_mean_only_to_the_bands_that_they_had(run, root, tmp_path):
     shutil.copytree(root, fewer := tmp_path / "fewer", ignore=shutil.ignore_patterns("1?.tif"))
     words = "data=folder", f"data.root={fewer}", *SHORT

@@ -40,14 +40,12 @@ class Kind(NamedTuple):
         if self.channels != channels:
             raise AmbiguousImage(
                 f"has {self}, but {others} {channels}. Remove the odd images, or choose bands that "
-                "all have with data.bands. To train on a mix of grey and colour images, set "
-                "data.read_as=rgb."
+                "all have with data.bands."
             )
         if value_type not in (None, "any", self.value_type):
             raise AmbiguousImage(
                 f"has {self}, but {others} {value_type} ones, so their units may differ. If they "
-                "do not, set data.value_type=any. To train on a mix of 8- and 16-bit images, set "
-                "data.read_as=rgb."
+                "do not, set data.value_type=any."
             )
 
 

@@ -11,7 +11,14 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
 from swinmesh.data.decoding.arrays import NPY_START, open_npy
-from swinmesh.data.decoding.raster import Alpha, Pixels, Raster, deep_png, to_picture
+from swinmesh.data.decoding.raster import (
+    Alpha,
+    AmbiguousImage,
+    Pixels,
+    Raster,
+    deep_png,
+    to_picture,
+)
 from swinmesh.data.files import may_pass
 from swinmesh.data.settings import DataSettings
 from swinmesh.runtime.errors import UserError
@@ -225,10 +232,16 @@ def oddity(image: Header, content: bytes, data: DataSettings) -> str | None:
 
 def as_pixels(image: Image.Image | Pixels, data: DataSettings) -> Pixels:
     """A checked image in RGB, converted as a file's would be. Raises as `decode`."""
-    is_rgb = isinstance(image, np.ndarray) and (image.shape[2], image.dtype) == (3, np.uint8)
-    if isinstance(image, np.ndarray) and is_rgb and not data.changes_rgb:
-        check_size(image.shape[1], image.shape[0], data)
-        return image
+    if isinstance(image, np.ndarray):
+        if (image.shape[2], image.dtype) == (3, np.uint8) and not data.changes_rgb:
+            check_size(image.shape[1], image.shape[0], data)
+            return image
+        has_white = image.dtype == np.uint8 or image.dtype.kind == "f"
+        if not (has_white or data.bit_depth or data.value_range):
+            raise AmbiguousImage(
+                f"is an array of {image.dtype}, so its white is unknown. To read it as RGB, "
+                "convert it to uint8, or set data.bit_depth."
+            )
     return np.asarray(decode(as_header(image, data), data))
 
 

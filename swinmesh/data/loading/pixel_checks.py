@@ -102,7 +102,8 @@ def sampled_bands(source: Source, data: DataSettings) -> tuple[Kind, Moments]:
         try:
             kind.check(usual.channels, value_type, others)
         except AmbiguousImage as error:
-            raise error.named(name) from None
+            mix = "For a mix of grey and colour, or of 8 and 16 bits, set data.read_as=rgb."
+            raise UserError(f"{error.named(name)} {mix}") from None
     return usual, reduce(add, moments)
 
 

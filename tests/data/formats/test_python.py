@@ -230,6 +230,7 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
+        ([(PIXELS, 0), (PIXELS.astype(int), 0)], r"train_data\[1\] is an array of int64"),
         ([(PIXELS, 0), (PIXELS > 0, 0)], r"train_data\[1\] gives an image of bool"),
         ([(np.zeros((8, 8, 8)), 0)], r"train_data\[0\] has the shape .*data.band_axis=first"),
         ([(PIXELS[None], 0)], r"shape \[1, 10, 12, 3\]"),

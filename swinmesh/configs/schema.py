@@ -27,10 +27,10 @@ from swinmesh.swin.settings import ModelSettings, Resolution
 
 TRAINS = ("train", "sweep")
 FRAMING_AND_COLOUR = "mean", "std", "crop_mode", "crop_pct"
-SETTLED = tuple(
-    f"data.{key}"
-    for key in (*FRAMING_AND_COLOUR, "holdout", "holdout_seed", "read_as", "value_type")
-)
+OF_BANDS = "bands", "band_axis", "nodata", "value_range"
+"""The keys of `data` that a run takes over from initial weights that were trained on bands."""
+_OF_THE_IMAGES = "holdout", "holdout_seed", "read_as", "value_type"
+SETTLED = tuple(f"data.{key}" for key in (*FRAMING_AND_COLOUR, *_OF_THE_IMAGES, *OF_BANDS))
 """Keys whose defaults follow from the initial weights or the images, as a run starts."""
 FITTED = "model.in_chans", "augment.rand_ops"
 """Keys whose defaults follow from those, in `Config.fitted`."""

@@ -80,9 +80,10 @@ class TrainFeed:
         if mixup.enabled and (share.start % 2 or share.stop % 2):
             raise ValueError(f"Mixup pairs neighbours, so a share has even ends, unlike {share}.")
         if not isinstance(dataset.target, Classes) and data.sampler == "balanced":
+            hint = " With task=multilabel, task.pos_weight=balanced favours the rare classes."
             raise UserError(
-                "data.sampler=balanced needs one class for each image. Leave it out. With "
-                "task=multilabel, task.pos_weight=balanced favours the rare classes."
+                "data.sampler=balanced needs one class for each image. Leave it out."
+                + (hint if dataset.classes else "")
             )
         if label_smoothing and not dataset.target.can_be_smoothed:
             raise UserError("This task's targets cannot be smoothed. Set train.label_smoothing=0.")

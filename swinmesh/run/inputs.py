@@ -15,7 +15,7 @@ import numpy as np
 from swinmesh.checkpoint.files import is_ours
 from swinmesh.checkpoint.reader import Checkpoint
 from swinmesh.configs.compose import recipe_of
-from swinmesh.configs.schema import SETTLED, SPLIT_RULES, Config
+from swinmesh.configs.schema import OF_BANDS, SETTLED, SPLIT_RULES, Config
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.data.loading.loaders import check_reading
 from swinmesh.data.loading.pixel_checks import check_pixels, framing, sampled_bands, with_reading
@@ -33,6 +33,8 @@ from swinmesh.swin.weights.sources import Weights, described, open_weights
 
 Open = Callable[[Config], Dataset]
 log = logging.getLogger(__name__)
+_FEW = 8
+"""Enough images to tell their type."""
 
 
 class Inputs(NamedTuple):
@@ -95,9 +97,11 @@ def _of_new_run(config: Config, opened: Open, objects: Objects) -> Inputs:
         weights, initial = None, edits.find_swin(objects.module)[1].loaded_from
     else:
         weights = initial = open_weights(config.model.weights) if config.model.weights else None
-    config = reading(config, dataset, weights)
+    # A module keeps only the description of its weights, and only ours says what they take.
+    config = reading(config, dataset, initial if initial and initial.metadata.settings else weights)
     bases = [underlying(source)[0] for source in dataset.sources]
-    if any(isinstance(s, PythonSource) and s.data.read_as != config.data.read_as for s in bases):
+    ways = {(s.data.read_as, s.data.band_axis) for s in bases if isinstance(s, PythonSource)}
+    if ways - {(config.data.read_as, config.data.band_axis)}:
         dataset = opened(config)  # It has converted its images as they alone called for.
     sources = list(filter(None, [initial, _teacher(config, objects)]))
     sources = [s for s in sources if not (config.data.unseen and _saw_no_labels(s))]
@@ -218,12 +222,26 @@ def as_before(config: Config, holdout_when: str) -> Config:
 
 
 def reading(config: Config, dataset: Dataset, weights: Weights | None) -> Config:
-    """With `data.read_as` settled, by the weights' count of bands or else by the images."""
-    if config.data.read_as == "auto" and weights and measure(weights).in_chans != 3:
-        return config.with_data({"read_as": "bands"})
+    """With `data.read_as` settled, and with bands read as those of the weights were."""
+    stated = weights.metadata.preprocessing if weights else {}
+    has_other_count = weights and measure(weights).in_chans != 3
+    if config.data.read_as == "auto" and (has_other_count or stated.get("value_type") == "uint8"):
+        config = config.with_data({"read_as": "bands"})
     # With any held-out images, so that the seed has no say.
     whole, _ = underlying(dataset.sources[0])
-    return config.with_data({"read_as": with_reading(whole, config.data).read_as})
+    config = config.with_data({"read_as": with_reading(whole, config.data).read_as})
+    if not (weights and config.data.is_bands and stated.get("read_as") == "bands"):
+        return config
+    keys = {k: stated[k] for k in OF_BANDS if k in stated and f"data.{k}" not in config.given}
+    config = settle(config, keys, f"as {weights.source} was trained")
+    if in_units := [f"data.{key}" for key in ("nodata", "value_range") if key in keys]:
+        kind, _ = sampled_bands(whole, config.data, _FEW)
+        if stated.get("value_type") not in (None, "any", kind.value_type):
+            raise UserError(
+                f"{weights.source} was trained on {stated['value_type']} bands, and these images "
+                f"have {kind}. Set {' and '.join(in_units)} for their units, or to null."
+            )
+    return config
 
 
 def _with_moments(config: Config, dataset: Dataset, weights: Weights | None) -> Config:

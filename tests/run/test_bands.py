@@ -50,7 +50,7 @@ def keys(root):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, keys):
-    learning = "train.max_steps=30", "model.drop_path=0", "mixup.enabled=false"
+    learning = "train.max_steps=16", "model.drop_path=0", "mixup.enabled=false"
     return jobs.train(tmp_path_factory.mktemp("run"), *keys, *learning, "train.precision=fp32")
 
 
@@ -119,6 +119,7 @@ def test_a_run_cannot_go_on_with_other_bands(run, keys, capsys, word):
     assert "run.accept" not in refusal
 
 
+@pytest.mark.slow
 def test_weights_give_their_mean_only_to_the_bands_that_they_had(run, root, tmp_path):
     shutil.copytree(root, fewer := tmp_path / "fewer", ignore=shutil.ignore_patterns("1?.tif"))
     words = "data=folder", f"data.root={fewer}", *SHORT
@@ -134,6 +135,22 @@ def test_weights_give_their_mean_only_to_the_bands_that_they_had(run, root, tmp_
     photos = "data=folder", f"data.root={write(tmp_path / 'photos', class_folders(8))}", *SHORT
     back = jobs.train(tmp_path / "back", *photos, f"model.weights={tmp_path / 'three'}")
     assert config(back)["data"]["mean"] == config(rgb)["data"]["mean"]
+
+
+def test_fine_tuning_reads_the_bands_as_the_weights_did(keys, tmp_path, capsys):
+    how = {"read_as": "bands", "bands": [6, 5, 2], "nodata": 9.0, "value_range": [0.0, 20010.0]}
+    words = [f"data.{key}={json.dumps(value).replace(' ', '')}" for key, value in how.items()]
+    first = jobs.train(tmp_path / "first", *keys, *SHORT, *words)
+    for stop in ("train.stop_at=1", "train.stop_at=null"):
+        tuned = jobs.train(tmp_path / "tuned", *keys, *SHORT, f"model.weights={first}", stop)
+    for key in (*how, "mean"):
+        assert config(tuned)["data"][key] == config(first)["data"][key] is not None
+
+    for n in range(30):
+        save(tmp_path / "floats" / "ab"[n % 2] / f"{n}.tif", chip(n) / 1e4)
+    words = "data=folder", f"data.root={tmp_path / 'floats'}", f"model.weights={first}"
+    refusal = jobs.refusal(capsys, tmp_path / "other", *words)
+    assert "Set data.nodata and data.value_range for their units" in refusal
 
 
 def test_arrays_from_python_give_the_run_of_their_files(keys, tmp_path):

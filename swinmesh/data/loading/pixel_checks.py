@@ -80,7 +80,9 @@ def with_reading(source: Source, data: DataSettings) -> DataSettings:
     return data.model_copy(update={"read_as": "bands" if sum(plain) < len(plain) / 2 else "rgb"})
 
 
-def sampled_bands(source: Source, data: DataSettings) -> tuple[Kind, Moments]:
+def sampled_bands(
+    source: Source, data: DataSettings, most: int = _FOR_MOMENTS
+) -> tuple[Kind, Moments]:
     """Of a sample that only the source decides. Raises UserError if its images disagree."""
 
     def look(image: Header) -> tuple[Kind, Moments]:
@@ -88,7 +90,7 @@ def sampled_bands(source: Source, data: DataSettings) -> tuple[Kind, Moments]:
         return bands.kind, Moments.of(bands)
 
     kinds, moments, values = dict[str, Kind](), [], 0
-    for name, (kind, own) in _look(source, _mixed(source, _FOR_MOMENTS), look, data):
+    for name, (kind, own) in _look(source, _mixed(source, most), look, data):
         kinds[name], values = kind, values + kind.channels * own.pixels
         moments.append(own)
         if values >= _MOST_VALUES and len(moments) >= _DECODED:

@@ -81,7 +81,7 @@ class Tally:
     def __init__(self, task: Task, ranks: int = 1) -> None:
         self._task, self._samples = task, list[int]()
         self._pictures: dict[int, Tensor] = {}
-        self._wanted = -(-PICTURES // ranks)
+        self._wanted = -(-PICTURES // ranks) if task._decoder else 0
         self._rows: dict[str, list[Tensor]] = {}
         self._sums: dict[str, Tensor] = {}
         self._broken: Any = 0

@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
     """`model.weights`, unless the run has a checkpoint."""
     record: dict[str, Any]
     """For the checkpoints' `info`: the keys that were `settled`, the rows of the scored split that
-    earlier weights had `seen`, and all that the run has `trained_on`."""
+    earlier weights had `seen`, all that the run has `trained_on`, and if some is `from_labels`."""
     arithmetic: dict[str, str]
     """What a stored run has used. Empty for a new one."""
 
@@ -83,6 +83,7 @@ def _of_stored_run(config: Config, opened: Open, info: dict[str, Any]) -> Inputs
         "settled": info.get("settled", [f"data.{key}" for key in values]),
         "seen": np.flatnonzero(repeated).tolist(),
         "trained_on": trained_on,
+        "from_labels": info.get("from_labels"),
     }
     return Inputs(
         config, dataset.without(repeated), None, record, identity.recorded_arithmetic(info)
@@ -104,18 +105,21 @@ def _of_new_run(config: Config, opened: Open, objects: Objects) -> Inputs:
     if ways - {(config.data.read_as, config.data.band_axis)}:
         dataset = opened(config)  # It has converted its images as they alone called for.
     sources = list(filter(None, [initial, _teacher(config, objects)]))
-    sources = [s for s in sources if not (config.data.unseen and _saw_no_labels(s))]
+    sources = [s for s in sources if not (config.data.unseen and seen.saw_no_labels(s))]
     for source in sources:
         config, dataset = _with_holdout_of(source, config, dataset, opened)
     repeated = seen.mask(dataset, [])
     for source in sources:
         repeated |= seen.by_source(source, dataset, config.data)
     who = first_few(source.source for source in sources)
-    repeated = _usable(repeated, dataset, who, all(map(_saw_no_labels, sources)))
+    if repeated.any() and all(map(seen.saw_no_labels, sources)):
+        _check_pretraining(repeated, who)
+    repeated = _usable(repeated, dataset, who)
     record = {
         "settled": settled,
         "seen": np.flatnonzero(repeated).tolist(),
         "trained_on": seen.record(dataset, config.data, (s.metadata.trained_on for s in sources)),
+        "from_labels": any(s.metadata.trained_on and not seen.saw_no_labels(s) for s in sources),
     }
     config = preprocessing(config, dataset, initial)
     _check(config, dataset)
@@ -155,8 +159,16 @@ def _teacher(config: Config, objects: Objects) -> Weights | None:
     return described(Checkpoint.open(Path(str(name)).expanduser()), str(name)) if is_run else None
 
 
-def _saw_no_labels(weights: Weights) -> bool:
-    return weights.metadata.problem == "simmim"
+def _check_pretraining(repeated: seen.Mask, who: str) -> None:
+    """Labelled images are often a part of the unlabelled ones, and then few are left to score."""
+    cause = (
+        f"{who} was pre-trained, without labels, on {repeated.sum():,} of the {len(repeated):,} "
+        "validation images"
+    )
+    remedy = "To score them all the same, set data.unseen=true."
+    if repeated.mean() > 0.5:
+        raise UserError(f"{cause}. {remedy} Or else pre-train without them, and put them in val/.")
+    log.info(f"{cause}, which are left out as copies. {remedy}")
 
 
 def _with_holdout_of(
@@ -171,7 +183,7 @@ def _with_holdout_of(
         keys = seen.holdout_keys(held_out)
         with suppress(UserError):  # It is another dataset.
             if (
-                _saw_no_labels(source)
+                source.metadata.problem == "simmim"
                 or opened(config.with_data(keys)).held_out == held_out["digest"]
             ):
                 same = {key: keys[key] for key in ("holdout", "holdout_seed")}
@@ -180,18 +192,14 @@ def _with_holdout_of(
     return config, dataset
 
 
-def _usable(repeated: seen.Mask, dataset: Dataset, who: str, unlabelled: bool = False) -> seen.Mask:
+def _usable(repeated: seen.Mask, dataset: Dataset, who: str) -> seen.Mask:
     if not repeated.all():
         return repeated
     if dataset.split == "train":  # Its result says that it is of training images.
         return ~repeated
     raise UserError(
         f"{who} has trained on all {len(repeated):,} images that this run would be scored on. "
-        + (
-            "It saw no labels. To score them all the same, set data.unseen=true."
-            if unlabelled
-            else seen.UNSEEN_ADVICE
-        )
+        + seen.UNSEEN_ADVICE
     )
 
 

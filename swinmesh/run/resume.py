@@ -35,6 +35,7 @@ _ONLY_IN_STEPS = (
     *("train.batch_size", "train.clip_grad", "train.label_smoothing", "curriculum."),
     *("task.class_weights", "task.teacher", "task.alpha", "task.temperature", "task.mode"),
     *("task.class_order", "task.pos_weight", "task.loss", "task.huber_delta"),
+    *("task.mask_ratio", "task.mask_size", "task.norm_window"),
 )
 
 
@@ -59,6 +60,7 @@ def describe(
         "statistics": {key: own for key, own in dataset.statistics.items() if key != "counts"},
         "problem": problem_of(task),
         "reader": reader_of(task),
+        "options": task._options,
         "metrics": [list(metric) for metric in task.score_fields],
         "dataset": dataset.fingerprint,
         "spot_check": dataset.spot_check,
@@ -75,12 +77,10 @@ def scoring_basis(
     config: Config, dataset: Dataset, task: Task, code: own_code.Record
 ) -> dict[str, Any]:
     """What a validation score depends on, beside the weights."""
-    sections = (
-        "data.",
-        "ema.",
-        *(["task."] if config.model.decoder else []),
-    )  # Its masks are scored.
-    keys = {key: value for key, value in recipe(config).items() if key.startswith(sections)}
+    keys = {
+        key: value for key, value in recipe(config).items() if key.startswith(("data.", "ema."))
+    }
+    keys |= {f"task.{key}": value for key, value in task._options.items()}
     limit = config.train.eval_batches and config.train.eval_batches * config.train.batch_size
     keys |= own_code.of_scores(code, has_metrics=has_own_scores(task))
     best = tasks.best_metric(config, task)

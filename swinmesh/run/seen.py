@@ -57,6 +57,11 @@ def in_record(trained_on: str, dataset: Dataset, data: DataSettings) -> Mask:
     return np.isin(copies.marks(dataset.val), _marks(trained_on))
 
 
+def saw_no_labels(weights: Weights) -> bool:
+    """Of any image in their record."""
+    return weights.metadata.problem == "simmim" and not weights.metadata.from_labels
+
+
 def by(weights: Weights, dataset: Dataset, data: DataSettings) -> Mask | None:
     """Which images of `dataset.val` the weights have trained on; None if nothing says."""
     stated = weights.metadata
@@ -74,10 +79,12 @@ def by_source(weights: Weights, dataset: Dataset, data: DataSettings) -> Mask:
         return seen
     stated = weights.metadata
     is_synthetic = stated.config and stated.config["data"]["kind"] == "synthetic"
-    is_related = stated.settings and set(dataset.classes) & set(stated.classes or ())
+    shares_classes = set(dataset.classes) & set(stated.classes or ())
+    is_related = stated.settings and (shares_classes or stated.problem == "simmim")
     if dataset.held_out and is_related and not (is_synthetic or data.unseen):
+        what = "these classes" if shares_classes else "unlabelled images"
         raise UserError(
-            f"{weights.source} has trained on these classes, and does not record on which images, "
+            f"{weights.source} has trained on {what}, and does not record on which images, "
             "so those held out now may be among them. If it saw none of this dataset, set "
             f"data.unseen=true. Otherwise: {UNSEEN_ADVICE}"
         )

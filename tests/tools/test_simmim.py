@@ -149,6 +149,31 @@ def test_images_that_pretraining_has_seen_are_scored_only_on_request(run, root, 
     assert jobs.result(jobs.train(tmp_path / "all", *words, "data.unseen=true"))["count"] >= 10
 
 
+def test_no_key_counts_images_that_an_ancestor_saw_with_labels_or_that_nothing_records(
+    root, tmp_path, capsys
+):
+    words = "data=folder", f"data.root={root}", "train.max_steps=1"
+    labelled = jobs.train(tmp_path / "labelled", *words)
+    after = jobs.train(tmp_path / "after", *words, "task=simmim", f"model.weights={labelled}")
+    more = f"model.weights={after}", "data.unseen=true", "data.holdout=0.5"
+    assert jobs.result(jobs.train(tmp_path / "tuned", *words, *more))["count"] <= 12
+
+    unrecorded = jobs.train(tmp_path / "kept", *words, "task=simmim", "data.copies=keep")
+    refusal = jobs.refusal(capsys, tmp_path / "no", *words, f"model.weights={unrecorded}")
+    assert "does not record on which images" in refusal
+
+
+class Sparse(SimMIM):
+    def __init__(self):
+        super().__init__(mask_ratio=0.2)
+
+
+def test_a_subclasses_masks_are_those_of_eval(root, tmp_path):
+    run = jobs.train(tmp_path, *keys(root, f"task._target_={__name__}.Sparse", "train.max_steps=1"))
+    found = swinmesh.evaluate(f"checkpoint={run}", f"run.dir={run}")
+    assert found["loss"] == pytest.approx(jobs.result(run)["loss"], rel=1e-6)
+
+
 def test_a_dataset_of_bare_images_and_a_module_from_python(root, tmp_path):
     bare = [Image.open(path).copy() for path in sorted(root.glob("*/*.png"))]
     model = swinmesh.create_model("micro", image_size=16, window=2, decoder="pixels", **SHAPE)

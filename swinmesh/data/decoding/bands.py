@@ -112,6 +112,12 @@ def bands_of(image: Header, data: DataSettings) -> Bands:
 def _of_picture(image: Header, data: DataSettings) -> Raster:
     """Grey is one band. A palette or another colour space gives red, green and blue."""
     assert isinstance(image, Image.Image)
+    tiles = getattr(image, "tile", ()) if image.format == "PPM" else ()
+    if any(
+        tile.codec_name.startswith("ppm") and image.mode == "RGB" and tile.args[-1] > 255
+        for tile in tiles
+    ):
+        raise AmbiguousImage("is a PPM that Pillow would cut to 8 bits. Save it as TIFF or PNG.")
     with pixel_limit(data), as_bad_image():
         return Raster.of(np.asarray(image.convert("L" if image.mode in ("1", "L") else "RGB")))
 

@@ -76,6 +76,8 @@ class Metadata:
     """Those of `PREPROCESSING` that only the user can choose, each with the reason."""
     trained_on: str | None = None
     """The marks of the images that the weights have trained on, if their run recorded them."""
+    from_labels: bool | None = None
+    """Whether some of those marks are of weights that the run took over, and that saw labels."""
     options: dict[str, Any] = field(default_factory=dict)
     """The task's own keys, if its scores depend on them."""
 
@@ -87,7 +89,7 @@ def describe(settings: ModelSettings, stated: Metadata) -> str:
     return json.dumps({"model": model} | {key: getattr(stated, key) for key in keys})
 
 
-_RECORDED = "held_out", "problem", "reader", "trained_on"
+_RECORDED = "held_out", "problem", "reader", "trained_on", "from_labels"
 """The fields that a checkpoint and an export both hold as they are."""
 _DESCRIBED = (
     *("name", "version", "width", "depths", "heads", "patch", "window", "pretrained_window"),
@@ -126,7 +128,7 @@ def of_run(info: Mapping[str, Any], step: int, edits: dict[str, str]) -> Metadat
         edits=edits,
         statistics=info.get("statistics", {}) | _stated({"counts": info.get("counts")}),
         val_from_python=info.get("val_from_python", False),
-        options=_stated(config["task"] | {"_target_": None}) if settings.decoder else {},
+        options=info.get("options", {}),
         meaning=_stated({key: config["data"].get(key) for key in MEANING}),
         **{key: info.get(key, "classify" if key == "problem" else None) for key in _RECORDED},
     )

@@ -13,9 +13,10 @@ from swinmesh.data.augment.draws import Plan, centre_crop, draw_plans
 from swinmesh.data.dataset import image_files, open_dataset
 from swinmesh.data.decoding.bands import decode_bands
 from swinmesh.data.decoding.decode import BadImage
+from swinmesh.data.decoding.raster import AmbiguousImage
 from swinmesh.data.loading.band_reader import BandReader
 from swinmesh.data.loading.pixel_checks import check_pixels, sampled_bands, with_reading
-from swinmesh.data.settings import AugmentSettings, MixupSettings
+from swinmesh.data.settings import AugmentSettings, DataSettings, MixupSettings
 from swinmesh.data.storage.source import ArraySource
 from swinmesh.data.targets.base import NoLabels
 from swinmesh.runtime.errors import UserError
@@ -413,3 +414,10 @@ def test_without_labels_an_item_may_be_an_image_alone():
     items = [DEEP, (DEEP + 1,), (DEEP + 2, {"any": "label"})]
     source = open_dataset(bands(13), seed=0, target=NoLabels(), train=False, val_data=items).val
     assert (evaluated(source, bands(13))[0][:, 0, 0, 0] - DEEP[0, 0, 0]).tolist() == [0, 1, 2]
+
+
+def test_a_deep_ppm_is_not_cut_to_eight_bits():
+    data = DataSettings(read_as="bands")
+    assert len(decode_bands(b"P6 2 2 255\n" + bytes(12), data).planes) == 3
+    with pytest.raises(AmbiguousImage, match="cut to 8 bits"):
+        decode_bands(b"P6 2 2 4095\n" + bytes(24), data)

@@ -32,7 +32,7 @@ from swinmesh.data.loading.workers import Workers
 from swinmesh.data.pictures import pictures
 from swinmesh.data.settings import DataSettings
 from swinmesh.data.storage.source import Source, View
-from swinmesh.run import inputs, tasks
+from swinmesh.run import preprocessing, tasks
 from swinmesh.runtime import outputs, plugins
 from swinmesh.runtime.errors import UserError, first_few
 from swinmesh.runtime.outputs import Output
@@ -74,7 +74,7 @@ def _check(config: Config) -> None:
         dataset = opened()
     except NoTrainingSplit:
         dataset = opened(train=False)
-    config = inputs.for_images(config, dataset)
+    config = preprocessing.for_images(config, dataset)
     folder = run_dir.make(Path(config.run.dir))
     findings = Output(folder / "data.json", outputs.with_keys("layout", "odd", "in_both_splits"))
     picture = Output(folder / "samples.png", outputs.plot(findings, _DPI))

@@ -12,7 +12,7 @@ from swinmesh.data.dataset import open_dataset
 from swinmesh.engine.precision import Precision
 from swinmesh.engine.settings import TaskSettings
 from swinmesh.parallel.layout import Layout
-from swinmesh.run import agreement, build, initial, inputs
+from swinmesh.run import agreement, build, initial, preprocessing
 from swinmesh.runtime.errors import UserError
 from swinmesh.runtime.outputs import Output, with_keys
 from swinmesh.runtime.text import shell
@@ -93,7 +93,7 @@ def run(config: Config) -> None:
 def _steps(config: Config, layout: Layout, world: World) -> Iterator[tuple[int, Trace, list[Gap]]]:
     """Train on every rank. Rank 0 also runs the reference, and yields each step's gaps."""
     dataset = open_dataset(config.data, seed=config.seed)
-    config = inputs.for_images(config, dataset)
+    config = preprocessing.for_images(config, dataset)
     agreement.check_data(dataset, world)
     with ExitStack() as stack:
 

@@ -28,7 +28,7 @@ from swinmesh.configs.schema import (
 )
 from swinmesh.data.dataset import Dataset, open_dataset
 from swinmesh.engine.precision import Precision
-from swinmesh.run import identity, inputs, own_code, resume, tasks
+from swinmesh.run import identity, inputs, own_code, preprocessing, resume, tasks
 from swinmesh.run.identity import ARITHMETIC
 from swinmesh.run.own_code import Objects
 from swinmesh.runtime.devices import cpu_has_bf16
@@ -305,8 +305,8 @@ class Matcher:
         if (key := str(request)) not in self._settled:
             found, weights = config, self._weights(config.model.weights)[1]
             with suppress(UserError):  # The trial will report it.
-                found = inputs.reading(config, dataset, weights)
-                found = inputs.preprocessing(found, dataset, weights)
+                found = preprocessing.reading(config, dataset, weights)
+                found = preprocessing.preprocessing(found, dataset, weights)
             self._settled[key] = {
                 name: own for name, own in found.data if f"data.{name}" in SETTLED
             }

@@ -136,7 +136,7 @@ class SimMIM(Task):
 
     def summarize(self, outputs: Tensor, targets: Tensor, images: Tensor) -> dict[str, Tensor]:
         loss, count = self._errors(outputs, targets, images)
-        return {"loss": loss, base.IS_SCORED: count > 0}
+        return {"loss": loss} | ({base.IS_SCORED: count > 0} if self._skips_zeros else {})
 
     def pictures(self, outputs: Tensor, targets: Tensor, images: Tensor) -> Tensor:
         """Each image, what the model saw of it, and that with the hidden pixels predicted."""

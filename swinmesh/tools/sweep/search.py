@@ -35,7 +35,7 @@ _NAME_ONLY_IF_SET = {"data.interpolation": "bicubic", "data.alpha": False}
 _NAME_ONLY_IF_SET |= {"data.read_as": "rgb", "model.in_chans": 3, "augment.rot90": 0}
 _NAME_ONLY_IF_SET |= dict.fromkeys(("data.band_axis", "data.nodata", "data.value_type"))
 _NAME_ONLY_IF_SET |= dict.fromkeys(
-    ("train.best_mode", "task.class_order", "data.bands", "data.value_range")
+    ("train.best_mode", "task.class_order", "data.bands", "data.value_range", "model.decoder")
 )
 """Stored studies were named without these keys, which had these values then."""
 _OTHERS_INSTEAD = (

@@ -17,7 +17,7 @@ from swinmesh.swin.factory import build_model
 from swinmesh.swin.features import Indices
 from swinmesh.swin.model import Swin
 from swinmesh.swin.settings import ModelSettings, Recompute, Size, check_classes, checked, named
-from swinmesh.swin.weights import fidelity
+from swinmesh.swin.weights import fidelity, simmim
 from swinmesh.swin.weights.load import copy_into
 from swinmesh.swin.weights.shapes import OPTION_KEYS, SHAPE_KEYS, measure
 from swinmesh.swin.weights.sources import Source, Weights, open_weights
@@ -175,8 +175,7 @@ def fill(model: nn.Module, weights: Weights) -> None:
 
 
 def _check_decoder(weights: Weights, swin: Swin) -> None:
-    shapes = {name: tensor.shape for name, tensor in weights.decoder.items()}
-    if not shapes or any(swin.get_parameter(name).shape != shapes[name] for name in shapes):
+    if not simmim.fits(weights.decoder, swin):
         raise UserError(
             f"{weights.source} has no decoder that gives a token's {swin.settings.stride} x "
             f"{swin.settings.stride} pixels. Pre-train one first, with task=simmim."

@@ -196,13 +196,10 @@ def _fit_positions(tensors: dict[str, Tensor], weights: Weights, model: Swin) ->
 
 def _fit_decoder(weights: Weights, model: Swin) -> dict[str, Tensor]:
     """The source's mask token and decoder, or the model's own if it has none for these bands."""
-    own = {name: model.get_parameter(name) for name in simmim.NAMES}
-    if all(
-        name in weights.decoder and weights.decoder[name].shape == own[name].shape for name in own
-    ):
+    if simmim.fits(weights.decoder, model):
         return weights.decoder
     log.info(f"Starting a new decoder, because {weights.source} has none that fits.")
-    return {name: weight.detach() for name, weight in own.items()}
+    return {name: model.get_parameter(name).detach() for name in simmim.NAMES}
 
 
 def _fit_head(

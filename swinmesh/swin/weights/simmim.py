@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swinmesh.swin.geometry import Size
 
@@ -28,6 +28,11 @@ def part_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 def as_ours(name: str, tensor: Tensor) -> Tensor:
     """The others keep the token as a batch of sequences, and the decoder as a convolution."""
     return tensor.flatten(1 if name == WEIGHT else 0)
+
+
+def fits(decoder: Mapping[str, Tensor], model: nn.Module) -> bool:
+    """Whether a source has a mask token and a decoder of the model's shapes."""
+    return all(n in decoder and decoder[n].shape == model.get_parameter(n).shape for n in NAMES)
 
 
 def for_transformers(tensors: Mapping[str, Tensor], version: int) -> dict[str, Tensor]:

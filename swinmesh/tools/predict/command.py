@@ -158,11 +158,9 @@ def _records(
                 wanted = settings.embeddings, task.explained_output if settings.heatmap else None
                 if group:
                     seen = Seen(group(batch.images))
-                elif any(wanted):
-                    seen = look(model, batch.images, *wanted)
                 else:
-                    with edits.handing(swin, task.model_inputs(targets)):
-                        seen = Seen(model(batch.images))
+                    with edits.handing(swin, task.model_inputs(targets) if draws else {}):
+                        seen = look(model, batch.images, *wanted)
             if not seen.logits.isfinite().all():
                 raise UserError("The model's outputs are not finite. Try train.precision=fp32.")
             outputs = seen.logits.to(precision.dtype if problem == OWN else torch.float64)

@@ -113,7 +113,7 @@ def check_model(config: Config, task: Task) -> None:
         )
     raise UserError(
         f"{type(task).__name__} needs a model with a decoder. Of the exports, only "
-        "format=safetensors and format=hf hold one, and predict.embeddings=true needs none. In "
+        "format=safetensors always holds one, and predict.embeddings=true needs none. In "
         f'Python, give create_model decoder="{task._decoder}".'
     )
 

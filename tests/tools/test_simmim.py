@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import swinmesh
@@ -111,6 +112,13 @@ def test_transformers_gets_the_decoder_and_the_others_the_backbone(run, tmp_path
         wanted = theirs(batch, bool_masked_pos=hidden.flatten(1)).reconstruction
         torch.testing.assert_close(ours(batch, hidden=hidden), wanted)
         torch.testing.assert_close(ours.forward_head(ours.forward_features(batch)), backbone(batch))
+
+
+@pytest.mark.parametrize(("more", "has_decoder"), [((), False), (("task.norm_window=0",), True)])
+def test_transformers_gets_no_decoder_of_standardised_pixels(root, tmp_path, more, has_decoder):
+    run = jobs.train(tmp_path / "run", *keys(root, "model.version=2", "train.max_steps=1", *more))
+    assert main(["export", f"checkpoint={run}", "format=hf", f"out={tmp_path}/hf"]) == 0
+    assert ("decoder.0.weight" in load_file(tmp_path / "hf/model.safetensors")) == has_decoder
 
 
 def test_predict_draws_each_image_or_gives_its_embedding(run, root, tmp_path, capsys):

@@ -42,7 +42,7 @@ def export(module: nn.Module, out: Path, format: str, stated: Metadata) -> None:
     folder = format == "hf" and out.suffix not in (*_STATE_DICT_SUFFIXES, ".bin", ".pt", ".onnx")
     _check_target(out, format, folder)
     _, model = edits.find_swin(module)
-    if model.settings.decoder and format not in ("safetensors", "hf"):
+    if model.settings.decoder and not _holds_decoder(format, model, stated):
         log.info(f"format={format} gets the backbone, without the mask token and the decoder.")
         module = copy.deepcopy(module)
         _, model = edits.find_swin(module)
@@ -89,6 +89,13 @@ def export(module: nn.Module, out: Path, format: str, stated: Metadata) -> None:
     except OSError as error:
         raise UserError(f"Cannot write to {home}: {error.strerror}. Choose another out.") from error
     outputs.write_all(contents)
+
+
+def _holds_decoder(format: str, model: Swin, stated: Metadata) -> bool:
+    """transformers would take standardised pixels, which are V2's default, for plain ones."""
+    window = stated.options.get("norm_window")
+    is_plain = model.settings.version == 1 if window is None else not window
+    return format == "safetensors" or (format == "hf" and is_plain)
 
 
 def _check_target(out: Path, format: str, folder: bool) -> None:
